@@ -1,0 +1,1 @@
+"""All that knows Ray: the engine, the coordinator actor and the commit actor."""

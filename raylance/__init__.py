@@ -1,0 +1,1 @@
+"""Optimize Lance tables in place, on Ray."""

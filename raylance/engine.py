@@ -1,0 +1,116 @@
+"""The seam between job flows and whatever runs their tasks, and its threaded implementation."""
+
+import os
+import threading
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeAlias, TypeVar
+
+from raylance.errors import CancelledError, with_retries
+
+T = TypeVar("T")
+Handle: TypeAlias = Any
+"""A task's future result. As a top-level argument of another task it arrives as its value."""
+
+
+class Engine(ABC):
+    """Runs one job's tasks. Several threads of a flow may share it.
+
+    A task is a module-level function that may run more than once.
+    """
+
+    name: str
+    cpus: int
+    """How many tasks can run at once just now."""
+    window: int
+    """How many tasks to keep submitted."""
+    default_shuffle_budget: int
+
+    def __init__(self) -> None:
+        self._cancelled = threading.Event()
+
+    @abstractmethod
+    def submit(self, task: Callable[..., Any], *args: Any, returns: int = 1) -> list[Handle]:
+        """Start a task. With `returns` above one, it returns a sequence of that many values."""
+
+    @abstractmethod
+    def get(self, handle: Handle) -> Any:
+        """Wait for a result, and raise the task's own error if it failed."""
+
+    @abstractmethod
+    def commit(self, step: Callable[..., T], *args: Any) -> T:
+        """Run a step that commits, while no other job of this engine commits to the table."""
+
+    def cancel(self) -> None:
+        """Make the flow stop at its next use of the engine."""
+        self._cancelled.set()
+
+    def raise_if_cancelled(self) -> None:
+        if self._cancelled.is_set():
+            raise CancelledError("The job was stopped. Run the same call again to finish it.")
+
+    def run(self, task: Callable[..., T], *args: Any) -> T:
+        result: T = self.get(self.submit(task, *args)[0])
+        return result
+
+    def map(
+        self, task: Callable[..., T], calls: Iterable[tuple[Any, ...]], window: int | None = None
+    ) -> Iterator[T]:
+        """Yield each call's result in order, with at most `window` of them running or unread."""
+        pending: deque[Handle] = deque()
+        for args in calls:
+            pending.extend(self.submit(task, *args))
+            if len(pending) >= (window or self.window):
+                yield self.get(pending.popleft())
+        while pending:
+            yield self.get(pending.popleft())
+
+
+class LocalEngine(Engine):
+    """Runs tasks on threads of this process."""
+
+    name = "local"
+    _commit_lock = threading.Lock()
+
+    def __init__(self, default_shuffle_budget: int = 2 << 30, cpus: int | None = None) -> None:
+        super().__init__()
+        self.cpus = cpus or os.cpu_count() or 1
+        self.window = 4 * self.cpus
+        self.default_shuffle_budget = default_shuffle_budget
+        self._pool = ThreadPoolExecutor(self.cpus, thread_name_prefix="raylance")
+
+    def submit(self, task: Callable[..., Any], *args: Any, returns: int = 1) -> list[Handle]:
+        self.raise_if_cancelled()
+        results: list[Future[Any]] = [Future() for _ in range(returns)]
+
+        def execute() -> None:
+            try:
+                self.raise_if_cancelled()
+                # The pool is first in, first out, so what we wait for has already started.
+                values = [arg.result() if isinstance(arg, Future) else arg for arg in args]
+                outcome = with_retries(task, *values)
+            except BaseException as error:
+                for result in results:
+                    result.set_exception(error)
+            else:
+                for result, value in zip(
+                    results, outcome if returns > 1 else [outcome], strict=True
+                ):
+                    result.set_result(value)
+
+        self._pool.submit(execute)
+        return results
+
+    def get(self, handle: Handle) -> Any:
+        return handle.result()
+
+    def commit(self, step: Callable[..., T], *args: Any) -> T:
+        with self._commit_lock:
+            self.raise_if_cancelled()
+            return with_retries(step, *args)
+
+    def close(self) -> None:
+        self.cancel()
+        self._pool.shutdown()

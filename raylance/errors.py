@@ -1,0 +1,71 @@
+"""Every error that raylance raises, and which foreign errors are worth another try."""
+
+import re
+from collections.abc import Callable
+from typing import TypeVar
+
+import tenacity
+
+T = TypeVar("T")
+
+
+class RaylanceError(Exception):
+    """Base of every error that raylance raises."""
+
+
+class InvalidInputError(RaylanceError, ValueError):
+    """An argument cannot be used. Nothing was written."""
+
+
+class StorageError(RaylanceError):
+    """The table's storage cannot be reached, read or written."""
+
+
+class UnsupportedTableError(RaylanceError):
+    """The table uses a feature that raylance has not shown to be safe. Nothing was written."""
+
+
+class ConflictError(RaylanceError):
+    """Other writers kept interfering. The table's rows and indices are as they left them."""
+
+
+class CommitFailedError(RaylanceError):
+    """A commit was refused, and is certainly not in the table."""
+
+
+class CommitOutcomeUnknownError(RaylanceError):
+    """A commit may or may not be in the table. No file was deleted; run the same call again."""
+
+
+class InvariantError(RaylanceError):
+    """A safety check found wrong work, which was not committed."""
+
+
+class CancelledError(RaylanceError):
+    """The job was stopped before it finished."""
+
+
+# Lance reports every storage failure as text, in an OSError or a ValueError.
+_TRANSIENT = re.compile(
+    r"slow ?down|throttl|too many requests|service unavailable|internal server error|bad gateway"
+    r"|timed out|request ?timeout|gateway timeout|connection (reset|closed|refused|aborted)"
+    r"|broken pipe|error sending request|error decoding response body",
+    re.IGNORECASE,
+)
+
+
+def is_transient(error: BaseException) -> bool:
+    """Whether the store was only busy or out of reach."""
+    if isinstance(error, RaylanceError):
+        return False
+    return isinstance(error, TimeoutError | ConnectionError) or bool(_TRANSIENT.search(str(error)))
+
+
+def with_retries(action: Callable[..., T], *args: object) -> T:
+    """Run an action that is safe to repeat, backing off while its errors are transient."""
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_exception(is_transient),
+        wait=tenacity.wait_random_exponential(multiplier=0.25, max=15),
+        stop=tenacity.stop_after_attempt(6),
+        reraise=True,
+    )(action, *args)

@@ -1,0 +1,1 @@
+"""Index codecs: one module for each family of index files, behind one protocol."""

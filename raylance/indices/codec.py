@@ -1,0 +1,84 @@
+"""The protocol that each family of index files implements."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from raylance.engine import Engine
+from raylance.indices.moves import Moves
+from raylance.kernels.arrays import U64
+from raylance.table.location import Location
+from raylance.table.segments import Segment
+from raylance.table.snapshot import Snapshot
+
+
+@dataclass(frozen=True)
+class Source:
+    segment: Segment
+    moves: Moves
+
+
+@dataclass(frozen=True)
+class SegmentSpec:
+    """A new segment: the entries that each source keeps, plus entries for a tail."""
+
+    snapshot: Snapshot
+    model: Segment
+    """The segment whose parameters, file version and format version the new one takes."""
+    sources: tuple[Source, ...]
+    """No two speak for the same fragment, and each keeps something. There may be none."""
+    tail: Moves | None
+    """Fragments to index from the table, for a codec that `scans_tail`; translate their ids too."""
+    target: Location
+    scratch: Location
+    """A folder that is deleted afterwards."""
+    memory_budget: int
+
+
+@dataclass(frozen=True)
+class Written:
+    entries: int | None
+    """Entries for live rows, where the codec has exactly one for each row; checked on commit."""
+    has_tombstones: bool = False
+
+
+@dataclass(frozen=True)
+class Entries:
+    """Some of a segment's entries, as stored: dead ones included, and no remap applied."""
+
+    ids: U64
+    values: pa.Array | None = None
+    """Each entry's key, where the index keeps the column's own values."""
+
+
+class Codec(ABC):
+    """Reads and writes the files of one family of indices."""
+
+    scans_tail = False
+    """Whether `write` indexes uncovered fragments itself. Otherwise Lance builds them a source."""
+
+    @abstractmethod
+    def recognizes(self, segment: Segment) -> bool:
+        """Whether the segment's version, files and schemas are exactly of a form that we know."""
+
+    def merges(self, segment: Segment) -> bool:
+        """Whether `write` takes several such sources. Otherwise Lance merges them first."""
+        return True
+
+    def model_of(self, segment: Segment) -> str:
+        """Equal for segments whose entries may be mixed."""
+        return str(segment.version)
+
+    @abstractmethod
+    def write(self, engine: Engine, spec: SegmentSpec) -> Written:
+        """Write the segment's files. Runs in the coordinator, which leaves heavy work to tasks."""
+
+    @abstractmethod
+    def parts(self, segment: Segment, memory_budget: int) -> list[range]:
+        """Spans that together hold each entry once, and that one task can read."""
+
+    @abstractmethod
+    def entries(self, segment: Segment, part: range) -> Iterator[Entries]:
+        """The entries of one of `parts`, in batches."""

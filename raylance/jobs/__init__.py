@@ -1,0 +1,1 @@
+"""Plans, task bodies and job flows, written once for every engine."""

@@ -1,0 +1,100 @@
+"""What a job did, or in a dry run would do."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field
+
+from raylance.units import format_bytes
+
+
+@dataclass(frozen=True)
+class Progress:
+    """`done` of `total` steps of a phase are finished. Phases may overlap, and may be repeated."""
+
+    phase: str
+    done: int
+    total: int
+
+
+@dataclass(frozen=True)
+class IndexOutcome:
+    name: str
+    action: str
+    segments_before: int
+    segments_after: int
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Report:
+    job: str
+    uri: str
+    version_before: int
+    version_after: int
+    dry_run: bool = False
+    engine: str | None = None
+    """`"ray"` or `"local"`; None if there was nothing to do."""
+    rows_rewritten: int = 0
+    bytes_written: int = 0
+    """Data and index files that the table gained. In a dry run, an estimate."""
+    fragments_before: int = 0
+    fragments_after: int = 0
+    shuffle_rounds: int = 0
+    peak_extra_bytes: int = 0
+    """An estimate of the most storage that the job needs beyond the table's, scratch included."""
+    manifest_bytes: int = 0
+    """With stable row ids, an estimate of what they take in the manifest afterwards."""
+    indices: tuple[IndexOutcome, ...] = ()
+    seconds: Mapping[str, float] = field(default_factory=dict)
+    """By phase."""
+    skipped: tuple[str, ...] = ()
+    """What was left alone, and why."""
+    redone: tuple[str, ...] = ()
+    """What others did that made the job repeat some of its work."""
+    notes: tuple[str, ...] = ()
+
+    @property
+    def ok(self) -> bool:
+        """Whether no index failed."""
+        return not any(index.error for index in self.indices)
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), indent=2)
+
+    def __str__(self) -> str:
+        return "\n".join(printable(line) for line in self._lines())
+
+    def _lines(self) -> Iterator[str]:
+        if self.dry_run:
+            yield f"{self.job} {self.uri}: dry run at version {self.version_before}"
+        elif self.version_after == self.version_before:
+            yield f"{self.job} {self.uri}: unchanged at version {self.version_before}"
+        else:
+            yield f"{self.job} {self.uri}: version {self.version_before} -> {self.version_after}"
+        for label, text in self._facts():
+            yield f"  {label:<14}{text}"
+
+    def _facts(self) -> Iterator[tuple[str, str]]:
+        if self.rows_rewritten:
+            yield "rows", f"{self.rows_rewritten:,} in {self.shuffle_rounds} shuffle round(s)"
+            yield "fragments", f"{self.fragments_before:,} -> {self.fragments_after:,}"
+        if self.bytes_written:
+            yield "to write" if self.dry_run else "written", format_bytes(self.bytes_written)
+        if self.dry_run and self.peak_extra_bytes:
+            yield "peak storage", f"{format_bytes(self.peak_extra_bytes)} more, scratch included"
+        if self.manifest_bytes:
+            yield "manifest", f"about {format_bytes(self.manifest_bytes)} of stable row ids"
+        for index in self.indices:
+            segments = f"{index.segments_before} -> {index.segments_after} segment(s)"
+            yield "index", f"{index.name}: {index.action}, {index.error or segments}"
+        if self.seconds:
+            phases = ", ".join(f"{name} {time:.2f}" for name, time in self.seconds.items())
+            yield "seconds", f"{phases} ({self.engine})"
+        yield from (("skipped", reason) for reason in self.skipped)
+        yield from (("redone", reason) for reason in self.redone)
+        yield from (("note", note) for note in self.notes)
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that names from a table cannot steer a terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

@@ -1,0 +1,1 @@
+"""Access to a Lance table: its manifest, files and our records in it."""

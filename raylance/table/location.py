@@ -1,0 +1,143 @@
+"""Files and folders in a table's storage, local or remote."""
+
+import os
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from pathlib import Path
+
+import pyarrow as pa
+from lance.file import LanceFileReader, LanceFileSession, LanceFileWriter
+
+from raylance.table import s3
+
+Options = tuple[tuple[str, str], ...]
+REQUESTS_AT_ONCE = 32
+
+
+@dataclass(frozen=True)
+class Location:
+    """A path below a root, which is an absolute local path or a URL."""
+
+    root: str
+    options: Options = field(default=(), repr=False)
+    path: str = ""
+
+    def __truediv__(self, name: str) -> "Location":
+        return replace(self, path=f"{self.path}/{name}" if self.path else name)
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    @property
+    def is_local(self) -> bool:
+        return "://" not in self.root
+
+    @property
+    def _address(self) -> str:
+        return f"{self.root}/{self.path}"
+
+    @property
+    def _session(self) -> LanceFileSession:
+        return _session(self.root, self.options)
+
+    def exists(self) -> bool:
+        return bool(self._session.contains(self.path))
+
+    def size(self) -> int:
+        return int(self._session.size(self.path))
+
+    def files(self) -> list[str]:
+        """The files at any depth below this folder, relative to it."""
+        return [name.removeprefix(f"{self.path}/") for name in self._session.list(self.path)]
+
+    def read(self, offset: int = 0, length: int | None = None) -> pa.Buffer:
+        if self.is_local:
+            with pa.memory_map(self._address) as file:
+                file.seek(offset)
+                return file.read_buffer(length)
+        length = self.size() - offset if length is None else length
+        return pa.py_buffer(self._session.read_range(self.path, offset, length) if length else b"")
+
+    def write(self, data: bytes | pa.Buffer) -> None:
+        with self.create() as file:
+            file.write(data)
+
+    @contextmanager
+    def create(self) -> Iterator[pa.NativeFile]:
+        """Write a file that appears whole, or not at all."""
+        with self._staged() as staged, pa.OSFile(staged, "wb") as file:
+            yield file
+
+    @contextmanager
+    def _staged(self) -> Iterator[str]:
+        folder = Path(self._address).parent if self.is_local else Path(tempfile.gettempdir())
+        folder.mkdir(parents=True, exist_ok=True)
+        staged = folder / f".raylance-{uuid.uuid4().hex}"
+        try:
+            yield str(staged)
+            if self.is_local:
+                os.replace(staged, self._address)
+            else:
+                self._session.upload_file(staged, self.path)
+        finally:
+            staged.unlink(missing_ok=True)
+
+    def copy_from(self, source: "Location") -> None:
+        if s3.serves(self.root) and s3.serves(source.root):
+            s3.filesystem(self.options).cp_file(source._address, self._address)
+            return
+        with self._staged() as staged:
+            if source.is_local:
+                shutil.copyfile(source._address, staged)
+            else:
+                source._session.download_file(source.path, staged)
+
+    def delete(self) -> None:
+        """Delete this file, if it is there."""
+        if self.exists():
+            self._session.delete_file(self.path)
+
+    def delete_folder(self) -> None:
+        if self.is_local:
+            shutil.rmtree(self._address, ignore_errors=True)
+        else:
+            delete_all(self / name for name in self.files())
+
+    def open_lance(self, columns: list[str] | None = None) -> LanceFileReader:
+        return self._session.open_reader(self.path, columns)
+
+    def lance_version(self) -> str:
+        """The format version of this Lance file, in the form that `create_lance` takes."""
+        metadata = self.open_lance().metadata()
+        version = f"{metadata.major_version}.{metadata.minor_version}"
+        return "2.0" if version == "0.3" else version  # 2.0 files carry its earlier number
+
+    def create_lance(
+        self, schema: pa.Schema, version: str, page_bytes: int | None = None
+    ) -> LanceFileWriter:
+        return self._session.open_writer(
+            self.path, schema=schema, version=version, data_cache_bytes=page_bytes
+        )
+
+
+def delete_all(files: Iterable[Location]) -> None:
+    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+        list(pool.map(Location.delete, files))
+
+
+def missing(files: list[Location]) -> list[Location]:
+    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+        found = pool.map(Location.exists, files)
+        return [file for file, exists in zip(files, found, strict=True) if not exists]
+
+
+@lru_cache(maxsize=16)
+def _session(root: str, options: Options) -> LanceFileSession:
+    return LanceFileSession(root, dict(options))

@@ -1,0 +1,70 @@
+"""The few fields of Lance's protobuf messages that raylance uses. Others pass through unread."""
+
+from typing import Any
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+# Field name -> (number, type); a type in a list is repeated.
+_MESSAGES: dict[str, dict[str, tuple[int, str | list[str]]]] = {
+    "Manifest": {
+        "index_section": (6, "uint64"),
+        "reader_flags": (9, "uint64"),
+        "writer_flags": (10, "uint64"),
+        "max_fragment_id": (11, "uint32"),
+        "transaction_file": (12, "string"),
+        "transaction_section": (23, "uint64"),
+    },
+    "IndexSection": {"indices": (1, ["IndexMetadata"])},
+    "IndexMetadata": {
+        "uuid": (1, "Uuid"),
+        "fields": (2, ["int32"]),
+        "name": (3, "string"),
+        "dataset_version": (4, "uint64"),
+        "fragment_bitmap": (5, "bytes"),
+        "details": (6, "Details"),
+        "index_version": (7, "int32"),
+        "base_id": (9, "uint32"),
+        "files": (10, ["IndexFile"]),
+    },
+    "Uuid": {"value": (1, "bytes")},
+    "Details": {"type_url": (1, "string"), "value": (2, "bytes")},
+    "IndexFile": {"path": (1, "string"), "size": (2, "uint64")},
+    "Ivf": {"offsets": (2, ["uint64"]), "lengths": (3, ["uint32"]), "centroids": (4, "Tensor")},
+    "Tensor": {"data_type": (1, "int32"), "shape": (2, ["uint32"]), "data": (3, "bytes")},
+    "RowIds": {"segments": (1, ["U64Segment"])},
+    "RowVersions": {"runs": (1, ["VersionRun"])},
+    "VersionRun": {"span": (1, "U64Segment"), "version": (2, "uint64")},
+    "U64Segment": {"range": (1, "Range"), "array": (5, "PackedArray")},
+    "Range": {"start": (1, "uint64"), "end": (2, "uint64")},
+    "PackedArray": {"u16": (1, "Offsets"), "u32": (2, "Offsets"), "u64": (3, "Offsets")},
+    "Offsets": {"base": (1, "uint64"), "offsets": (2, "bytes")},
+}
+
+
+def _define() -> descriptor_pool.DescriptorPool:
+    field = descriptor_pb2.FieldDescriptorProto
+    file = descriptor_pb2.FileDescriptorProto(name="lance.proto", syntax="proto2")
+    for name, fields in _MESSAGES.items():
+        message = file.message_type.add(name=name)
+        for field_name, (number, declared) in fields.items():
+            repeated = isinstance(declared, list)
+            kind = declared[0] if isinstance(declared, list) else declared
+            label = field.LABEL_REPEATED if repeated else field.LABEL_OPTIONAL
+            added = message.field.add(name=field_name, number=number, label=label)
+            if kind in _MESSAGES:
+                added.type, added.type_name = field.TYPE_MESSAGE, f".{kind}"
+            else:
+                added.type = getattr(field, f"TYPE_{kind.upper()}")
+                if repeated:
+                    added.options.packed = True
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return pool
+
+
+_POOL = _define()
+
+
+def message(name: str, serialized: bytes = b"") -> Any:
+    """Parse the named message, or make an empty one."""
+    return message_factory.GetMessageClass(_POOL.FindMessageTypeByName(name)).FromString(serialized)

@@ -1,0 +1,156 @@
+"""One 64-bit value for each row of some fragments, kept in pieces that no process holds all of.
+
+Sort keys and the old-to-new address map are both such arrays. They are produced in some other
+order: each producer scatters its values by piece, and one task for each piece gathers them.
+"""
+
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from itertools import pairwise
+
+import numpy as np
+
+from raylance.errors import InvariantError
+from raylance.kernels.arrays import (
+    GONE,
+    U64,
+    Array,
+    high_halves,
+    low_halves,
+    offsets_of,
+    stable_order,
+)
+from raylance.table.location import Location
+
+PIECE_ROWS = 1 << 22
+
+
+@dataclass(frozen=True, eq=False)
+class RowSpace:
+    """Numbers the rows of some fragments consecutively, deleted ones included."""
+
+    fragments: Array
+    """Fragment ids, ascending."""
+    lengths: Array
+    piece_rows: int = PIECE_ROWS
+
+    @cached_property
+    def starts(self) -> Array:
+        return offsets_of(self.lengths)
+
+    @property
+    def size(self) -> int:
+        return int(self.starts[-1])
+
+    @property
+    def pieces(self) -> list[range]:
+        return [
+            range(start, min(start + self.piece_rows, self.size))
+            for start in range(0, self.size, self.piece_rows)
+        ]
+
+    @cached_property
+    def _start_by_id(self) -> Array:
+        by_id = np.zeros(int(self.fragments[-1]) + 1, np.int64)
+        by_id[self.fragments] = self.starts[:-1]
+        return by_id
+
+    def numbers(self, addresses: U64) -> Array:
+        numbers: Array = self._start_by_id.take(high_halves(addresses))
+        numbers += low_halves(addresses)
+        return numbers
+
+    def addresses(self, numbers: Array) -> U64:
+        slot = np.searchsorted(self.starts, numbers, "right") - 1
+        high = self.fragments[slot].astype(np.uint64) << np.uint64(32)
+        addresses: U64 = high | (numbers - self.starts[slot]).astype(np.uint64)
+        return addresses
+
+    def spans(self, rows: range) -> Iterator[tuple[int, range]]:
+        """The fragments that these row numbers fall in, with the offsets in each."""
+        first = int(np.searchsorted(self.starts, rows.start, "right")) - 1
+        for slot in range(first, int(np.searchsorted(self.starts, rows.stop))):
+            start, stop = int(self.starts[slot]), int(self.starts[slot + 1])
+            offsets = range(max(rows.start, start) - start, min(rows.stop, stop) - start)
+            yield int(self.fragments[slot]), offsets
+
+
+Scattered = tuple[str, list[int]]
+"""A file of (row number, value) pairs, and where each piece starts and the last one ends."""
+
+
+def scatter(folder: Location, space: RowSpace, numbers: Array, values: U64) -> Scattered:
+    piece = numbers // space.piece_rows
+    order = stable_order(piece)
+    pairs = np.empty((len(order), 2), np.uint64)
+    pairs[:, 0], pairs[:, 1] = numbers[order], values[order]
+    counts = np.bincount(piece, minlength=len(space.pieces))
+    return save(folder, pairs), offsets_of(counts).tolist()
+
+
+def shares_of(scattered: list[Scattered], piece: int) -> list[tuple[str, int, int]]:
+    """Where the pairs of one piece lie."""
+    shares = [(name, bounds[piece], bounds[piece + 1]) for name, bounds in scattered]
+    return [(name, start, stop) for name, start, stop in shares if start < stop]
+
+
+def gather(folder: Location, rows: range, shares: list[tuple[str, int, int]]) -> tuple[U64, int]:
+    """A piece's values, GONE where none was given, and how many were given."""
+    values = np.full(len(rows), GONE)
+    for name, start, stop in shares:
+        pairs = _read(folder / name, 2 * start, 2 * stop).reshape(-1, 2)
+        values[pairs[:, 0].view(np.int64) - rows.start] = pairs[:, 1]
+    return values, sum(stop - start for _, start, stop in shares)
+
+
+def save(folder: Location, values: U64) -> str:
+    """Write values under a name of their own, so that a repeated task changes no file."""
+    name = f"{uuid.uuid4().hex}.u64"
+    (folder / name).write(values.tobytes())
+    return name
+
+
+@dataclass(frozen=True, eq=False)
+class RowArray:
+    folder: Location
+    space: RowSpace
+    files: list[str]
+
+    def read(self, rows: range) -> U64:
+        size = self.space.piece_rows
+        parts = [
+            _read(
+                self.folder / self.files[piece],
+                max(rows.start - piece * size, 0),
+                min(rows.stop - piece * size, size),
+            )
+            for piece in range(rows.start // size, -(-rows.stop // size))
+        ]
+        return np.concatenate(parts)
+
+    def take(self, numbers: Array) -> U64:
+        """Look rows up, visiting one piece at a time."""
+        if len(self.files) == 1:
+            return _piece(self.folder / self.files[0]).take(numbers)
+        pieces, offsets = np.divmod(numbers, self.space.piece_rows)
+        order = stable_order(pieces)
+        values = np.empty(len(numbers), np.uint64)
+        for piece, (start, stop) in enumerate(pairwise(offsets_of(np.bincount(pieces)))):
+            if start < stop:
+                chosen = order[start:stop]
+                values[chosen] = _piece(self.folder / self.files[piece]).take(offsets[chosen])
+        return values
+
+
+def _read(file: Location, start: int, stop: int) -> U64:
+    values = np.frombuffer(file.read(8 * start, 8 * (stop - start)), np.uint64)
+    if len(values) != stop - start:
+        raise InvariantError(f"The scratch file {file.path} is cut short.")
+    return values
+
+
+@lru_cache(maxsize=4)
+def _piece(file: Location) -> U64:
+    return np.frombuffer(file.read(), np.uint64)

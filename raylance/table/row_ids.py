@@ -1,0 +1,64 @@
+"""Stable row ids, and the versions at which rows were created and last updated."""
+
+import json
+from dataclasses import replace
+from typing import Any
+
+import lance
+import numpy as np
+
+from raylance.kernels.arrays import U64, run_bounds
+from raylance.kernels.row_sets import values_of
+from raylance.table import protos
+from raylance.table.deletions import deleted_offsets
+from raylance.table.internals import RowIdMeta, RowIdSequence, RowVersionMeta
+from raylance.table.snapshot import Snapshot
+
+LINEAGE_COLUMNS = ["_rowid", "_row_created_at_version", "_row_last_updated_at_version"]
+
+
+def live_row_ids(snapshot: Snapshot, fragment_id: int) -> U64:
+    sequence = RowIdSequence.from_inline_metadata(snapshot.fragments[fragment_id].row_id_meta)
+    deleted = values_of(deleted_offsets(snapshot, fragment_id))
+    return np.delete(sequence.to_pyarrow().to_numpy(), deleted)
+
+
+def with_lineage(
+    fragment: lance.FragmentMetadata, ids: U64, created: U64, updated: U64
+) -> lance.FragmentMetadata:
+    """The fragment with the values of `LINEAGE_COLUMNS` for each of its rows."""
+    return replace(
+        fragment,
+        row_id_meta=RowIdMeta.from_dict({"Inline": _encode_ids(ids)}),
+        created_at_version_meta=_encode_versions(created),
+        last_updated_at_version_meta=_encode_versions(updated),
+    )
+
+
+def empty_fragment(snapshot: Snapshot, id_: int) -> lance.FragmentMetadata:
+    """A fragment without rows. Lance counts its id as used, and leaves it out of the manifest."""
+    ids = RowIdSequence([]).to_inline_metadata() if snapshot.has_stable_row_ids else None
+    return lance.FragmentMetadata(id_, [], 0, row_id_meta=ids)
+
+
+def _encode_ids(ids: U64) -> list[int]:
+    """As offsets from the least id, in the narrowest width that the format has."""
+    sequence = protos.message("RowIds")
+    packed = sequence.segments.add().array
+    bits = next(bits for bits in (16, 32, 64) if int(ids.max() - ids.min()) < 1 << bits)
+    offsets = getattr(packed, f"u{bits}")
+    if bits < 64:
+        offsets.base = int(ids.min())
+    offsets.offsets = (ids - np.uint64(offsets.base)).astype(f"<u{bits // 8}").tobytes()
+    return list(sequence.SerializeToString())
+
+
+def _encode_versions(versions: U64) -> Any:
+    sequence = protos.message("RowVersions")
+    bounds = run_bounds(versions)
+    for version, length in zip(
+        versions[bounds[:-1]].tolist(), np.diff(bounds).tolist(), strict=True
+    ):
+        # Lance reads only the length of a span, and one that starts at 0 is the shortest to store.
+        sequence.runs.add(version=version).span.range.end = length
+    return RowVersionMeta.from_json(json.dumps({"inline": list(sequence.SerializeToString())}))

@@ -1,0 +1,89 @@
+"""Indices and their segments, as the manifest lists them."""
+
+import uuid
+from dataclasses import dataclass, field, replace
+
+import lance
+from pyroaring import BitMap, FrozenBitMap
+
+from raylance.table import protos
+from raylance.table.location import Location
+
+FRAGMENT_REUSE = "__lance_frag_reuse"
+WRITE_AHEAD_LOG = "__lance_mem_wal"
+
+
+@dataclass(frozen=True)
+class Segment:
+    uuid: str
+    name: str
+    fields: tuple[int, ...]
+    type_url: str
+    details: bytes = field(repr=False)
+    version: int
+    """The version of the index format."""
+    built_at: int
+    """The table version that it was built from."""
+    coverage: FrozenBitMap
+    """The fragments that it claims, retired ones included."""
+    folder: Location
+    size: int
+    """Bytes of its files, or 0 where the manifest does not say."""
+    metadata: bytes = field(repr=False)
+    """Lance's own serialized record of it."""
+
+    @staticmethod
+    def parse(metadata: bytes, indices_folder: Location) -> "Segment":
+        parsed = protos.message("IndexMetadata", metadata)
+        name = str(uuid.UUID(bytes=parsed.uuid.value))
+        bitmap = parsed.fragment_bitmap
+        return Segment(
+            uuid=name,
+            name=parsed.name,
+            fields=tuple(parsed.fields),
+            type_url=parsed.details.type_url,
+            details=parsed.details.value,
+            version=parsed.index_version,
+            built_at=parsed.dataset_version,
+            coverage=FrozenBitMap.deserialize(bitmap) if bitmap else FrozenBitMap(),
+            folder=indices_folder / name,
+            size=sum(file.size for file in parsed.files),
+            metadata=metadata,
+        )
+
+    @property
+    def kind(self) -> str:
+        """`vector`, `btree`, `bitmap`, `labellist`, `inverted`, `zonemap`, and so on."""
+        return self.type_url.rpartition(".")[2].lower().removesuffix("indexdetails")
+
+    def successor(self, root: Location, coverage: BitMap | FrozenBitMap) -> "Segment":
+        """A segment of the same index and format, whose files are still to be written."""
+        parsed = protos.message("IndexMetadata", self.metadata)
+        parsed.uuid.value = uuid.uuid4().bytes
+        parsed.fragment_bitmap = coverage.serialize()
+        parsed.ClearField("base_id")
+        parsed.ClearField("files")
+        return Segment.parse(parsed.SerializeToString(), root / "_indices")
+
+    def covering(self, coverage: BitMap | FrozenBitMap) -> "Segment":
+        parsed = protos.message("IndexMetadata", self.metadata)
+        parsed.fragment_bitmap = coverage.serialize()
+        return replace(self, coverage=FrozenBitMap(coverage), metadata=parsed.SerializeToString())
+
+    def to_lance(self, built_at: int | None = None) -> lance.Index:
+        parsed = protos.message("IndexMetadata", self.metadata)
+        return lance.Index(
+            uuid=self.uuid,
+            name=self.name,
+            fields=list(self.fields),
+            dataset_version=built_at or self.built_at,
+            fragment_ids=set(self.coverage),
+            index_version=self.version,
+            base_id=parsed.base_id if parsed.HasField("base_id") else None,
+            files=[lance.IndexFile(file.path, file.size) for file in parsed.files] or None,
+            index_details=(self.type_url, self.details) if self.type_url else None,
+        )
+
+
+def coverage_of(segments: tuple[Segment, ...] | list[Segment]) -> BitMap:
+    return BitMap.union(BitMap(), *(segment.coverage for segment in segments))

@@ -1,0 +1,180 @@
+"""A table, and one pinned version of it."""
+
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from typing import Any
+
+import lance
+import pyarrow as pa
+from pyroaring import BitMap, FrozenBitMap
+
+from raylance.table import internals, protos
+from raylance.table.location import Location
+from raylance.table.segments import FRAGMENT_REUSE, WRITE_AHEAD_LOG, Segment
+
+# Lance's caches default to gigabytes for each open dataset, and a job reads most things once.
+_CACHE_BYTES = 32 << 20
+_DETACHED = 1 << 63
+
+
+@dataclass(frozen=True)
+class Table:
+    root: Location
+    call: str = field(default_factory=lambda: uuid.uuid4().hex)
+    """Keeps what a worker cached for one call from another: a table can be made anew in place."""
+
+    @property
+    def uri(self) -> str:
+        return self.root.root
+
+    @property
+    def storage_options(self) -> dict[str, str]:
+        return dict(self.root.options)
+
+    def open(self, version: int | None = None) -> lance.LanceDataset:
+        return lance.dataset(
+            self.uri,
+            version=version,
+            storage_options=self.storage_options,
+            index_cache_size_bytes=_CACHE_BYTES,
+            metadata_cache_size_bytes=_CACHE_BYTES,
+        )
+
+    def latest(self) -> "Snapshot":
+        return Snapshot(self, self.open())
+
+    def at(self, version: int) -> "Snapshot":
+        return _snapshot(self, version)
+
+
+class Snapshot:
+    """One version of a table. It travels to a task as its URI and version number."""
+
+    def __init__(self, table: Table, dataset: lance.LanceDataset) -> None:
+        self.table = table
+        self.dataset = dataset
+        self.version: int = dataset.version
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Unopened, (self.table, self.version)
+
+    @cached_property
+    def manifest(self) -> Any:
+        return internals.manifest(self.dataset)
+
+    @cached_property
+    def fragments(self) -> dict[int, lance.FragmentMetadata]:
+        return {
+            fragment.fragment_id: fragment.metadata for fragment in self.dataset.get_fragments()
+        }
+
+    @cached_property
+    def fragment_ids(self) -> FrozenBitMap:
+        return FrozenBitMap(self.dataset.fragment_ids())
+
+    @property
+    def has_stable_row_ids(self) -> bool:
+        return bool(self.dataset.has_stable_row_ids)
+
+    def live_rows(self, fragments: BitMap | FrozenBitMap) -> int:
+        return sum(self.fragments[id_].num_rows for id_ in fragments & self.fragment_ids)
+
+    @cached_property
+    def field_paths(self) -> dict[int, str]:
+        """The path of every field, nested ones included, by field id."""
+
+        def walk(fields: list[Any], parents: list[str]) -> Iterator[tuple[int, str]]:
+            for child in fields:
+                yield child.id(), internals.field_path([*parents, child.name()])
+                yield from walk(child.children(), [*parents, child.name()])
+
+        return dict(walk(self.dataset.lance_schema.fields(), []))
+
+    def read_column(self, field_id: int, fragments: list[int]) -> Iterator[pa.RecordBatch]:
+        """The live rows of one field as `value`, with `_rowid` and `_rowaddr`, in order."""
+        scanner = self.dataset.scanner(
+            columns=[self.field_paths[field_id]],
+            fragments=[self.dataset.get_fragment(id_) for id_ in fragments],
+            with_row_id=True,
+            with_row_address=True,
+            batch_size=1 << 16,
+        )
+        for batch in scanner.to_batches():
+            yield batch.rename_columns(["value", *batch.schema.names[1:]])
+
+    @cached_property
+    def segments(self) -> list[Segment]:
+        """Every segment in the manifest, Lance's own bookkeeping entries included."""
+        segments = [
+            Segment.parse(
+                entry.SerializeToString(),
+                self.folder("_indices", entry.base_id if entry.HasField("base_id") else None),
+            )
+            for entry in self._index_section()
+        ]
+        if not any(segment.name == FRAGMENT_REUSE for segment in segments):
+            return segments
+        # Stored coverage predates the deferred compactions. Lance translates it on loading.
+        current = {
+            described.uuid: BitMap(described.fragment_ids)
+            for index in self.dataset.describe_indices()
+            for described in index.segments
+        }
+        return [s.covering(current[s.uuid]) if s.uuid in current else s for s in segments]
+
+    @cached_property
+    def indices(self) -> dict[str, tuple[Segment, ...]]:
+        """The segments of each of the user's indices, by name."""
+        indices: dict[str, tuple[Segment, ...]] = {}
+        for segment in self.segments:
+            if segment.name not in (FRAGMENT_REUSE, WRITE_AHEAD_LOG):
+                indices[segment.name] = (*indices.get(segment.name, ()), segment)
+        return indices
+
+    @cached_property
+    def has_pending_remap(self) -> bool:
+        return any(segment.name == FRAGMENT_REUSE for segment in self.segments)
+
+    def folder(self, name: str, base_id: int | None) -> Location:
+        """Where files of one kind lie. Those of a clone or branch may lie in another table."""
+        if base_id is None:
+            return self.table.root / name
+        base = self.dataset.base_paths()[base_id]
+        root = Location(base.path.removeprefix("file://").rstrip("/"), self.table.root.options)
+        return root / name if base.is_dataset_root else root
+
+    @cached_property
+    def manifest_file(self) -> Location:
+        versions = self.table.root / "_versions"
+        if self.version & _DETACHED:
+            return versions / f"d{self.version}.manifest"
+        descending = versions / f"{2**64 - 1 - self.version:020}.manifest"
+        return descending if descending.exists() else versions / f"{self.version}.manifest"
+
+    def _index_section(self) -> list[Any]:
+        if not self.manifest.HasField("index_section"):
+            return []
+        start = self.manifest.index_section
+        length = int.from_bytes(self.manifest_file.read(start, 4).to_pybytes(), "little")
+        section = self.manifest_file.read(start + 4, length).to_pybytes()
+        return list(protos.message("IndexSection", section).indices)
+
+
+class _Unopened(Snapshot):
+    """A snapshot that has arrived in a task. It opens on first use, where errors are retried."""
+
+    def __init__(self, table: Table, version: int) -> None:
+        self.table = table
+        self.version = version
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("table", "version") or name.startswith("__"):
+            return super().__getattribute__(name)
+        return getattr(self.table.at(self.version), name)
+
+
+@lru_cache(maxsize=4)
+def _snapshot(table: Table, version: int) -> Snapshot:
+    return Snapshot(table, table.open(version))

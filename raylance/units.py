@@ -1,0 +1,34 @@
+"""Byte sizes, as people type and read them."""
+
+import re
+
+from raylance.errors import InvalidInputError
+
+_PREFIXES = "kmgt"
+_SIZE = re.compile(r"(\d[\d_]*(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i)?)?(?:b|bytes?)?")
+
+
+def parse_bytes(value: int | float | str, name: str) -> int:
+    """`2GiB` and `2 gi` are 2 * 1024**3; `2gb` and `2G` are 2 * 1000**3."""
+    text = str(value).strip().lower()
+    if "," in text:
+        raise InvalidInputError(
+            f"{name}={value!r} is ambiguous: a comma may group thousands or start decimals. "
+            "Write it like 1500MB or 1.5GB."
+        )
+    match = _SIZE.fullmatch(text)
+    if not match:
+        raise InvalidInputError(f"{name}={value!r} is not a size. Give bytes, or text like '2GiB'.")
+    number, prefix, binary = match.groups()
+    unit = (1024 if binary else 1000) ** (_PREFIXES.index(prefix) + 1 if prefix else 0)
+    size = int(float(number.replace("_", "")) * unit)
+    if size < 1:
+        raise InvalidInputError(f"{name}={value!r} must be above zero.")
+    return size
+
+
+def format_bytes(size: float) -> str:
+    power = min(max(int(size).bit_length() - 1, 0) // 10, len(_PREFIXES))
+    if not power:
+        return f"{int(size)} B"
+    return f"{size / 1024**power:.1f} {_PREFIXES[power - 1].upper()}iB"
