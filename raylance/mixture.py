@@ -70,6 +70,11 @@ class QueryCost:
     distances: NDArray[np.float32]
     """What the queries found, one after the other."""
 
+    def found_the_same(self, other: "QueryCost") -> bool:
+        return self.distances.shape == other.distances.shape and np.allclose(
+            self.distances, other.distances, atol=1e-5
+        )
+
 
 def query_cost(path: Path, queries: NDArray[np.float32], k: int, nprobes: int = 20) -> QueryCost:
     """Run stock top-k queries that return every column, on a prewarmed index."""

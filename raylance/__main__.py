@@ -1,0 +1,3 @@
+from raylance.cli import main
+
+main()

@@ -1,0 +1,9 @@
+#!/usr/bin/env bash
+# Install raylance into .venv, then lint, type-check and test it. Arguments go to pytest.
+source "$(dirname "$0")/setup.sh"
+
+install_project ".[dev]"
+.venv/bin/ruff check .
+.venv/bin/ruff format --check .
+.venv/bin/mypy
+exec .venv/bin/pytest "$@"
