@@ -1,23 +1,32 @@
 """What the benchmarks share. Import it before Ray, which it keeps on this machine."""
 
+import argparse
 import contextlib
+import multiprocessing
 import os
 import shutil
+import statistics
 import tempfile
 import threading
 import time
+import warnings
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import lance
 import psutil
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
 from raylance import loopback
+from raylance.mixture import write_mixture
 
 # `confine` moves HOME; downloaded models should outlive the run.
 os.environ.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache"))
 loopback.confine()
+# Ray forks only to run other programs at once.
+warnings.filterwarnings("ignore", "lance is not fork-safe")
 
 
 def timed(action, *args, **kwargs):
@@ -105,9 +114,35 @@ def _role(process):
 
 def warm_up(job):
     """Run `job(path)` on a small indexed table, so that workers have started and imported."""
-    from raylance.mixture import write_mixture
-
     with tempfile.TemporaryDirectory() as folder:
         dataset = write_mixture(Path(folder), 20_000, 16, fragment_rows=1_000)
         dataset.create_index("v", "IVF_FLAT", num_partitions=16)
         job(folder)
+
+
+def median_seconds(path, action, repeat):
+    """The median time of `action(copy)`, each on a new copy of a table."""
+    seconds = []
+    for _ in range(repeat):
+        with copy_of(path) as copy:
+            seconds.append(timed(action, copy)[0])
+    return statistics.median(seconds)
+
+
+def in_new_process(function, *args):
+    """So that imports are paid for again, and memory is not left over from earlier work."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
+
+
+def argument_parser(description):
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--cache", type=Path, required=True, help="where built tables are kept")
+    parser.add_argument("--repeat", type=int, default=3, help="runs for each median")
+    return parser
+
+
+def compact(path):
+    lance.dataset(path).optimize.compact_files()

@@ -1,0 +1,100 @@
+"""The time that each kind of index adds to `recluster`, and to stock `compact_files`.
+
+python scripts/bench_remap.py --cache /tmp/bench
+
+Both jobs run with and without the index, on narrow rows. `recluster` needs a vector index for its
+key, so both always carry one, and the vector index that is measured is on a second column.
+"""
+
+import shutil
+from functools import partial
+
+import lance
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from benchlib import argument_parser, cached, compact, copy_of, median_seconds, print_table, warm_up
+
+import raylance
+from raylance import loopback
+
+FRAGMENTS = 26
+
+
+def vectors(rng, count, dimensions=32):
+    values = rng.standard_normal(count * dimensions, dtype=np.float32)
+    return pa.FixedSizeListArray.from_arrays(values, dimensions)
+
+
+def lists(values, length):
+    return pa.ListArray.from_arrays(np.arange(0, len(values) + 1, length), values)
+
+
+def sentences(rng, count):
+    words = pa.array(rng.zipf(1.2, count * 10) % 50_000).cast(pa.string())
+    return pc.binary_join(lists(words, 10), " ")
+
+
+# For each kind: its share of the rows, and its column's values.
+KINDS = {
+    "IVF_PQ": (0.5, vectors),
+    "BITMAP": (1, lambda rng, count: rng.integers(1_000, size=count)),
+    "LABEL_LIST": (1, lambda rng, count: lists(rng.integers(1_000, size=3 * count), 3)),
+    "BTREE": (1, lambda rng, count: rng.integers(1 << 40, size=count)),
+    "INVERTED": (0.2, sentences),
+}
+
+
+def write_table(path, rows, values):
+    rng = np.random.default_rng(0)
+    table = pa.table({"v": vectors(rng, rows, 4), "x": values(rng, rows)})
+    dataset = lance.write_dataset(table, path, max_rows_per_file=-(-rows // FRAGMENTS))
+    dataset.create_index("v", "IVF_FLAT", num_partitions=64)
+    dataset.update_config({"lance.compaction.index_remap_mode": "compact"})  # the fastest
+
+
+def add_index(path, plain, kind):
+    with copy_of(plain) as copy:
+        dataset = lance.dataset(copy)
+        if kind == "IVF_PQ":
+            dataset.create_index("x", kind, num_partitions=256, num_sub_vectors=8, max_iters=5)
+        else:
+            dataset.create_scalar_index("x", kind)
+        shutil.move(copy, path)
+
+
+def main():
+    parser = argument_parser(__doc__)
+    parser.add_argument("--index", nargs="+", choices=KINDS, default=list(KINDS))
+    parser.add_argument("--rows", type=int, default=10_400_000)
+    parser.add_argument("--engine", choices=["ray", "local"], default="ray")
+    args = parser.parse_args()
+
+    recluster = partial(raylance.recluster, by=["v"], engine=args.engine)
+    if args.engine == "ray":
+        loopback.start_ray()
+    warm_up(recluster)
+    results = []
+    for kind in args.index:
+        share, values = KINDS[kind]
+        rows = int(share * args.rows)
+        name = args.cache.resolve() / f"remap-{kind}-{rows}"
+        plain = cached(f"{name}-plain.lance", partial(write_table, rows=rows, values=values))
+        indexed = cached(f"{name}.lance", partial(add_index, plain=plain, kind=kind))
+        median_seconds(indexed, recluster, 1)  # loads this kind's code
+        cells, added = [], []
+        for job in (compact, recluster):
+            without, with_index = (median_seconds(p, job, args.repeat) for p in (plain, indexed))
+            cells += [f"{without:.2f} -> {with_index:.2f}", with_index - without]
+            added.append(with_index - without)
+        faster = f"{added[0] / added[1]:.1f}x" if min(added) > 0 else "within noise"
+        results.append([kind, f"{rows:,}", *cells, faster])
+    print_table(
+        f"Median seconds without -> with the index, on a warm engine ({args.engine})",
+        ["index", "rows", "compact_files", "added", "recluster", "added", "faster (2x)"],
+        results,
+    )
+
+
+if __name__ == "__main__":
+    main()
