@@ -1,0 +1,125 @@
+"""The two files of a BTREE segment: sorted entries in pages of equal length, and their lookup."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+
+from raylance.errors import InvariantError
+from raylance.kernels.page_lookup import PageLookup
+from raylance.kernels.sort_keys import first_descent, has_sort_keys
+from raylance.table.location import Location
+
+DATA, LOOKUP = "page_data.lance", "page_lookup.lance"
+_PAGE_ROWS, _PARTITIONED = b"batch_size", b"range_partitioned"
+_DEFAULT_PAGE_ROWS = 4096
+
+
+@dataclass(frozen=True)
+class Pages:
+    """An open segment."""
+
+    folder: Location
+    schema: pa.Schema
+    rows: int
+    summary: pa.Table
+    """The lookup file: a row for each page."""
+
+    @staticmethod
+    def open(folder: Location) -> "Pages":
+        data = (folder / DATA).open_lance().metadata()
+        lookup = (folder / LOOKUP).open_lance()
+        summary = lookup.read_all(batch_size=1 << 16).to_table()
+        summary = summary.replace_schema_metadata(lookup.metadata().schema.metadata)
+        return Pages(folder, data.schema, data.num_rows, summary)
+
+    @property
+    def value_type(self) -> pa.DataType:
+        return self.schema.field(0).type
+
+    @cached_property
+    def page_rows(self) -> int:
+        return int((self.summary.schema.metadata or {}).get(_PAGE_ROWS, _DEFAULT_PAGE_ROWS))
+
+    @property
+    def is_ordinary(self) -> bool:
+        """Whether the files hold nothing but what `write_pages` writes."""
+        settings = dict(self.summary.schema.metadata or {})
+        page_rows = settings.pop(_PAGE_ROWS, b"%d" % _DEFAULT_PAGE_ROWS)
+        kind = self.value_type
+        return (
+            settings in ({}, {_PARTITIONED: b"false"})
+            and not self.schema.metadata
+            and has_sort_keys(kind)
+            and self.schema.names == ["values", "ids"]
+            and self.schema.types == [kind, pa.uint64()]
+            and self.summary.schema.names == ["min", "max", "null_count", "page_idx"]
+            and self.summary.schema.types == [kind, kind, pa.uint32(), pa.uint32()]
+            and page_rows.isdigit()
+            and self.page_rows > 0
+            and np.array_equal(self.summary["page_idx"], np.arange(-(-self.rows // self.page_rows)))
+        )
+
+    @cached_property
+    def lookup(self) -> PageLookup:
+        return PageLookup(*(column.combine_chunks() for column in self.summary.columns[:3]))
+
+    @cached_property
+    def entry_bytes(self) -> int:
+        """An estimate of one entry in memory, with the pages' bounds as a sample of the values."""
+        bounds = self.summary["min"].nbytes + self.summary["max"].nbytes
+        return 8 + max(8, int(bounds // max(2 * len(self.lookup.value_pages), 1)))
+
+    def rows_of(self, pages: range) -> range:
+        return range(pages.start * self.page_rows, min(pages.stop * self.page_rows, self.rows))
+
+
+def read_entries(folder: Location, rows: range) -> pa.RecordBatch:
+    """Some rows of the data file; at least one."""
+    reader = (folder / DATA).open_lance()
+    batches = list(reader.read_range(rows.start, len(rows), batch_size=len(rows)).to_batches())
+    return batches[0] if len(batches) == 1 else pa.concat_batches(batches)
+
+
+def write_pages(target: Location, model: Pages, entries: Iterable[pa.Table]) -> int:
+    """Write sorted entries as a segment with the model's settings, and count them."""
+    version = (model.folder / DATA).lance_version()
+    page_rows, rows, nulls = model.page_rows, 0, 0
+    mins, maxes = [], []
+    last = pa.array([], model.value_type)
+    with (target / DATA).create_lance(model.schema, version) as writer:
+        for batch in (batch for table in entries for batch in table.to_batches() if len(batch)):
+            values = batch.column(0)
+            _check_order(pa.concat_arrays([last, values[:1]]))
+            writer.write_batch(batch)
+            mins.append(values.take(np.arange(-rows % page_rows, len(values), page_rows)))
+            maxes.append(values.take(np.arange((-rows - 1) % page_rows, len(values), page_rows)))
+            last = values.take([len(values) - 1])
+            rows, nulls = rows + len(values), nulls + values.null_count
+    starts = np.arange(0, rows, page_rows)
+    summary = [
+        pa.concat_arrays([*mins, last[:0]]),
+        pa.concat_arrays([*maxes, last if rows % page_rows else last[:0]]),
+        np.clip(nulls - starts, 0, page_rows).astype(np.uint32),
+        np.arange(len(starts), dtype=np.uint32),
+    ]
+    _check_order(summary[1])
+    schema = model.summary.schema
+    schema = pa.schema(
+        [field.with_nullable(field.name in ("min", "max")) for field in schema], schema.metadata
+    )
+    with (target / LOOKUP).create_lance(schema, version) as writer:
+        for key, value in (schema.metadata or {}).items():
+            writer.add_schema_metadata(key.decode(), value.decode())
+        writer.write_batch(pa.record_batch(summary, schema=schema))
+    return rows
+
+
+def _check_order(values: pa.Array) -> None:
+    if (at := first_descent(values)) is not None:
+        raise InvariantError(
+            f"A BTREE would have {values[at]!r} after {values[at - 1]!r}, so a segment that went "
+            "into it is damaged. Build the index again with create_scalar_index(replace=True)."
+        )

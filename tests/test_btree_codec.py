@@ -1,0 +1,187 @@
+"""The codec alone, on segments that stock Lance built, against a union made in plain Python."""
+
+from dataclasses import replace
+
+import lance
+import numpy as np
+import pyarrow as pa
+import pytest
+from btree_keys import KEYS, PAGE_ROWS, draw, index_in_segments, ranks
+from lance.file import LanceFileReader, LanceFileWriter
+from pyroaring import FrozenBitMap
+
+from raylance.engine import LocalEngine
+from raylance.errors import InvariantError
+from raylance.indices.btree import CODEC
+from raylance.indices.codec import SegmentSpec, Source
+from raylance.indices.moves import Moves
+from raylance.table.location import Location
+from raylance.table.snapshot import Table
+
+
+class WatchedEngine(LocalEngine):
+    """Keeps the rows that each task was asked to read."""
+
+    def __init__(self):
+        super().__init__()
+        self.reads = []
+
+    def submit(self, task, *args, returns=1):
+        self.reads.append([len(share.rows) for share in args[0]])
+        return super().submit(task, *args, returns=returns)
+
+
+def segmented(path, columns, **options):
+    """A fragment and a segment for each of `columns`."""
+    for column in columns:
+        dataset = lance.write_dataset(pa.table({"key": column}), path, mode="append", **options)
+    return index_in_segments(dataset, ["key"], [[id_] for id_ in dataset.fragment_ids()])
+
+
+def snapshot_of(dataset):
+    return Table(Location(dataset.uri)).latest()
+
+
+def merge(dataset, target, memory_budget=1 << 12, without=()):
+    snapshot, engine = snapshot_of(dataset), WatchedEngine()
+    live = snapshot.fragment_ids - FrozenBitMap(without)
+    sources = [Source(s, Moves(snapshot, s.coverage & live)) for s in snapshot.segments]
+    sources = tuple(source for source in sources if not source.moves.keeps_nothing)
+    folder = Location(str(target.parent)) / target.name
+    spec = SegmentSpec(snapshot, snapshot.segments[0], sources, None, folder, folder, memory_budget)
+    try:
+        return CODEC.write(engine, spec), engine.reads
+    finally:
+        engine.close()
+
+
+def read(path):
+    reader = LanceFileReader(str(path))
+    return reader.read_all().to_table().replace_schema_metadata(reader.metadata().schema.metadata)
+
+
+def rewrite(segment, name, change):
+    path = f"{segment.folder.root}/{segment.folder.path}/{name}"
+    table = change(read(path))
+    with LanceFileWriter(path, table.schema) as writer:
+        writer.write_batch(table)
+
+
+def assert_holds(folder, rows):
+    data, lookup = read(folder / "page_data.lance"), read(folder / "page_lookup.lance")
+    values = ranks(data["values"])
+    wanted = sorted(zip(ranks(rows["key"]), rows["_rowaddr"].to_pylist(), strict=True))
+    assert values == [value for value, _ in wanted]
+    assert sorted(zip(values, data["ids"].to_pylist(), strict=True)) == wanted
+    pages = [values[start : start + PAGE_ROWS] for start in range(0, len(values), PAGE_ROWS)]
+    assert ranks(lookup["min"]) == [page[0] for page in pages]
+    assert ranks(lookup["max"]) == [page[-1] for page in pages]
+    assert lookup["null_count"].to_pylist() == [page.count(()) for page in pages]
+    assert lookup["page_idx"].to_pylist() == list(range(len(pages)))
+    assert lookup.schema.metadata == {b"batch_size": b"8", b"range_partitioned": b"false"}
+
+
+@pytest.mark.parametrize("kind", KEYS)
+def test_a_merge_is_the_sorted_union_of_live_entries(tmp_path, kind):
+    rng = np.random.default_rng(list(kind.encode()))
+    shapes = [(150, 0.1), (16, 0), (1, 0), (20, 1), (40, 0.5), (64, 0), (30, 0.1)]
+    dataset = segmented(tmp_path / "t", [draw(rng, kind, *shape) for shape in shapes])
+    dataset.delete("_rowaddr % 7 = 3")
+    rows = dataset.to_table(with_row_address=True)
+    rows = rows.filter(rows["_rowaddr"].to_numpy() >> 32 != 6)
+    for budget in (1, 1 << 12, 1 << 30):
+        written, _ = merge(dataset, tmp_path / str(budget), budget, without=[6])
+        assert written.entries == len(rows)
+        assert_holds(tmp_path / str(budget), rows)
+
+
+@pytest.mark.parametrize("frequent", [7, "seven", None])
+def test_one_frequent_key_does_not_swell_a_task(tmp_path, frequent):
+    others = ["a", "z"] if isinstance(frequent, str) else [1, 9]
+    dataset = segmented(tmp_path / "t", [pa.array([frequent] * 500 + others)] * 3)
+    _, reads = merge(dataset, tmp_path / "out", memory_budget=64 * 16 * 8)
+    assert max(map(sum, reads)) <= 64 + 3 * 2 * PAGE_ROWS
+    assert_holds(tmp_path / "out", dataset.to_table(with_row_address=True))
+
+
+def test_sources_that_do_not_overlap_are_copied_and_read_once(tmp_path, monkeypatch):
+    dataset = segmented(tmp_path / "t", [np.arange(start, start + 128) for start in (256, 0, 128)])
+    monkeypatch.delattr("raylance.kernels.merge_runs.merged_order")
+    _, reads = merge(dataset, tmp_path / "out", memory_budget=64 * 16 * 8)
+    assert reads == [[64]] * 6
+    assert_holds(tmp_path / "out", dataset.to_table(with_row_address=True))
+
+
+def test_no_source_gives_an_empty_segment(tmp_path):
+    dataset = segmented(tmp_path / "t", [pa.array(["a"])])
+    written, _ = merge(dataset, tmp_path / "out", without=[0])
+    assert written.entries == 0
+    assert_holds(tmp_path / "out", dataset.to_table(with_row_address=True)[:0])
+
+
+@pytest.mark.parametrize("version", ["2.0", "2.1", "2.2"])
+def test_files_keep_their_version_and_schema(tmp_path, version):
+    dataset = segmented(tmp_path / "t", [np.arange(20)] * 2, data_storage_version=version)
+    merge(dataset, tmp_path / "out")
+    for name in ("page_data.lance", "page_lookup.lance"):
+        ours = Location(str(tmp_path)) / "out" / name
+        stock = snapshot_of(dataset).segments[0].folder / name
+        assert ours.lance_version() == stock.lance_version() == version
+        schemas = [file.open_lance().metadata().schema for file in (ours, stock)]
+        assert schemas[0].equals(schemas[1], check_metadata=True)
+
+
+def test_parts_hold_each_entry_once(tmp_path):
+    (segment,) = snapshot_of(segmented(tmp_path, [np.arange(101)[::-1]])).segments
+    parts = CODEC.parts(segment, 1 << 12)
+    batches = [batch for part in parts for batch in CODEC.entries(segment, part)]
+    assert len(parts) > 1
+    assert [value.as_py() for batch in batches for value in batch.values] == list(range(101))
+    assert [id_ for batch in batches for id_ in batch.ids] == list(range(101))[::-1]
+
+
+def with_settings(**settings):
+    return lambda table: table.replace_schema_metadata({"batch_size": "8", **settings})
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("page_lookup.lance", with_settings(range_partitioned="true")),
+        ("page_lookup.lance", with_settings(collation="de")),
+        ("page_lookup.lance", with_settings(batch_size="16")),
+        ("page_lookup.lance", with_settings(batch_size="0")),
+        ("page_lookup.lance", lambda table: table.take([1, 0, 2])),
+        ("page_lookup.lance", lambda table: table.drop_columns("null_count")),
+        ("page_data.lance", lambda table: table.append_column("more", table["ids"])),
+        ("page_data.lance", lambda table: table.rename_columns(["ids", "values"])),
+    ],
+)
+def test_unknown_files_are_left_to_lance(tmp_path, name, change):
+    (segment,) = snapshot_of(segmented(tmp_path, [np.arange(20)])).segments
+    rewrite(segment, name, lambda table: table)
+    assert CODEC.recognizes(segment)
+    rewrite(segment, name, change)
+    assert not CODEC.recognizes(segment)
+
+
+def test_unknown_versions_and_further_files_are_left_to_lance(tmp_path):
+    (segment,) = snapshot_of(segmented(tmp_path, [np.arange(20)])).segments
+    assert not CODEC.recognizes(replace(segment, version=2))
+    assert not CODEC.recognizes(replace(segment, details=b"\x08\x01"))
+    (segment.folder / "part_0_page_data.lance").write(b"")
+    assert not CODEC.recognizes(segment)
+
+
+@pytest.mark.parametrize("name", ["page_data.lance", "page_lookup.lance"])
+def test_a_source_that_belies_its_lookup_fails_the_merge(tmp_path, name):
+    dataset = segmented(tmp_path / "t", [pa.array([None] * 3 + list(range(97)))] * 2)
+
+    def damage(table):
+        if "ids" in table.schema.names:
+            return table.take([0, 1, 2, *range(99, 2, -1)])
+        return table.set_column(2, table.field(2), pa.array([0] * len(table), pa.uint32()))
+
+    rewrite(snapshot_of(dataset).segments[1], name, damage)
+    with pytest.raises(InvariantError, match="Build the index again"):
+        merge(dataset, tmp_path / "out")
