@@ -24,7 +24,9 @@ def with_payload(vectors: NDArray[np.float32], first_id: int) -> pa.RecordBatch:
     return pa.record_batch(
         {
             "id": np.arange(first_id, first_id + count),
-            "text": pa.array(letters.view(f"S{_LETTERS}").ravel()).cast(pa.string()),
+            "text": pa.FixedSizeBinaryArray.from_buffers(
+                pa.binary(_LETTERS), count, [None, pa.py_buffer(letters)]
+            ).cast(pa.string()),
             "v": pa.FixedSizeListArray.from_arrays(vectors.ravel(), dimensions),
         }
     )

@@ -2,6 +2,7 @@
 
 import lance
 import numpy as np
+import pyarrow as pa
 from benchlib import cached
 from lance.file import LanceFileReader
 
@@ -51,7 +52,8 @@ def real_embeddings(folder, rows=None):
         with safe_open(hf_hub_download(MODEL, "model.safetensors"), "numpy") as weights:
             vectors = weights.get_tensor("roberta.embeddings.word_embeddings.weight")[:rows]
         size = -(-len(vectors) // 20)
-        dataset = lance.write_dataset(with_payload(vectors, 0), path, max_rows_per_file=size)
+        batches = [with_payload(vectors[i : i + size], i) for i in range(0, len(vectors), size)]
+        dataset = lance.write_dataset(pa.Table.from_batches(batches), path, max_rows_per_file=size)
         dataset.create_index("v", "IVF_PQ", num_partitions=256, num_sub_vectors=48)
 
     return cached(folder / f"real-{rows or 'all'}.lance", build)

@@ -15,7 +15,7 @@ from raylance import loopback
 os.environ.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache"))
 loopback.confine()
 
-pytest.register_assert_rewrite("tables")
+pytest.register_assert_rewrite("index_kinds", "tables")
 
 
 class SharedRay:

@@ -153,3 +153,13 @@ def recall(dataset, queries=None, **options):
         found += len(exact & set(neighbours(dataset, query, **options)["id"].to_pylist()))
         wanted += len(exact)
     return found / wanted
+
+
+def assert_clustered(dataset, queries=None, **options):
+    """The rows of each partition that the queries fall in are adjacent in the table."""
+    places = {id_: place for place, id_ in enumerate(dataset.to_table(["id"])["id"].to_pylist())}
+    for query in vectors(10, seed=7) if queries is None else queries:
+        partition = neighbours(dataset, query, k=len(places), nprobes=1, **options)
+        found = [places[id_] for id_ in partition["id"].to_pylist()]
+        # A graph may fail to reach a few rows.
+        assert max(found) - min(found) < 1.05 * len(found)

@@ -1,0 +1,145 @@
+"""Bad input gets one clear message, and the table is untouched."""
+
+import http.client
+import os
+import subprocess
+import sys
+import threading
+import traceback
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import lance
+import pytest
+import tables
+
+import raylance
+from raylance.errors import InvalidInputError, StorageError, UnsupportedTableError
+
+
+def refusal(kind, uri, by=("v",), **options):
+    """The error, once it is clear that no file came or went."""
+    files = tables.files(uri)
+    with pytest.raises(kind) as caught:
+        raylance.recluster(uri, by=list(by), **{"engine": "local"} | options)
+    assert tables.files(uri) == files
+    return str(caught.value)
+
+
+def test_a_missing_table_is_named_and_not_created(tmp_path):
+    assert "nothing.lance" in refusal(raylance.RaylanceError, tmp_path / "nothing.lance")
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_unknown_column_lists_the_candidates(tmp_path):
+    tables.index_vectors(tables.write(tmp_path, tables.rows().rename_columns({"v": "emb"})), "emb")
+    message = refusal(InvalidInputError, tmp_path, ["vector"])
+    assert "vector" in message
+    assert "emb" in message
+
+
+@pytest.mark.parametrize("column", ["v", "label"])
+def test_a_column_with_no_vector_index_says_what_is_needed(tmp_path, column):
+    tables.write(tmp_path).create_scalar_index("label", "BITMAP")
+    message = refusal(InvalidInputError, tmp_path, [column])
+    assert "create_index" in message if column == "v" else "vector" in message
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("by", []),
+        ("engine", "spark"),
+        ("memory_budget", "lots"),
+        ("memory_budget", 16),
+        ("shuffle_budget", 16),
+        ("shuffle_budget", 0),
+        ("target_rows_per_fragment", 0),
+        ("target_rows_per_fragment", -5),
+    ],
+)
+def test_an_unusable_argument_is_named(tmp_path, name, value):
+    tables.indexed(tmp_path)
+    assert name in refusal(InvalidInputError, tmp_path, **{name: value})
+
+
+def test_a_table_with_a_write_ahead_log_is_refused_by_name(tmp_path):
+    tables.indexed(tmp_path).initialize_mem_wal()
+    assert "write-ahead log" in refusal(UnsupportedTableError, tmp_path)
+
+
+@pytest.mark.parametrize("emptied", [False, True], ids=["never filled", "all deleted"])
+def test_an_empty_table_is_a_report_of_no_work(tmp_path, emptied):
+    if emptied:
+        tables.indexed(tmp_path).delete("true")
+    else:
+        lance.write_dataset(tables.rows().slice(0, 0), tmp_path)
+    files = tables.files(tmp_path)
+    report = raylance.recluster(tmp_path, by=["v"])
+    assert (report.rows_rewritten, report.engine) == (0, None)
+    assert report.skipped
+    assert tables.files(tmp_path) == files
+
+
+def test_a_read_only_folder_gets_one_line(tmp_path):
+    tables.indexed(tmp_path)
+    files = tables.files(tmp_path)
+    # Root ignores file modes until it gives up this capability.
+    as_user = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
+    command = [*as_user, sys.executable, "-m", "raylance", "recluster", tmp_path, "--by", "v"]
+    subprocess.run(["chmod", "-R", "a-w", tmp_path], check=True)
+    result = subprocess.run(command, capture_output=True, text=True)
+    subprocess.run(["chmod", "-R", "u+w", tmp_path], check=True)
+    [line] = result.stderr.splitlines()
+    assert result.returncode == 1
+    assert "permission" in line.lower()
+    assert tables.files(tmp_path) == files
+
+
+class Gate(BaseHTTPRequestHandler):
+    """Passes the server's `allowed` methods on to moto, and refuses others as S3 does."""
+
+    def serve(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if self.command in self.server.allowed:
+            moto = http.client.HTTPConnection(self.server.moto)
+            moto.request(self.command, self.path, body, dict(self.headers))
+            reply = moto.getresponse()
+            status, headers, content = reply.status, reply.getheaders(), reply.read()
+        else:
+            # S3's refusal of a bad token quotes it.
+            token = f"<Token-0>{self.headers['X-Amz-Security-Token']}</Token-0>"
+            content = f"<Error><Code>AccessDenied</Code>{token}</Error>".encode()
+            status, headers = 403, [("Content-Length", len(content))]
+        self.send_response_only(status)
+        for header in headers:
+            self.send_header(*header)
+        self.end_headers()
+        self.wfile.write(content)
+
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = serve
+
+
+@pytest.fixture
+def gate(s3_endpoint):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Gate) as server:
+        server.moto = s3_endpoint.removeprefix("http://")
+        threading.Thread(target=server.serve_forever, args=[0.05]).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize("allowed", [(), ("GET", "HEAD")], ids=["wrong keys", "read-only"])
+def test_a_store_that_refuses_us_gets_a_message_with_no_secret(s3, gate, allowed):
+    tables.indexed(s3.uri, storage_options=s3.storage_options)
+    files = tables.files(s3.uri, s3.storage_options)
+    gate.allowed = allowed
+    options = s3.storage_options | {
+        "aws_endpoint": f"http://127.0.0.1:{gate.server_port}",
+        "aws_session_token": "test-session-token",
+    }
+    with pytest.raises(StorageError, match=r"credentials|permission") as caught:
+        raylance.recluster(s3.uri, by=["v"], storage_options=options, engine="local")
+    assert caught.value.__cause__
+    assert options["aws_session_token"] not in str(caught.value)
+    assert options["aws_secret_access_key"] not in "".join(traceback.format_exception(caught.value))
+    assert tables.files(s3.uri, s3.storage_options) == files

@@ -1,0 +1,91 @@
+"""A client that could use a table before raylance ran still can."""
+
+import subprocess
+import sys
+
+import lance
+import pyarrow.feather
+import pytest
+import tables
+import uv
+
+import raylance
+
+CLIENT = """
+import sys
+import lance, lancedb, pyarrow.feather
+
+folder, step = sys.argv[1:]
+rows = pyarrow.feather.read_table(f"{folder}/rows.arrow")
+database = lancedb.connect(folder)
+if step == "create":
+    table = database.create_table("t", rows[:600])
+    table.add(rows[600:1200])
+    table.create_index(vector_column_name="v", num_partitions=8, num_sub_vectors=4)
+    table.create_fts_index("text", use_tantivy=False, with_position=True)
+    for column, kind in (("label", "BITMAP"), ("number", "BTREE"), ("tags", "LABEL_LIST")):
+        table.create_scalar_index(column, index_type=kind)
+    table.add(rows[1200:1500])
+    table.delete("id % 5 = 0")
+    sys.exit()
+
+
+def check(table):
+    dataset = lance.dataset(f"{folder}/t.lance")
+    count = dataset.count_rows()
+
+    def ids(found):
+        return sorted(found["id"].to_pylist())
+
+    def scan(where):
+        return ids(dataset.to_table(filter=where, use_scalar_index=False))
+
+    assert len({index.name for index in table.list_indices()}) == 5, table.list_indices()
+    for where in ("label = 'amber'", "number < 9", "array_has_any(tags, ['birch'])"):
+        assert ids(table.search().where(where).limit(count).to_arrow()) == scan(where), where
+        assert ids(dataset.to_table(filter=where)) == scan(where), where
+    with_word = scan("contains(text, 'fjord')")
+    assert ids(table.search("fjord", query_type="fts").limit(count).to_arrow()) == with_word
+    assert ids(dataset.to_table(full_text_query="fjord")) == with_word
+    query = rows["v"][1].as_py()
+    assert ids(table.search(query).nprobes(99).limit(count).to_arrow()) == scan("true")
+    nearest = {"column": "v", "q": query, "k": count, "nprobes": 99}
+    assert ids(dataset.to_table(nearest=nearest)) == scan("true")
+
+
+table = database.open_table("t")
+check(table)
+table.add(rows[1500:])
+table.delete("id % 5 = 1")
+table.optimize()
+check(table)
+lance.dataset(f"{folder}/t.lance").delete("id % 5 = 2")
+check(database.open_table("t"))
+"""
+
+
+@pytest.fixture(scope="module")
+def old_python(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("old")
+    python = folder / "bin/python"
+    for step in (
+        ["venv", "--python", sys.executable, folder],
+        ["pip", "install", "--python", python, "lancedb==0.25.*", "pylance==12.*"],
+    ):
+        subprocess.run([uv.find_uv_bin(), "--quiet", *step], check=True)
+    return python
+
+
+@pytest.mark.parametrize("job", ["recluster", "merge_indices"])
+def test_old_lancedb_and_pylance_still_search_and_write(tmp_path, old_python, job):
+    def client(step):
+        subprocess.run([old_python, "-c", CLIENT, tmp_path, step], check=True)
+
+    pyarrow.feather.write_feather(tables.rows(1800), tmp_path / "rows.arrow")
+    client("create")
+    before = lance.dataset(tmp_path / "t.lance")
+    key = {"by": ["v"]} if job == "recluster" else {}
+    assert getattr(raylance, job)(before.uri, engine="local", **key).ok
+    tables.assert_same_rows(before, tables.latest(before))
+    tables.assert_indices_cover_everything(tables.latest(before))
+    client("check")
