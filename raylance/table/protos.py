@@ -31,6 +31,8 @@ _MESSAGES: dict[str, dict[str, tuple[int, str | list[str]]]] = {
     "IndexFile": {"path": (1, "string"), "size": (2, "uint64")},
     "Ivf": {"offsets": (2, ["uint64"]), "lengths": (3, ["uint32"]), "centroids": (4, "Tensor")},
     "Tensor": {"data_type": (1, "int32"), "shape": (2, ["uint32"]), "data": (3, "bytes")},
+    "Column": {"pages": (2, ["Page"])},
+    "Page": {"buffer_sizes": (2, ["uint64"]), "rows": (3, "uint64")},
     "RowIds": {"segments": (1, ["U64Segment"])},
     "RowVersions": {"runs": (1, ["VersionRun"])},
     "VersionRun": {"span": (1, "U64Segment"), "version": (2, "uint64")},
