@@ -1,0 +1,131 @@
+"""BITMAP and LABEL_LIST segments: a k-way merge of postings, by key range.
+
+Tasks first turn the tail into bitmap files of its own, which then are inputs like the sources.
+Tasks merge each key range of all inputs, and the coordinator writes the results in order.
+"""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+from pyroaring import BitMap
+
+from raylance.engine import Engine
+from raylance.errors import InvariantError
+from raylance.indices import bitmap_file, bitmap_ranges, bitmap_tasks
+from raylance.indices.bitmap_file import FILE_NAME, KEYS, POSTINGS, Layout
+from raylance.indices.bitmap_ranges import Input, KeyRange, Survey
+from raylance.indices.bitmap_tasks import Limits
+from raylance.indices.codec import Codec, Entries, SegmentSpec, Written
+from raylance.kernels.arrays import U64, pack
+from raylance.table.segments import Segment
+
+# LABEL_LIST segments of version 0 do not record their null lists.
+_VERSIONS = {"bitmap": (0, 1), "labellist": (1, 2)}
+_LEAST_RANGE_BYTES = 4 << 20
+_LEAST_TAIL_ROWS = 1 << 18
+_ENTRIES_AT_ONCE = 1 << 20
+
+
+class BitmapCodec(Codec):
+    scans_tail = True
+
+    def recognizes(self, segment: Segment) -> bool:
+        return _known_layout(segment) is not None
+
+    def write(self, engine: Engine, spec: SegmentSpec) -> Written:
+        layout = _known_layout(spec.model)
+        if layout is None:
+            raise InvariantError(f"The files of index {spec.model.name!r} are of an unknown form.")
+        limits = Limits(spec.memory_budget)
+        inputs = [
+            Input(
+                source.segment.folder / FILE_NAME,
+                source.moves,
+                spec.snapshot.live_rows(source.moves.fragments),
+            )
+            for source in sorted(
+                spec.sources, key=lambda source: min(source.moves.fragments, default=0)
+            )
+            if not source.moves.keeps_nothing
+        ]
+        inputs += _index_tail(engine, spec, layout, limits)
+        null_lists = []
+        if layout.has_null_lists:
+            null_lists = engine.submit(bitmap_tasks.merge_null_lists, inputs, limits)
+        ranges = bitmap_ranges.plan(inputs, limits.planned_bytes, _LEAST_RANGE_BYTES, engine.cpus)
+        entries = 0
+
+        def batches() -> Iterator[tuple[pa.Array, pa.Array]]:
+            nonlocal entries
+            for merged, count in _merge_ranges(engine, ranges, limits):
+                entries += count
+                yield from ((batch[KEYS], batch[POSTINGS]) for batch in merged.to_batches())
+
+        bitmap_file.write_postings(
+            spec.target / FILE_NAME, layout, batches(), lambda: engine.get(null_lists[0])
+        )
+        return Written(None if layout.has_null_lists else entries)
+
+    def parts(self, segment: Segment, memory_budget: int) -> list[range]:
+        most = Limits(memory_budget).planned_bytes
+        survey = Survey(segment.folder / FILE_NAME, 0, most)
+        if not survey.rows:
+            return []
+        starts = np.unique(survey.even_starts(-(-survey.weight // most))).tolist()
+        return [range(start, stop) for start, stop in pairwise([*starts, survey.rows])]
+
+    def entries(self, segment: Segment, part: range) -> Iterator[Entries]:
+        """For a LABEL_LIST, one entry for each label of each row; a null value is a null label."""
+        for batch in bitmap_file.read_rows(segment.folder / FILE_NAME, BitMap(part)).to_batches():
+            keys = batch[KEYS]
+            # Each entry gets a copy of its key.
+            at_once = max(_ENTRIES_AT_ONCE // (1 + keys.nbytes // len(keys) // 64), 1)
+            for rows, ids in bitmap_tasks.parse(batch[POSTINGS], None).pairs(at_once):
+                yield Entries(ids, keys.take(rows))
+
+    def null_lists(self, segment: Segment) -> Iterator[U64]:
+        """The ids, as stored, of the rows for which a LABEL_LIST segment records a null list."""
+        posting = bitmap_file.read_null_lists(segment.folder / FILE_NAME)
+        return (ids for _, ids in bitmap_tasks.parse(posting, None).pairs(_ENTRIES_AT_ONCE))
+
+
+def _known_layout(segment: Segment) -> Layout | None:
+    if segment.version not in _VERSIONS.get(segment.kind, ()):
+        return None
+    if segment.details or len(segment.fields) != 1 or segment.folder.files() != [FILE_NAME]:
+        return None
+    layout = bitmap_file.layout_of(segment.folder / FILE_NAME)
+    return layout if layout and layout.has_null_lists == (segment.kind == "labellist") else None
+
+
+def _index_tail(engine: Engine, spec: SegmentSpec, layout: Layout, limits: Limits) -> list[Input]:
+    if spec.tail is None or spec.tail.keeps_nothing:
+        return []
+    fragments = list(spec.tail.fragments)
+    rows = [spec.snapshot.fragments[id_].num_rows for id_ in fragments]
+    # Whole waves of tasks, so that no core idles through the last one.
+    waves = -(-sum(rows) // (limits.ids * max(engine.cpus, 1)))
+    share = sum(rows) // max(waves * engine.cpus, 1) + max(rows) - 1
+    field = spec.model.fields[0]
+    calls = (
+        (spec.tail, field, fragments[span.start : span.stop], layout, spec.scratch, limits)
+        for span in pack(rows, max(share, _LEAST_TAIL_ROWS))
+    )
+    return [run for runs in engine.map(bitmap_tasks.index_fragments, calls) for run in runs]
+
+
+def _merge_ranges(
+    engine: Engine, ranges: list[KeyRange], limits: Limits
+) -> Iterator[tuple[pa.Table, int]]:
+    calls = ((key_range, limits) for key_range in ranges)
+    results = engine.map(bitmap_tasks.merge_range, calls, max(engine.window // 2, 2))
+    for key_range, merged in zip(ranges, results, strict=True):
+        if merged is None:
+            yield from _merge_ranges(engine, bitmap_ranges.split(key_range), limits)
+        else:
+            yield merged
+
+
+CODEC = BitmapCodec()

@@ -1,0 +1,41 @@
+"""Number the distinct keys of an array, and deal its rows into key ranges."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyroaring import BitMap
+
+from raylance.kernels.arrays import Array
+from raylance.kernels.row_sets import bitmap_of
+from raylance.kernels.sort_keys import Key, count_below, first_descent, sort_keys
+
+
+def rank(values: pa.Array) -> tuple[pa.Array, Array]:
+    """The distinct values in Lance's order, null first, and each row's place among them."""
+    if values.null_count:
+        distinct, valid_ranks = rank(values.drop_null())
+        ranks = np.zeros(len(values), np.uint32)
+        ranks[values.is_valid().to_numpy(zero_copy_only=False)] = valid_ranks + 1
+        return pa.concat_arrays([pa.nulls(1, values.type), distinct]), ranks
+    encoded = pc.dictionary_encode(sort_keys(values))
+    codes = encoded.indices.to_numpy()
+    order = pc.sort_indices(encoded.dictionary).to_numpy()
+    places, examples = np.empty(len(order), np.uint32), np.empty(len(order), np.uint32)
+    places[order] = np.arange(len(order))
+    examples[codes] = np.arange(len(codes), dtype=np.uint32)
+    return values.take(examples[order]), places.take(codes)
+
+
+def deal(values: pa.Array, splitters: Sequence[Key], first_row: int = 0) -> list[BitMap]:
+    """The rows of each range. A splitter is a range's least key; nulls belong to the first."""
+    order = None if first_descent(values) is None else np.argsort(rank(values)[1])
+    ascending = values if order is None else values.take(order)
+    keys = sort_keys(ascending[values.null_count :])
+    cuts = [values.null_count + count_below(keys, key, or_equal=False) for key in splitters]
+    spans = pairwise([0, *cuts, len(values)])
+    if order is None:
+        return [BitMap(range(first_row + start, first_row + stop)) for start, stop in spans]
+    return [bitmap_of(first_row + order[start:stop]) for start, stop in spans]

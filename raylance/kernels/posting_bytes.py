@@ -1,0 +1,311 @@
+"""Compiled loops over serialized postings, so that a small posting costs no Python object.
+
+A posting is a u32 count of pieces. A piece is the u32 high half that its ids share, a u32 size,
+and their low halves as a roaring bitmap in the portable format. A table of pieces has one row of
+u32 for each, with the columns below.
+"""
+
+import numpy as np
+
+from raylance.kernels.arrays import GONE, U64, Array
+from raylance.kernels.compiled import (
+    compiled,
+    copy_bytes,
+    load16,
+    load32,
+    load64,
+    store16,
+    store32,
+    trailing_zeros,
+)
+
+KEY, HIGH, START, SIZE, COUNT = range(5)
+COLUMNS = 5
+
+_PLAIN_COOKIE, _RUN_COOKIE = 12346, 12347
+_OFFSETS_FROM = 4
+"""With the run cookie, a bitmap of fewer containers has no table of their offsets."""
+_ARRAY_MOST = 4096
+_BITSET_BYTES = 8192
+_MOST_BYTES_PER_ID = 18
+_DAMAGED = "A posting is damaged."
+
+
+@compiled
+def _header(data: Array, start: int, stop: int) -> tuple[int, int, int, int]:
+    """A bitmap's number of containers, and where its run flags (or -1), keys and bodies start."""
+    if stop - start < 8:
+        raise ValueError(_DAMAGED)
+    cookie = load32(data, start)
+    if cookie == _PLAIN_COOKIE:
+        containers, flags, keys = load32(data, start + 4), -1, start + 8
+    elif cookie & 0xFFFF == _RUN_COOKIE:
+        containers, flags = (cookie >> 16) + 1, start + 4
+        keys = flags + (containers + 7) // 8
+    else:
+        raise ValueError(_DAMAGED)
+    bodies = keys + containers * (8 if flags < 0 or containers >= _OFFSETS_FROM else 4)
+    if bodies > stop:
+        raise ValueError(_DAMAGED)
+    return containers, flags, keys, bodies
+
+
+@compiled
+def split(data: Array, offsets: Array) -> Array:
+    """The table of these postings' pieces, each keyed by its posting's position."""
+    total = 0
+    for key in range(len(offsets) - 1):
+        size = offsets[key + 1] - offsets[key]
+        if size < 4 or 8 * load32(data, offsets[key]) > size:
+            raise ValueError(_DAMAGED)
+        total += load32(data, offsets[key])
+    table = np.empty((total, COLUMNS), np.uint32)
+    row = 0
+    for key in range(len(offsets) - 1):
+        at, stop = offsets[key] + 4, offsets[key + 1]
+        for _ in range(load32(data, at - 4)):
+            if at + 8 > stop or at + 8 + load32(data, at + 4) > stop:
+                raise ValueError(_DAMAGED)
+            high, size, at = load32(data, at), load32(data, at + 4), at + 8
+            count = 0
+            if size:
+                containers, _flags, keys, _bodies = _header(data, at, at + size)
+                for container in range(containers):
+                    count += load16(data, keys + 4 * container + 2) + 1
+            if count >> 32:
+                raise ValueError("A posting holds 2**32 consecutive ids.")
+            _set_row(table, row, key, high, at, size, count)
+            row, at = row + 1, at + size
+        if at != stop:
+            raise ValueError(_DAMAGED)
+    return table
+
+
+@compiled
+def _set_row(table: Array, row: int, key: int, high: int, at: int, size: int, count: int) -> None:
+    table[row, KEY], table[row, HIGH], table[row, START] = key, high, at
+    table[row, SIZE], table[row, COUNT] = size, count
+
+
+@compiled
+def join(data: Array, table: Array, key_count: int) -> tuple[Array, Array]:
+    """The bytes and offsets of one posting for each key, from a table in key order."""
+    out = np.empty(4 * key_count + 8 * len(table) + np.int64(table[:, SIZE].sum()), np.uint8)
+    offsets = np.empty(key_count + 1, np.int64)
+    at = row = 0
+    for key in range(key_count):
+        offsets[key], first = at, row
+        at += 4
+        while row < len(table) and table[row, KEY] == key:
+            size = np.int64(table[row, SIZE])
+            store32(out, at, table[row, HIGH])
+            store32(out, at + 4, size)
+            copy_bytes(out, at + 8, data, table[row, START], size)
+            row, at = row + 1, at + 8 + size
+        store32(out, offsets[key], row - first)
+    if row != len(table):
+        raise ValueError("Pieces are not in key order.")
+    offsets[key_count] = at
+    return out, offsets
+
+
+@compiled
+def by_key(table: Array) -> Array:
+    """The table after a stable counting sort by key."""
+    places = np.zeros(np.int64(table[:, KEY].max()) + 2, np.int64)
+    for row in range(len(table)):
+        places[table[row, KEY] + 1] += 1
+    places = np.cumsum(places)
+    ordered = np.empty_like(table)
+    for row in range(len(table)):
+        place = places[table[row, KEY]]
+        places[table[row, KEY]] += 1
+        for column in range(COLUMNS):
+            ordered[place, column] = table[row, column]
+    return ordered
+
+
+@compiled
+def decode(data: Array, table: Array) -> U64:
+    """The ids of each piece in turn."""
+    ids = np.empty(np.int64(table[:, COUNT].sum()), np.int64)
+    filled = 0
+    for row in range(len(table)):
+        start = np.int64(table[row, START])
+        stop = start + table[row, SIZE]
+        containers, flags, keys, at = _header(data, start, stop)
+        for container in range(containers):
+            base = np.int64(table[row, HIGH]) << 32 | load16(data, keys + 4 * container) << 16
+            count = load16(data, keys + 4 * container + 2) + 1
+            if flags >= 0 and data[flags + container // 8] >> container % 8 & 1:
+                at = _decode_runs(data, at, stop, base, ids[filled : filled + count])
+            elif count > _ARRAY_MOST:
+                at = _decode_bitset(data, at, stop, base, ids[filled : filled + count])
+            elif at + 2 * count > stop:
+                raise ValueError(_DAMAGED)
+            else:
+                for index in range(count):
+                    ids[np.uint64(filled + index)] = base | load16(data, at + 2 * index)
+                at += 2 * count
+            filled += count
+    return ids.view(np.uint64)
+
+
+@compiled
+def _decode_runs(data: Array, at: int, stop: int, base: int, ids: Array) -> int:
+    if at + 2 > stop or at + 2 + 4 * load16(data, at) > stop:
+        raise ValueError(_DAMAGED)
+    end: int = at + 2 + 4 * load16(data, at)
+    filled = 0
+    for run in range(at + 2, end, 4):
+        first, length = load16(data, run), load16(data, run + 2) + 1
+        for index in range(min(length, len(ids) - filled)):
+            ids[filled + index] = base + first + index
+        filled += length
+    if filled != len(ids):
+        raise ValueError(_DAMAGED)
+    return end
+
+
+@compiled
+def _decode_bitset(data: Array, at: int, stop: int, base: int, ids: Array) -> int:
+    if at + _BITSET_BYTES > stop:
+        raise ValueError(_DAMAGED)
+    filled = 0
+    for byte in range(0, _BITSET_BYTES, 8):
+        word = load64(data, at + byte)
+        while word:
+            if filled < len(ids):
+                ids[filled] = base + 8 * byte + trailing_zeros(word)
+            filled += 1
+            word &= word - 1
+    if filled != len(ids):
+        raise ValueError(_DAMAGED)
+    return at + _BITSET_BYTES
+
+
+@compiled
+def group(keys: Array, ids: U64, short: int) -> tuple[U64, Array, Array]:
+    """Ids by key, without GONE; where each key's ids start; and the keys left to sort.
+
+    Keys with up to `short` ids are sorted here. numpy's vectorized sort is faster for the rest.
+    """
+    bounds = np.zeros(np.int64(keys.max()) + 3, np.int64)
+    for index in range(len(ids)):
+        bounds[np.uint64(keys[index] + 2)] += ids[index] != GONE
+    bounds = np.cumsum(bounds)
+    grouped = np.empty(bounds[-1], np.uint64)
+    for index in range(len(ids)):
+        if ids[index] != GONE:
+            slot = np.uint64(keys[index] + 1)
+            grouped[np.uint64(bounds[slot])] = ids[index]
+            bounds[slot] += 1
+    unsorted = np.zeros(len(bounds) - 2, np.bool_)
+    for key in range(len(unsorted)):
+        start, stop = bounds[key], bounds[key + 1]
+        for index in range(start + 1, stop):
+            moving, place = grouped[index], index
+            if grouped[index - 1] <= moving:
+                continue
+            if stop - start > short:
+                unsorted[key] = True
+                break
+            while place > start and grouped[place - 1] > moving:
+                grouped[place] = grouped[place - 1]
+                place -= 1
+            grouped[place] = moving
+    return grouped, bounds[:-1], unsorted
+
+
+@compiled
+def encode(sorted_ids: U64, bounds: Array) -> tuple[Array, Array]:
+    """The bitmaps and the table of pieces for each key's ascending ids, which it overwrites."""
+    ids = sorted_ids.view(np.int64)
+    # Sized for the worst case: pages that are never touched take no memory.
+    out = np.empty(_MOST_BYTES_PER_ID * len(ids), np.uint8)
+    table = np.empty((len(ids), COLUMNS), np.uint32)
+    starts, runs = np.empty((1 << 16) + 1, np.int64), np.empty(1 << 16, np.int64)
+    at = row = 0
+    for key in range(len(bounds) - 1):
+        index, stop = bounds[key], bounds[key + 1]
+        while index < stop:
+            # One pass drops repeats, and finds the piece's containers and the runs in each.
+            first = kept = index
+            previous, containers = ids[index], 1
+            starts[0], runs[0] = first, 1
+            index += 1
+            while index < stop and (ids[index] ^ previous) >> 32 == 0:
+                current = ids[index]
+                index += 1
+                if current == previous:
+                    continue
+                kept += 1
+                ids[kept] = current
+                if (current ^ previous) >> 16:
+                    starts[containers], runs[containers] = kept, 1
+                    containers += 1
+                else:
+                    runs[containers - 1] += current != previous + 1
+                previous = current
+            starts[containers] = kept + 1
+            end = _write_bitmap(out, at, ids, starts, runs, containers)
+            _set_row(table, row, key, previous >> 32, at, end - at, kept + 1 - first)
+            row, at = row + 1, end
+    return out[:at].copy(), table[:row].copy()
+
+
+@compiled
+def _runs_pay(runs: int, count: int) -> bool:
+    """Only where they halve the size, since arrays and bitsets are quicker to search."""
+    return 2 * (2 + 4 * runs) <= min(2 * count, _BITSET_BYTES)
+
+
+@compiled
+def _write_bitmap(
+    out: Array, start: int, ids: Array, starts: Array, runs: Array, containers: int
+) -> int:
+    has_runs = False
+    for container in range(containers):
+        has_runs |= _runs_pay(runs[container], starts[container + 1] - starts[container])
+    if has_runs:
+        store32(out, start, _RUN_COOKIE | (containers - 1) << 16)
+        keys = start + 4 + (containers + 7) // 8
+        _clear(out, start + 4, keys)
+    else:
+        store32(out, start, _PLAIN_COOKIE)
+        store32(out, start + 4, containers)
+        keys = start + 8
+    has_offsets = not has_runs or containers >= _OFFSETS_FROM
+    at = keys + containers * (8 if has_offsets else 4)
+    for container in range(containers):
+        first, stop = starts[container], starts[container + 1]
+        store16(out, keys + 4 * container, ids[first] >> 16)
+        store16(out, keys + 4 * container + 2, stop - first - 1)
+        if has_offsets:
+            store32(out, keys + 4 * (containers + container), at - start)
+        if _runs_pay(runs[container], stop - first):
+            out[start + 4 + container // 8] |= 1 << container % 8
+            store16(out, at, runs[container])
+            at += 2
+            for index in range(first, stop):
+                if index + 1 == stop or ids[index + 1] != ids[index] + 1:
+                    store16(out, at, ids[first])
+                    store16(out, at + 2, index - first)
+                    first, at = index + 1, at + 4
+        elif stop - first > _ARRAY_MOST:
+            _clear(out, at, at + _BITSET_BYTES)
+            for index in range(first, stop):
+                low = ids[np.uint64(index)] & 0xFFFF
+                out[np.uint64(at + (low >> 3))] |= 1 << (low & 7)
+            at += _BITSET_BYTES
+        else:
+            for index in range(first, stop):
+                store16(out, at, ids[np.uint64(index)])
+                at += 2
+    return at
+
+
+@compiled
+def _clear(out: Array, start: int, stop: int) -> None:
+    for at in range(start, stop):
+        out[np.uint64(at)] = 0
