@@ -22,7 +22,7 @@ def random_lows(rng):
     base = rng.choice([0, 65_000, 2**32 - 400_000])
     return rng.choice(
         [
-            lambda: [],
+            list,
             lambda: [rng.choice([0, 65_535, 65_536, 2**32 - 1])],
             lambda: rng.sample(range(40), 10),
             lambda: rng.sample(range(base, base + 400_000), rng.choice([5, 300])),

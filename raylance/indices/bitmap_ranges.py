@@ -54,7 +54,7 @@ class Survey:
         """The first row of each of `parts` spans of equal bytes. A large row may start several."""
         bytes_ = np.arange(parts) / parts * self._byte_bounds[-1]
         starts = np.interp(bytes_, self._byte_bounds, self._row_bounds).astype(np.int64)
-        return np.minimum(starts, self.rows - 1)
+        return starts.clip(max=self.rows - 1)
 
     def sample(self, count: int) -> tuple[pa.Array, Array]:
         """Some keys, and the bytes that each stands for."""

@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyroaring import BitMap
 
+from raylance.engine import LocalEngine
 from raylance.errors import UnsupportedTableError
 from raylance.indices import bitmap_file
 from raylance.indices.bitmap_file import KEYS, POSTINGS, Layout
@@ -20,6 +22,8 @@ from raylance.kernels.key_ranks import rank
 from raylance.kernels.postings import Pieces, Rule, merge
 from raylance.table.location import Location
 
+_READS_AT_ONCE = 4
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -29,7 +33,7 @@ class Limits:
 
     @property
     def ids(self) -> int:
-        """Decoded at once. With its key, its translation and its sorted copy, one takes 64 bytes."""
+        """Decoded at once. With its key, translation and sorted copy, one takes 64 bytes."""
         return max(self.budget // 256, 1)
 
     @property
@@ -48,9 +52,9 @@ def merge_range(key_range: KeyRange, limits: Limits) -> tuple[pa.Table, int] | N
     keys: list[pa.Array] = []
     sources: list[tuple[Pieces, Rule]] = []
     held = 0
-    for input_, rows in key_range:
+    for input_, table in _read(key_range):
         rule = _rule(input_.moves)
-        for batch in bitmap_file.read_rows(input_.file, rows).to_batches():
+        for batch in table.to_batches():
             pieces = parse(batch[POSTINGS], input_.moves)
             keys.append(batch[KEYS])
             sources.append((pieces, rule))
@@ -64,6 +68,14 @@ def merge_range(key_range: KeyRange, limits: Limits) -> tuple[pa.Table, int] | N
         start += len(own_keys)
     merged = merge(sources, limits.ids)
     return pa.table({KEYS: distinct, POSTINGS: merged.postings(len(distinct))}), merged.id_count
+
+
+def _read(key_range: KeyRange) -> Iterator[tuple[Input, pa.Table]]:
+    """Only a few files ahead, so that a range that is too large is noticed in time."""
+    with closing(LocalEngine(cpus=_READS_AT_ONCE)) as readers:
+        calls = ((input_.file, rows) for input_, rows in key_range)
+        tables = readers.map(bitmap_file.read_rows, calls, _READS_AT_ONCE)
+        yield from zip((input_ for input_, _ in key_range), tables, strict=True)
 
 
 def merge_null_lists(inputs: list[Input], limits: Limits) -> bytes:

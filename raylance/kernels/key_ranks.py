@@ -9,8 +9,12 @@ import pyarrow.compute as pc
 from pyroaring import BitMap
 
 from raylance.kernels.arrays import Array
+from raylance.kernels.merge_runs import merged_order
 from raylance.kernels.row_sets import bitmap_of
 from raylance.kernels.sort_keys import Key, count_below, first_descent, sort_keys
+
+_Codes = tuple[Array, int, Array | None]
+"""A code for each row, a bound on them, and the codes by key unless that is their own order."""
 
 
 def rank(values: pa.Array) -> tuple[pa.Array, Array]:
@@ -20,13 +24,29 @@ def rank(values: pa.Array) -> tuple[pa.Array, Array]:
         ranks = np.zeros(len(values), np.uint32)
         ranks[values.is_valid().to_numpy(zero_copy_only=False)] = valid_ranks + 1
         return pa.concat_arrays([pa.nulls(1, values.type), distinct]), ranks
-    encoded = pc.dictionary_encode(sort_keys(values))
-    codes = encoded.indices.to_numpy()
-    order = pc.sort_indices(encoded.dictionary).to_numpy()
-    places, examples = np.empty(len(order), np.uint32), np.empty(len(order), np.uint32)
+    keys = sort_keys(values)
+    codes, code_count, in_order = _narrow_codes(keys) or _hashed_codes(keys)
+    examples = np.full(code_count, -1, np.int32)
+    examples[codes] = np.arange(len(codes), dtype=np.int32)
+    order = np.flatnonzero(examples >= 0) if in_order is None else in_order
+    places = np.empty(code_count, np.uint32)
     places[order] = np.arange(len(order))
-    examples[codes] = np.arange(len(codes), dtype=np.uint32)
     return values.take(examples[order]), places.take(codes)
+
+
+def _narrow_codes(keys: pa.Array) -> _Codes | None:
+    """Integers that lie close together need neither hashing nor sorting."""
+    if keys.type != pa.int64() or not len(keys):
+        return None
+    numbers = keys.to_numpy()
+    least = int(numbers.min())
+    span = int(numbers.max()) - least + 1
+    return (numbers - least, span, None) if span <= 2 * len(numbers) else None
+
+
+def _hashed_codes(keys: pa.Array) -> _Codes:
+    encoded = pc.dictionary_encode(keys)
+    return encoded.indices.to_numpy(), len(encoded.dictionary), merged_order(encoded.dictionary)
 
 
 def deal(values: pa.Array, splitters: Sequence[Key], first_row: int = 0) -> list[BitMap]:

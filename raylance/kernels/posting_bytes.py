@@ -5,6 +5,8 @@ and their low halves as a roaring bitmap in the portable format. A table of piec
 u32 for each, with the columns below.
 """
 
+from typing import Any
+
 import numpy as np
 
 from raylance.kernels.arrays import GONE, U64, Array
@@ -97,7 +99,7 @@ def join(data: Array, table: Array, key_count: int) -> tuple[Array, Array]:
         offsets[key], first = at, row
         at += 4
         while row < len(table) and table[row, KEY] == key:
-            size = np.int64(table[row, SIZE])
+            size: Any = np.int64(table[row, SIZE])
             store32(out, at, table[row, HIGH])
             store32(out, at + 4, size)
             copy_bytes(out, at + 8, data, table[row, START], size)
@@ -131,7 +133,7 @@ def decode(data: Array, table: Array) -> U64:
     ids = np.empty(np.int64(table[:, COUNT].sum()), np.int64)
     filled = 0
     for row in range(len(table)):
-        start = np.int64(table[row, START])
+        start: Any = np.int64(table[row, START])
         stop = start + table[row, SIZE]
         containers, flags, keys, at = _header(data, start, stop)
         for container in range(containers):

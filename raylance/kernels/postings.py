@@ -71,9 +71,8 @@ class Pieces:
         """From pairs in any order. Repeats and GONE are dropped."""
         if not len(ids):
             return Pieces.of_bitmaps([])
-        grouped, bounds, unsorted = posting_bytes.group(
-            np.require(keys, np.uint32, "CW"), np.require(ids, None, "CW"), _INSERTION_SORT_MOST
-        )
+        keys, ids = np.require(keys, np.uint32, ["C", "W"]), np.require(ids, None, ["C", "W"])
+        grouped, bounds, unsorted = posting_bytes.group(keys, ids, _INSERTION_SORT_MOST)
         starts, stops = bounds[:-1][unsorted].tolist(), bounds[1:][unsorted].tolist()
         for start, stop in zip(starts, stops, strict=True):
             grouped[start:stop].sort()
@@ -119,7 +118,7 @@ class Pieces:
     def bitmaps(self) -> Iterator[tuple[int, int, BitMap]]:
         data = self.data.data
         for key, high, start, size, _ in self.table.tolist():
-            yield key, high, BitMap.deserialize(data[start : start + size])
+            yield key, high, BitMap.deserialize(data[start : start + size].tobytes())
 
     def pairs(self, batch: int) -> Iterator[tuple[Array, U64]]:
         """Every (key, id), at most `batch` at a time."""
