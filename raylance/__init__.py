@@ -1,1 +1,35 @@
 """Optimize Lance tables in place, on Ray."""
+
+from raylance.api import merge_indices, recluster, verify
+from raylance.errors import (
+    CommitFailedError,
+    CommitOutcomeUnknownError,
+    ConflictError,
+    InvalidInputError,
+    InvariantError,
+    RaylanceError,
+    StorageError,
+    UnsupportedTableError,
+)
+from raylance.report import IndexOutcome, Progress, Report
+from raylance.verification import Problem, Verification
+
+__version__ = "0.1.0"
+__all__ = [
+    "CommitFailedError",
+    "CommitOutcomeUnknownError",
+    "ConflictError",
+    "IndexOutcome",
+    "InvalidInputError",
+    "InvariantError",
+    "Problem",
+    "Progress",
+    "RaylanceError",
+    "Report",
+    "StorageError",
+    "UnsupportedTableError",
+    "Verification",
+    "merge_indices",
+    "recluster",
+    "verify",
+]

@@ -14,6 +14,14 @@ T = TypeVar("T")
 Handle: TypeAlias = Any
 """A task's future result. As a top-level argument of another task it arrives as its value."""
 
+_commit_locks: dict[str, threading.Lock] = {}
+
+
+def one_at_a_time(uri: str, step: Callable[..., T], *args: Any) -> T:
+    """Order this process's commits to a table. Against others, Lance's conditional put does."""
+    with _commit_locks.setdefault(uri, threading.Lock()):
+        return with_retries(step, *args)
+
 
 class Engine(ABC):
     """Runs one job's tasks. Several threads of a flow may share it.
@@ -40,8 +48,12 @@ class Engine(ABC):
         """Wait for a result, and raise the task's own error if it failed."""
 
     @abstractmethod
-    def commit(self, step: Callable[..., T], *args: Any) -> T:
-        """Run a step that commits, while no other job of this engine commits to the table."""
+    def commit(self, uri: str, step: Callable[..., T], *args: Any) -> T:
+        """Run a step that commits, while no other job of this engine commits to this table."""
+
+    @abstractmethod
+    def abandon_tasks(self) -> None:
+        """Drop the tasks that have not started, and wait for the others to end."""
 
     def cancel(self) -> None:
         """Make the flow stop at its next use of the engine."""
@@ -72,14 +84,13 @@ class LocalEngine(Engine):
     """Runs tasks on threads of this process."""
 
     name = "local"
-    _commit_lock = threading.Lock()
 
     def __init__(self, default_shuffle_budget: int = 2 << 30, cpus: int | None = None) -> None:
         super().__init__()
         self.cpus = cpus or os.cpu_count() or 1
         self.window = 4 * self.cpus
         self.default_shuffle_budget = default_shuffle_budget
-        self._pool = ThreadPoolExecutor(self.cpus, thread_name_prefix="raylance")
+        self._pool = ThreadPoolExecutor(self.cpus)
 
     def submit(self, task: Callable[..., Any], *args: Any, returns: int = 1) -> list[Handle]:
         self.raise_if_cancelled()
@@ -106,10 +117,13 @@ class LocalEngine(Engine):
     def get(self, handle: Handle) -> Any:
         return handle.result()
 
-    def commit(self, step: Callable[..., T], *args: Any) -> T:
-        with self._commit_lock:
-            self.raise_if_cancelled()
-            return with_retries(step, *args)
+    def commit(self, uri: str, step: Callable[..., T], *args: Any) -> T:
+        self.raise_if_cancelled()
+        return one_at_a_time(uri, step, *args)
+
+    def abandon_tasks(self) -> None:
+        pool, self._pool = self._pool, ThreadPoolExecutor(self.cpus)
+        pool.shutdown(cancel_futures=True)
 
     def close(self) -> None:
         self.cancel()

@@ -1,7 +1,8 @@
 """Every error that raylance raises, and which foreign errors are worth another try."""
 
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 import tenacity
@@ -27,6 +28,14 @@ class UnsupportedTableError(RaylanceError):
 
 class ConflictError(RaylanceError):
     """Other writers kept interfering. The table's rows and indices are as they left them."""
+
+
+class StaleRowsError(ConflictError):
+    """Others changed the rows that a job rewrote. The job catches this, and rewrites them again."""
+
+
+class StaleIndexError(ConflictError):
+    """Others changed what a job built its index segments from. It builds those again."""
 
 
 class CommitFailedError(RaylanceError):
@@ -69,3 +78,17 @@ def with_retries(action: Callable[..., T], *args: object) -> T:
         stop=tenacity.stop_after_attempt(6),
         reraise=True,
     )(action, *args)
+
+
+# Lance ends each layer of a message with the place in its own source that raised it.
+_SOURCE_PLACE = re.compile(r",? (location: )?\S+\.rs:\d+:\d+")
+_SECRET_OPTION = re.compile("key|secret|token|password|credential|sas", re.IGNORECASE)
+
+
+def describe(error: BaseException, storage_options: Mapping[str, str]) -> str:
+    """The error's text for a user, without credentials: a store may quote them in its reply."""
+    text = " ".join([str(error) or type(error).__name__, *getattr(error, "__notes__", [])])
+    for name, value in [*storage_options.items(), *os.environ.items()]:
+        if _SECRET_OPTION.search(name) and len(value) >= 6:
+            text = text.replace(value, "***")
+    return _SOURCE_PLACE.sub("", text)

@@ -1,4 +1,4 @@
-"""Byte sizes, as people type and read them."""
+"""Sizes and counts, as people type and read them."""
 
 import re
 
@@ -6,6 +6,8 @@ from raylance.errors import InvalidInputError
 
 _PREFIXES = "kmgt"
 _SIZE = re.compile(r"(\d[\d_]*(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i)?)?(?:b|bytes?)?")
+_COUNT = re.compile(r"((?:\d{1,3}(?:,\d{3})+|\d[\d_]*)(?:\.\d+)?(?:e\+?\d\d?)?)\s*([km]?)")
+_MULTIPLES = {"": 1, "k": 1000, "m": 1_000_000}
 
 
 def parse_bytes(value: int | float | str, name: str) -> int:
@@ -32,3 +34,12 @@ def format_bytes(size: float) -> str:
     if not power:
         return f"{int(size)} B"
     return f"{size / 1024**power:.1f} {_PREFIXES[power - 1].upper()}iB"
+
+
+def parse_count(value: int | float | str, name: str) -> int:
+    """`500000`, `500,000`, `500_000`, `5e5` and `500k` are the same."""
+    match = _COUNT.fullmatch(str(value).strip().lower())
+    count = float(re.sub("[,_]", "", match[1])) * _MULTIPLES[match[2]] if match else 0
+    if count < 1 or count != int(count) or re.fullmatch(r"\d{1,3}\.000", str(value).strip()):
+        raise InvalidInputError(f"{name}={value!r} must be a whole number above zero, like 500000.")
+    return int(count)

@@ -107,6 +107,13 @@ class Moves:
         moved[moving] = self.address_map(ids[moving])
         return moved
 
+    def bury(self, translated: U64, first_entry: int) -> U64:
+        """Point dead entries, for files that cannot drop them, at the tombstone fragment."""
+        assert self.address_map is not None
+        offsets = np.arange(first_entry, first_entry + len(translated)).astype(np.uint32)
+        graves = np.uint64(self.address_map.tombstone << 32) | offsets
+        return np.where(translated == GONE, graves, translated)
+
     @cached_property
     def _has_pending_remap(self) -> bool:
         return self.snapshot.has_pending_remap and not self.by_row_id

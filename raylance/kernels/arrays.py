@@ -42,6 +42,12 @@ def stable_order(values: Array) -> Array:
     return np.argsort(values, kind="stable")
 
 
+def spans_of(count: int, size: int) -> list[range]:
+    """Cut `range(count)` into spans of `size`, or of one if that is less."""
+    size = max(size, 1)
+    return [range(start, min(start + size, count)) for start in range(0, count, size)]
+
+
 def pack(sizes: Any, limit: int) -> list[range]:
     """Group consecutive items into spans of at most `limit`; a larger item stands alone."""
     ends = offsets_of(sizes)

@@ -4,7 +4,7 @@ import array
 from functools import cached_property
 
 import numpy as np
-from pyroaring import BitMap
+from pyroaring import AbstractBitMap, BitMap
 
 from raylance.kernels.arrays import U64, Array, Mask, high_halves, low_halves, offsets_of
 
@@ -15,7 +15,7 @@ def bitmap_of(values: Array) -> BitMap:
     return BitMap(array.array("I", values.astype(np.uint32, copy=False).tobytes()))
 
 
-def values_of(bitmap: BitMap) -> Array:
+def values_of(bitmap: AbstractBitMap) -> Array:
     return np.frombuffer(bitmap.to_array(), np.uint32)
 
 

@@ -1,12 +1,14 @@
 """Every use of a private or undocumented pylance name."""
 
 import json
+import uuid
 from typing import Any
 
 import lance
 from lance import lance as native
-from lance.optimize import IndexSegmentResult, OptimizeIndexTask
+from lance.optimize import IndexSegmentResult, OptimizeIndexMerge, OptimizeIndexTask
 
+from raylance.errors import InvariantError
 from raylance.table import protos
 
 DeletionFile = native.DeletionFile
@@ -41,9 +43,7 @@ def build_segment(
     quantizer from an existing segment, and only its JSON form lets us choose which.
     """
     task = {
-        "plan_id": "00000000-0000-0000-0000-000000000000",
-        "read_version": dataset.version,
-        "group": 0,
+        **_step(dataset),
         "fragments": fragments,
         "reference": model.hex(),
         "old_segments": [segment.hex() for segment in absorb],
@@ -51,8 +51,27 @@ def build_segment(
         "enable_partition_rebalancing": False,
         "retrain": False,
     }
-    return built_segment(OptimizeIndexTask.from_json(json.dumps(task)).execute(dataset))
+    return _segment_of(OptimizeIndexTask.from_json(json.dumps(task)).execute(dataset))
 
 
-def built_segment(result: IndexSegmentResult) -> bytes:
+def merge_segments(
+    dataset: lance.LanceDataset, committed: list[bytes], built: list[bytes]
+) -> bytes:
+    """Have Lance merge segments of the table, and segments from `build_segment`, into one."""
+    common = {**_step(dataset), "replaces": []}
+    merge = {**common, "old_segments": [segment.hex() for segment in committed]}
+    results: list[IndexSegmentResult | None] = [
+        IndexSegmentResult.from_json(json.dumps({**common, "segment": segment.hex()}))
+        for segment in built
+    ]
+    return _segment_of(OptimizeIndexMerge.from_json(json.dumps(merge)).execute(dataset, results))
+
+
+def _step(dataset: lance.LanceDataset) -> dict[str, Any]:
+    return {"plan_id": str(uuid.UUID(int=0)), "read_version": dataset.version, "group": 0}
+
+
+def _segment_of(result: IndexSegmentResult | None) -> bytes:
+    if result is None:
+        raise InvariantError("Lance built no index segment where one was needed.")
     return bytes.fromhex(json.loads(result.json())["segment"])

@@ -4,18 +4,21 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
+from typing import TypeVar
 
 import pyarrow as pa
 from lance.file import LanceFileReader, LanceFileSession, LanceFileWriter
 
 from raylance.table import s3
 
+T = TypeVar("T")
+R = TypeVar("R")
 Options = tuple[tuple[str, str], ...]
 REQUESTS_AT_ONCE = 32
 
@@ -108,7 +111,7 @@ class Location:
         if self.is_local:
             shutil.rmtree(self._address, ignore_errors=True)
         else:
-            delete_all(self / name for name in self.files())
+            in_parallel(Location.delete, [self / name for name in self.files()])
 
     def open_lance(self, columns: list[str] | None = None) -> LanceFileReader:
         return self._session.open_reader(self.path, columns)
@@ -127,15 +130,15 @@ class Location:
         )
 
 
-def delete_all(files: Iterable[Location]) -> None:
+def in_parallel(request: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """Make one small storage request for each item, many at a time."""
     with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
-        list(pool.map(Location.delete, files))
+        return list(pool.map(request, items))
 
 
 def missing(files: list[Location]) -> list[Location]:
-    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
-        found = pool.map(Location.exists, files)
-        return [file for file, exists in zip(files, found, strict=True) if not exists]
+    found = in_parallel(Location.exists, files)
+    return [file for file, exists in zip(files, found, strict=True) if not exists]
 
 
 @lru_cache(maxsize=16)

@@ -20,6 +20,7 @@ from raylance.kernels.arrays import (
     high_halves,
     low_halves,
     offsets_of,
+    spans_of,
     stable_order,
 )
 from raylance.table.location import Location
@@ -46,10 +47,7 @@ class RowSpace:
 
     @property
     def pieces(self) -> list[range]:
-        return [
-            range(start, min(start + self.piece_rows, self.size))
-            for start in range(0, self.size, self.piece_rows)
-        ]
+        return spans_of(self.size, self.piece_rows)
 
     @cached_property
     def _start_by_id(self) -> Array:

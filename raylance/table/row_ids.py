@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import replace
-from typing import Any
 
 import lance
 import numpy as np
@@ -23,15 +22,18 @@ def live_row_ids(snapshot: Snapshot, fragment_id: int) -> U64:
     return np.delete(sequence.to_pyarrow().to_numpy(), deleted)
 
 
-def with_lineage(
-    fragment: lance.FragmentMetadata, ids: U64, created: U64, updated: U64
-) -> lance.FragmentMetadata:
-    """The fragment with the values of `LINEAGE_COLUMNS` for each of its rows."""
+def encode_lineage(ids: U64, created: U64, updated: U64) -> list[bytes]:
+    """The manifest's form of `LINEAGE_COLUMNS`."""
+    return [_encode_ids(ids), _encode_versions(created), _encode_versions(updated)]
+
+
+def with_lineage(fragment: lance.FragmentMetadata, lineage: list[bytes]) -> lance.FragmentMetadata:
+    ids, created, updated = map(list, lineage)
     return replace(
         fragment,
-        row_id_meta=RowIdMeta.from_dict({"Inline": _encode_ids(ids)}),
-        created_at_version_meta=_encode_versions(created),
-        last_updated_at_version_meta=_encode_versions(updated),
+        row_id_meta=RowIdMeta.from_dict({"Inline": ids}),
+        created_at_version_meta=RowVersionMeta.from_json(json.dumps({"inline": created})),
+        last_updated_at_version_meta=RowVersionMeta.from_json(json.dumps({"inline": updated})),
     )
 
 
@@ -41,7 +43,7 @@ def empty_fragment(snapshot: Snapshot, id_: int) -> lance.FragmentMetadata:
     return lance.FragmentMetadata(id_, [], 0, row_id_meta=ids)
 
 
-def _encode_ids(ids: U64) -> list[int]:
+def _encode_ids(ids: U64) -> bytes:
     """As offsets from the least id, in the narrowest width that the format has."""
     sequence = protos.message("RowIds")
     packed = sequence.segments.add().array
@@ -50,10 +52,10 @@ def _encode_ids(ids: U64) -> list[int]:
     if bits < 64:
         offsets.base = int(ids.min())
     offsets.offsets = (ids - np.uint64(offsets.base)).astype(f"<u{bits // 8}").tobytes()
-    return list(sequence.SerializeToString())
+    return bytes(sequence.SerializeToString())
 
 
-def _encode_versions(versions: U64) -> Any:
+def _encode_versions(versions: U64) -> bytes:
     sequence = protos.message("RowVersions")
     bounds = run_bounds(versions)
     for version, length in zip(
@@ -61,4 +63,4 @@ def _encode_versions(versions: U64) -> Any:
     ):
         # Lance reads only the length of a span, and one that starts at 0 is the shortest to store.
         sequence.runs.add(version=version).span.range.end = length
-    return RowVersionMeta.from_json(json.dumps({"inline": list(sequence.SerializeToString())}))
+    return bytes(sequence.SerializeToString())

@@ -1,13 +1,14 @@
 """Indices and their segments, as the manifest lists them."""
 
 import uuid
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 import lance
-from pyroaring import BitMap, FrozenBitMap
+from pyroaring import AbstractBitMap, BitMap, FrozenBitMap
 
 from raylance.table import protos
-from raylance.table.location import Location
+from raylance.table.location import Location, in_parallel
 
 FRAGMENT_REUSE = "__lance_frag_reuse"
 WRITE_AHEAD_LOG = "__lance_mem_wal"
@@ -56,7 +57,7 @@ class Segment:
         """`vector`, `btree`, `bitmap`, `labellist`, `inverted`, `zonemap`, and so on."""
         return self.type_url.rpartition(".")[2].lower().removesuffix("indexdetails")
 
-    def successor(self, root: Location, coverage: BitMap | FrozenBitMap) -> "Segment":
+    def successor(self, root: Location, coverage: AbstractBitMap) -> "Segment":
         """A segment of the same index and format, whose files are still to be written."""
         parsed = protos.message("IndexMetadata", self.metadata)
         parsed.uuid.value = uuid.uuid4().bytes
@@ -65,10 +66,26 @@ class Segment:
         parsed.ClearField("files")
         return Segment.parse(parsed.SerializeToString(), root / "_indices")
 
-    def covering(self, coverage: BitMap | FrozenBitMap) -> "Segment":
+    def covering(self, coverage: AbstractBitMap) -> "Segment":
         parsed = protos.message("IndexMetadata", self.metadata)
         parsed.fragment_bitmap = coverage.serialize()
         return replace(self, coverage=FrozenBitMap(coverage), metadata=parsed.SerializeToString())
+
+    def with_files_listed(self) -> "Segment":
+        """With its files' names and sizes recorded, which saves every reader those requests."""
+        parsed = protos.message("IndexMetadata", self.metadata)
+        parsed.ClearField("files")
+        names = sorted(self.folder.files())
+        sizes = in_parallel(lambda name: (self.folder / name).size(), names)
+        for name, size in zip(names, sizes, strict=True):
+            parsed.files.add(path=name, size=size)
+        return replace(self, size=sum(sizes), metadata=parsed.SerializeToString())
+
+    @property
+    def files(self) -> list[Location]:
+        """The files that its record lists."""
+        parsed = protos.message("IndexMetadata", self.metadata)
+        return [self.folder / file.path for file in parsed.files]
 
     def to_lance(self, built_at: int | None = None) -> lance.Index:
         parsed = protos.message("IndexMetadata", self.metadata)
@@ -85,5 +102,5 @@ class Segment:
         )
 
 
-def coverage_of(segments: tuple[Segment, ...] | list[Segment]) -> BitMap:
+def coverage_of(segments: Iterable[Segment]) -> BitMap:
     return BitMap.union(BitMap(), *(segment.coverage for segment in segments))

@@ -8,7 +8,7 @@ from typing import Any
 
 import lance
 import pyarrow as pa
-from pyroaring import BitMap, FrozenBitMap
+from pyroaring import AbstractBitMap, BitMap, FrozenBitMap
 
 from raylance.table import internals, protos
 from raylance.table.location import Location
@@ -48,6 +48,25 @@ class Table:
     def at(self, version: int) -> "Snapshot":
         return _snapshot(self, version)
 
+    def manifest_file(self, version: int) -> Location:
+        versions = self.root / "_versions"
+        if version & _DETACHED:
+            return versions / f"d{version}.manifest"
+        descending = versions / f"{2**64 - 1 - version:020}.manifest"
+        return descending if descending.exists() else versions / f"{version}.manifest"
+
+    def has_version(self, version: int) -> bool:
+        return self.manifest_file(version).exists()
+
+
+@dataclass(frozen=True)
+class Field:
+    names: tuple[str, ...]
+    """Its own name, after those of its parents."""
+    arrow: pa.Field
+    family: frozenset[int]
+    """Its id and those of all fields below it."""
+
 
 class Snapshot:
     """One version of a table. It travels to a task as its URI and version number."""
@@ -78,19 +97,25 @@ class Snapshot:
     def has_stable_row_ids(self) -> bool:
         return bool(self.dataset.has_stable_row_ids)
 
-    def live_rows(self, fragments: BitMap | FrozenBitMap) -> int:
+    def live_rows(self, fragments: AbstractBitMap) -> int:
         return sum(self.fragments[id_].num_rows for id_ in fragments & self.fragment_ids)
 
     @cached_property
-    def field_paths(self) -> dict[int, str]:
-        """The path of every field, nested ones included, by field id."""
+    def fields(self) -> dict[int, Field]:
+        """Every field, nested ones included, by id."""
 
-        def walk(fields: list[Any], parents: list[str]) -> Iterator[tuple[int, str]]:
+        def walk(fields: list[Any], parents: tuple[str, ...]) -> Iterator[tuple[int, Field]]:
             for child in fields:
-                yield child.id(), internals.field_path([*parents, child.name()])
-                yield from walk(child.children(), [*parents, child.name()])
+                names = (*parents, child.name())
+                below = dict(walk(child.children(), names))
+                yield child.id(), Field(names, child.to_arrow(), frozenset([child.id(), *below]))
+                yield from below.items()
 
-        return dict(walk(self.dataset.lance_schema.fields(), []))
+        return dict(walk(self.dataset.lance_schema.fields(), ()))
+
+    @cached_property
+    def field_paths(self) -> dict[int, str]:
+        return {id_: internals.field_path(list(f.names)) for id_, f in self.fields.items()}
 
     def read_column(self, field_id: int, fragments: list[int]) -> Iterator[pa.RecordBatch]:
         """The live rows of one field as `value`, with `_rowid` and `_rowaddr`, in order."""
@@ -145,20 +170,12 @@ class Snapshot:
         root = Location(base.path.removeprefix("file://").rstrip("/"), self.table.root.options)
         return root / name if base.is_dataset_root else root
 
-    @cached_property
-    def manifest_file(self) -> Location:
-        versions = self.table.root / "_versions"
-        if self.version & _DETACHED:
-            return versions / f"d{self.version}.manifest"
-        descending = versions / f"{2**64 - 1 - self.version:020}.manifest"
-        return descending if descending.exists() else versions / f"{self.version}.manifest"
-
     def _index_section(self) -> list[Any]:
         if not self.manifest.HasField("index_section"):
             return []
-        start = self.manifest.index_section
-        length = int.from_bytes(self.manifest_file.read(start, 4).to_pybytes(), "little")
-        section = self.manifest_file.read(start + 4, length).to_pybytes()
+        start, file = self.manifest.index_section, self.table.manifest_file(self.version)
+        length = int.from_bytes(file.read(start, 4).to_pybytes(), "little")
+        section = file.read(start + 4, length).to_pybytes()
         return list(protos.message("IndexSection", section).indices)
 
 

@@ -1,0 +1,63 @@
+"""The commit actor. It keeps no state, and every step that it runs may be repeated."""
+
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+import ray
+from ray.exceptions import RayActorError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from raylance import __version__
+from raylance.actors.results import result_of
+from raylance.engine import one_at_a_time
+from raylance.errors import CommitOutcomeUnknownError
+
+NAMESPACE = "raylance"
+_ATTEMPTS = 4
+_kept_alive: dict[str, Any] = {}
+
+
+class Committer:
+    """One serves all tables, one commit at a time for each: a new actor takes seconds to start."""
+
+    def run(self, uri: str, step: Callable[..., Any], *args: Any) -> Any:
+        return one_at_a_time(uri, step, *args)
+
+
+def beside_this_process() -> dict[str, Any]:
+    """Options for an actor that must not sit on a node that may be taken away, or keep one."""
+    node = ray.get_runtime_context().get_node_id()
+    return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=True)}
+
+
+def committer() -> Any:
+    """Get or start the actor. Jobs share one if their code and environment are the same."""
+    if "handle" not in _kept_alive:
+        environment = ray.get_runtime_context().runtime_env.serialize()
+        digest = hashlib.sha256(environment.encode()).hexdigest()[:12]
+        _kept_alive["handle"] = (
+            ray.remote(Committer)
+            .options(
+                name=f"commit-{__version__}-{digest}",
+                namespace=NAMESPACE,
+                get_if_exists=True,
+                max_concurrency=64,
+                **beside_this_process(),
+            )
+            .remote()
+        )
+    return _kept_alive["handle"]
+
+
+def commit_on_actor(uri: str, step: Callable[..., Any], *args: Any) -> Any:
+    for _ in range(_ATTEMPTS):
+        try:
+            return result_of(committer().run.remote(uri, step, *args))
+        except RayActorError as error:
+            _kept_alive.clear()
+            death = error
+    raise CommitOutcomeUnknownError(
+        f"The commit actor died {_ATTEMPTS} times, so the commit may or may not have landed. The "
+        "table is right either way, and no file was deleted. Run the same call again."
+    ) from death

@@ -1,0 +1,17 @@
+"""Results of Ray calls, with their own errors."""
+
+from typing import Any
+
+import ray
+from ray.exceptions import RayTaskError
+
+
+def result_of(reference: Any) -> Any:
+    """As `ray.get`, but raising the very error that the task raised."""
+    try:
+        return ray.get(reference)
+    except RayTaskError as error:
+        cause: BaseException = error
+        while isinstance(cause, RayTaskError):
+            cause = cause.cause
+        raise cause from error

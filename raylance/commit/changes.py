@@ -1,0 +1,131 @@
+"""What others have done to some fragments since a job read them."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import lance
+from pyroaring import AbstractBitMap, BitMap, FrozenBitMap
+
+from raylance.table.deletions import deleted_offsets, deletion_file
+from raylance.table.location import in_parallel
+from raylance.table.snapshot import Snapshot
+
+_MOST_MOVED = 0.05
+
+
+@dataclass(frozen=True)
+class FragmentState:
+    id: int
+    files: list[list[Any]]
+    """Each data file's path, field ids and column numbers."""
+    rows: int
+    deleted: int
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """A version as a job read it. It outlives the version, which a cleanup may remove."""
+
+    version: int
+    types: dict[str, str]
+    """By field id."""
+    fragments: list[FragmentState]
+
+    @staticmethod
+    def of(snapshot: Snapshot) -> "Baseline":
+        fragments = [
+            FragmentState(id_, _files(f), f.physical_rows, f.physical_rows - f.num_rows)
+            for id_, f in sorted(snapshot.fragments.items())
+        ]
+        return Baseline(snapshot.version, _types(snapshot), fragments)
+
+    @staticmethod
+    def from_json(saved: dict[str, Any]) -> "Baseline":
+        fragments = [FragmentState(**state) for state in saved["fragments"]]
+        return Baseline(saved["version"], saved["types"], fragments)
+
+    @property
+    def fragment_ids(self) -> FrozenBitMap:
+        return FrozenBitMap(state.id for state in self.fragments)
+
+    def rewritten(self, latest: Snapshot, fields: Collection[int]) -> BitMap:
+        """The fragments that are still there, but whose values for these fields may differ."""
+        changed = BitMap()
+        for state in self.fragments:
+            if now := latest.fragments.get(state.id):
+                files = _files(now)
+                same = files == state.files or _columns(files, fields) == _columns(
+                    state.files, fields
+                )
+                if not same or now.overlays or now.physical_rows != state.rows:
+                    changed.add(state.id)
+        return changed
+
+    def why_void(self, latest: Snapshot) -> str | None:
+        """Why a copy of these rows can no longer be committed, if it cannot."""
+        if not self.fragment_ids & latest.fragment_ids:
+            return "every fragment was compacted, overwritten or deleted"
+        if any(self.types.get(id_, type_) != type_ for id_, type_ in _types(latest).items()):
+            return "a column's type changed"
+        if changed := self.rewritten(latest, latest.fields):
+            return f"a column was added or rewritten in {len(changed)} fragment(s)"
+        return None
+
+    def why_wasteful(self, latest: Snapshot) -> str | None:
+        """Why committing a copy of these rows would be right, but leave much unsorted.
+
+        Rows of a fragment that is gone are marked deleted in the copy. That is right whether they
+        were deleted or moved, as they then live on elsewhere.
+        """
+        rows = {state.id: state.rows - state.deleted for state in self.fragments}
+        gone = sum(rows[id_] for id_ in self.fragment_ids - latest.fragment_ids)
+        appeared = latest.live_rows(latest.fragment_ids - self.fragment_ids) if gone else 0
+        if min(gone, appeared) > _MOST_MOVED * sum(rows.values()):
+            return f"a compaction, update or restore moved up to {min(gone, appeared):,} rows"
+        return None
+
+
+def _files(fragment: lance.FragmentMetadata) -> list[list[Any]]:
+    return [[file.path, list(file.fields), list(file.column_indices)] for file in fragment.files]
+
+
+def _columns(files: list[list[Any]], fields: Collection[int]) -> dict[int, str]:
+    return {id_: path for path, ids, _ in files for id_ in ids if id_ in fields}
+
+
+def _types(snapshot: Snapshot) -> dict[str, str]:
+    """A parent's type leaves its children out, so that dropping one of them changes nothing."""
+    return {
+        str(id_): str(field.arrow.type if len(field.family) == 1 else field.arrow.type.id)
+        for id_, field in snapshot.fields.items()
+    }
+
+
+class DeletionReader:
+    """Reads deletion files side by side, and each only once however often a commit is retried."""
+
+    def __init__(self) -> None:
+        self._read: dict[str | None, BitMap] = {None: BitMap()}
+
+    def read(self, snapshot: Snapshot, fragments: Iterable[int]) -> dict[int, BitMap]:
+        names = {id_: _deletion_name(snapshot, id_) for id_ in fragments}
+        unread = {name: id_ for id_, name in names.items() if name not in self._read}
+        offsets = in_parallel(lambda id_: deleted_offsets(snapshot, id_), unread.values())
+        self._read.update(zip(unread, offsets, strict=True))
+        return {id_: self._read[name] for id_, name in names.items()}
+
+    def rows_returned(self, earlier: Snapshot, latest: Snapshot, among: AbstractBitMap) -> bool:
+        """Whether a restore brought back rows that were deleted in the earlier version."""
+        changed = [
+            id_
+            for id_ in among & earlier.fragment_ids & latest.fragment_ids
+            if _deletion_name(earlier, id_) not in (None, _deletion_name(latest, id_))
+        ]
+        before, after = self.read(earlier, changed), self.read(latest, changed)
+        return any(not before[id_] <= after[id_] for id_ in changed)
+
+
+def _deletion_name(snapshot: Snapshot, fragment_id: int) -> str | None:
+    fragment = snapshot.fragments[fragment_id]
+    return deletion_file(snapshot, fragment).name if fragment.deletion_file else None

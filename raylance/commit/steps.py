@@ -1,0 +1,61 @@
+"""The small commits around a rewrite. Each may be repeated."""
+
+import lance
+from lance import LanceOperation
+
+from raylance.commit.rewrite import rewrite_groups
+from raylance.commit.transaction import Operation, commit
+from raylance.indices.moves import AddressMap
+from raylance.table import record
+from raylance.table.location import Location
+from raylance.table.row_ids import empty_fragment
+from raylance.table.snapshot import Snapshot, Table
+
+
+def reserve_fragment_ids(table: Table, count: int) -> int:
+    """Take `count` consecutive ids, by appending that many empty fragments, and give the first."""
+    landed = commit(
+        table, lambda latest: LanceOperation.Append([empty_fragment(latest, 0)] * count)
+    )
+    return int(landed.manifest.max_fragment_id) - count + 1
+
+
+def record_run(table: Table, run: record.Run, replaces_up_to: int) -> None:
+    def prepare(latest: Snapshot) -> Operation | None:
+        if run in record.runs(latest):
+            return None
+        updates = LanceOperation.UpdateMap(record.updates(latest, run, replaces_up_to), False)
+        return LanceOperation.UpdateConfig(updates)
+
+    commit(table, prepare)
+
+
+def remove_superseded_segments(table: Table) -> int:
+    """Drop segments that cover no rows, since queries would still search them."""
+
+    def prepare(latest: Snapshot) -> Operation | None:
+        removed = []
+        for segments in latest.indices.values():
+            dead = [s for s in segments if not s.coverage & latest.fragment_ids]
+            if len(dead) < len(segments):  # or the index itself would go
+                removed += [segment.to_lance() for segment in dead]
+        return LanceOperation.CreateIndex([], removed) if removed else None
+
+    return commit(table, prepare).version
+
+
+def commit_detached(
+    snapshot: Snapshot, address_map: AddressMap, fragments: list[lance.FragmentMetadata]
+) -> tuple[int, list[Location]]:
+    """A private version with the new fragments, for Lance's builders to read, and its files."""
+    table, old = snapshot.table, address_map.old_fragments & snapshot.fragment_ids
+    dataset = lance.LanceDataset.commit(
+        snapshot.dataset,
+        LanceOperation.Rewrite(rewrite_groups(snapshot, old, old.min(), fragments), []),
+        read_version=snapshot.version,
+        storage_options=table.storage_options,
+        detached=True,
+    )
+    transaction = Snapshot(table, dataset).manifest.transaction_file
+    files = [table.root / "_transactions" / transaction] if transaction else []
+    return dataset.version, [table.manifest_file(dataset.version), *files]

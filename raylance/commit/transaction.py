@@ -1,0 +1,101 @@
+"""The one place that commits: it rebases until it wins, and tells failure from not knowing."""
+
+import random
+import time
+import uuid
+from collections.abc import Callable
+from typing import TypeAlias
+
+import lance
+from lance.commit import CommitConflictError
+
+from raylance.errors import (
+    CommitFailedError,
+    CommitOutcomeUnknownError,
+    ConflictError,
+    RaylanceError,
+    is_transient,
+    with_retries,
+)
+from raylance.table.snapshot import Snapshot, Table
+
+Operation: TypeAlias = lance.LanceOperation.BaseOperation
+MOST_CONFLICTS = 60
+_MOST_LOST_REPLIES = 5
+
+
+def commit(table: Table, prepare: Callable[[Snapshot], Operation | None]) -> Snapshot:
+    """Commit what `prepare` makes of the latest version, and return the version that has it.
+
+    Lance checks only the commits after that version, so `prepare` must check all before it. It
+    returns None if there is nothing left to do, as when its own commit is there already.
+    """
+    unanswered: dict[str, int] = {}  # the identity and read version of commits that may yet land
+    rival: Exception | None = None
+    try:
+        for _ in range(MOST_CONFLICTS):
+            latest = with_retries(table.latest)
+            if landed := with_retries(_find, table, unanswered, latest.version):
+                return landed
+            operation = with_retries(prepare, latest)
+            if operation is None:
+                return latest
+            try:
+                return _attempt(latest, operation, unanswered)
+            except CommitConflictError as error:
+                rival = error
+            except (OSError, ValueError, RuntimeError) as error:
+                if landed := _after_error(table, unanswered, error):
+                    return landed
+    except RaylanceError:
+        raise
+    except Exception as error:
+        if unanswered:
+            raise _unknown(error) from error
+        raise
+    raise ConflictError(
+        f"Other writers got in first {MOST_CONFLICTS} times running, the last time thus: {rival} "
+        "Finished files are kept: run the same call again when the table is quieter."
+    ) from rival
+
+
+def _attempt(latest: Snapshot, operation: Operation, unanswered: dict[str, int]) -> Snapshot:
+    identity = str(uuid.uuid4())
+    transaction = lance.Transaction(latest.version, operation, identity, {"writer": "raylance"})
+    unanswered[identity] = latest.version
+    try:
+        dataset = lance.LanceDataset.commit(
+            latest.dataset, transaction, storage_options=latest.table.storage_options
+        )
+    except CommitConflictError:
+        del unanswered[identity]  # if it met its own replay, `prepare` will see that
+        raise
+    return Snapshot(latest.table, dataset)
+
+
+def _after_error(table: Table, unanswered: dict[str, int], error: Exception) -> Snapshot | None:
+    """The version that has our commit all the same, or None if another attempt may help."""
+    if landed := with_retries(lambda: _find(table, unanswered, table.latest().version)):
+        return landed
+    if is_transient(error) and len(unanswered) < _MOST_LOST_REPLIES:
+        time.sleep(random.uniform(0, 0.25 * 2 ** len(unanswered)))
+        return None
+    if is_transient(error) or len(unanswered) > 1:
+        raise _unknown(error) from error
+    raise CommitFailedError(f"The commit was refused, and is not in the table: {error}") from error
+
+
+def _find(table: Table, unanswered: dict[str, int], latest: int) -> Snapshot | None:
+    for version in range(min(unanswered.values(), default=latest) + 1, latest + 1):
+        snapshot = Snapshot(table, table.open(version))
+        transaction = snapshot.dataset.read_transaction(version)
+        if transaction is not None and transaction.uuid in unanswered:
+            return snapshot
+    return None
+
+
+def _unknown(error: Exception) -> CommitOutcomeUnknownError:
+    return CommitOutcomeUnknownError(
+        f"The store did not say whether the commit landed: {error}. The table is right either "
+        "way, and no file was deleted. Run the same call again."
+    )

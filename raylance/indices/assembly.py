@@ -1,0 +1,112 @@
+"""Makes one segment out of an index's segments and its unindexed rows, for merges and remaps."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pyroaring import AbstractBitMap, BitMap, FrozenBitMap
+
+from raylance.errors import InvariantError
+from raylance.indices.builders import Builder
+from raylance.indices.codec import Codec, SegmentSpec, Source, Written
+from raylance.indices.moves import AddressMap, Moves, holds_row_ids
+from raylance.indices.registry import codec_for
+from raylance.table.location import Location
+from raylance.table.segments import Segment
+from raylance.table.snapshot import Snapshot
+
+
+def largest(snapshot: Snapshot, segments: Sequence[Segment]) -> Segment:
+    """The segment whose model wins, so that the fewest rows are encoded again."""
+    return max(segments, key=lambda segment: snapshot.live_rows(segment.coverage))
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Which segment speaks for each wanted fragment."""
+
+    model: Segment
+    codec: Codec | None
+    shares: dict[Segment, FrozenBitMap]
+    tail: FrozenBitMap
+    """Fragments that no segment of the model covers."""
+
+    @staticmethod
+    def choose(
+        snapshot: Snapshot, name: str, wanted: AbstractBitMap, spare: Sequence[Segment] = ()
+    ) -> "Inputs":
+        """`spare` are uncommitted segments that may save indexing some fragments again."""
+        model = largest(snapshot, snapshot.indices[name])
+        codec = codec_for(model)
+        shares, tail = {}, BitMap(wanted)
+        for segment in [model, *snapshot.indices[name], *spare]:
+            share = tail & segment.coverage
+            if share and (segment is model or _mixes(codec, model, segment)):
+                shares[segment] = FrozenBitMap(share)
+                tail -= share
+        return Inputs(model, codec, shares, FrozenBitMap(tail))
+
+    def with_tail_built(self, builder: Builder) -> "Inputs":
+        parts = builder.parts(self.model, self.tail)
+        if not all(_mixes(self.codec, self.model, part) for part in parts):
+            raise InvariantError(f"Lance did not keep the model of index {self.model.name}.")
+        shares = {part: part.coverage & self.tail for part in parts}
+        return Inputs(self.model, self.codec, {**self.shares, **shares}, FrozenBitMap())
+
+    def merged_by_lance(self, builder: Builder) -> Segment:
+        listed = builder.snapshot.indices[self.model.name]
+        committed = [segment for segment in self.shares if segment in listed]
+        uncommitted = [segment for segment in self.shares if segment not in listed]
+        return builder.whole(self.model, self.tail, committed, uncommitted)
+
+    def moves(self, snapshot: Snapshot, share: FrozenBitMap, to: AddressMap | None = None) -> Moves:
+        return Moves(snapshot, share, holds_row_ids(snapshot, self.model), to)
+
+
+def _mixes(codec: Codec | None, model: Segment, segment: Segment) -> bool:
+    if segment.kind != model.kind or segment.fields != model.fields:
+        return False
+    if codec is None:  # we cannot tell whether two such vector segments share a quantizer
+        return model.kind != "vector" and segment.version == model.version
+    return codec.recognizes(segment) and codec.model_of(segment) == codec.model_of(model)
+
+
+def write_segment(
+    builder: Builder,
+    inputs: Inputs,
+    target: Segment,
+    scratch: Location,
+    memory_budget: int,
+    address_map: AddressMap | None = None,
+) -> Written:
+    """Write the files of `target` through the codec."""
+    snapshot, codec = builder.snapshot, inputs.codec
+    assert codec is not None
+    if not codec.merges(inputs.model) and (inputs.tail or len(inputs.shares) > 1):
+        merged = inputs.merged_by_lance(builder)
+        if not codec.recognizes(merged):
+            raise InvariantError(f"Lance merged index {merged.name} into an unknown layout.")
+        share = FrozenBitMap.union(inputs.tail, *inputs.shares.values())
+        inputs = Inputs(merged, codec, {merged: share}, FrozenBitMap())
+    elif inputs.tail and not codec.scans_tail:
+        inputs = inputs.with_tail_built(builder)
+    spec = SegmentSpec(
+        snapshot=snapshot,
+        model=inputs.model,
+        sources=tuple(
+            Source(segment, inputs.moves(snapshot, share, address_map))
+            for segment, share in inputs.shares.items()
+        ),
+        tail=inputs.moves(snapshot, inputs.tail, address_map) if inputs.tail else None,
+        target=target.folder,
+        scratch=scratch,
+        memory_budget=memory_budget,
+    )
+    return codec.write(builder.engine, spec)
+
+
+def check_entries(name: str, written: Written, least: int, most: int) -> None:
+    if written.entries is not None and not least <= written.entries <= most:
+        raise InvariantError(
+            f"Index {name} would have {written.entries:,} entries for {least:,} rows, so it was "
+            "not committed. Run `raylance verify`: its present segments may be damaged."
+        )

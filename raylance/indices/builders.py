@@ -1,0 +1,76 @@
+"""Lance's own index builders and mergers, run as tasks."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from pyroaring import AbstractBitMap
+
+from raylance.engine import Engine
+from raylance.errors import InvariantError
+from raylance.kernels.arrays import pack
+from raylance.table import internals
+from raylance.table.segments import Segment, coverage_of
+from raylance.table.snapshot import Snapshot
+
+# Kinds that Lance can build in parts and then merge. It builds any other kind in one go.
+_DIVISIBLE = {"bitmap", "bloomfilter", "btree", "inverted", "labellist", "ngram", "vector"}
+_LEAST_PART_ROWS, _MOST_PART_ROWS = 250_000, 16_000_000
+
+
+@dataclass(frozen=True)
+class Builder:
+    """Every segment that it makes takes its parameters, quantizer and format from a model."""
+
+    engine: Engine
+    snapshot: Snapshot
+    on_built: Callable[[Segment], None]
+    """Told of every segment, so that those which are never committed can be deleted."""
+
+    def parts(self, model: Segment, fragments: AbstractBitMap) -> list[Segment]:
+        """Index the fragments in parallel, as one segment for each task."""
+        ids = list(fragments)
+        rows = [self.snapshot.fragments[id_].physical_rows for id_ in ids]
+        share = min(max(1.25 * sum(rows) / self.engine.cpus, _LEAST_PART_ROWS), _MOST_PART_ROWS)
+        spans = pack(rows, int(share) if model.kind in _DIVISIBLE else sum(rows))
+        calls = ((self.snapshot, model, ids[span.start : span.stop], ()) for span in spans)
+        return [self._adopt(built) for built in self.engine.map(_build, calls)]
+
+    def whole(
+        self,
+        model: Segment,
+        fragments: AbstractBitMap,
+        committed: Sequence[Segment] = (),
+        uncommitted: Sequence[Segment] = (),
+    ) -> Segment:
+        """One segment for the fragments, and for all that the given segments cover."""
+        if model.kind in _DIVISIBLE:
+            parts = [*uncommitted, *self.parts(model, fragments)]
+            if len(parts) == 1 and not committed:
+                return parts[0]
+            built = self.engine.run(_merge, self.snapshot, committed, parts)
+        else:
+            built = self.engine.run(_build, self.snapshot, model, list(fragments), committed)
+        segment = self._adopt(built)
+        wanted = coverage_of([*committed, *uncommitted]) | fragments
+        if lacking := (wanted & self.snapshot.fragment_ids) - segment.coverage:
+            raise InvariantError(f"Lance left fragment {lacking.min()} out of index {model.name}.")
+        return segment
+
+    def _adopt(self, metadata: bytes) -> Segment:
+        segment = Segment.parse(metadata, self.snapshot.table.root / "_indices")
+        self.on_built(segment)
+        return segment
+
+
+def _build(
+    snapshot: Snapshot, model: Segment, fragments: list[int], absorb: Sequence[Segment]
+) -> bytes:
+    return internals.build_segment(
+        snapshot.dataset, model.metadata, fragments, [segment.metadata for segment in absorb]
+    )
+
+
+def _merge(snapshot: Snapshot, committed: Sequence[Segment], parts: list[Segment]) -> bytes:
+    return internals.merge_segments(
+        snapshot.dataset, [old.metadata for old in committed], [part.metadata for part in parts]
+    )

@@ -1,0 +1,86 @@
+"""Full-text segments. Only their document lists hold addresses, so a remap copies all the rest."""
+
+import re
+from collections.abc import Iterator
+
+import pyarrow as pa
+from pyroaring import BitMap
+
+from raylance.engine import Engine
+from raylance.indices.codec import Codec, Entries, SegmentSpec, Written
+from raylance.indices.moves import Moves
+from raylance.kernels.arrays import GONE, offsets_of
+from raylance.table.location import Location
+from raylance.table.segments import Segment
+
+_METADATA = "metadata.lance"
+_PART = re.compile(r"part_\d+_(docs|invert|tokens)\.lance")
+
+
+class InvertedCodec(Codec):
+    def recognizes(self, segment: Segment) -> bool:
+        names = set(segment.folder.files())
+        if segment.version > 2 or _METADATA not in names:
+            return False
+        if not all(_PART.fullmatch(name) for name in names - {_METADATA}):
+            return False
+        documents = [file.open_lance().metadata() for file in _document_files(segment)]
+        return not _retired_fragments(segment) & segment.coverage and all(
+            file.schema.names == ["_rowid", "_num_tokens"] and len(file.global_buffers) == 1
+            for file in documents
+        )
+
+    def merges(self, segment: Segment) -> bool:
+        return False
+
+    def write(self, engine: Engine, spec: SegmentSpec) -> Written:
+        (source,) = spec.sources
+        folder, documents = source.segment.folder, _document_files(source.segment)
+        firsts = offsets_of([file.open_lance().num_rows() for file in documents]).tolist()
+        first_document = dict(zip((file.name for file in documents), firsts, strict=False))
+        buried = engine.map(
+            _carry_file,
+            (
+                (folder / name, spec.target / name, source.moves, first_document.get(name))
+                for name in folder.files()
+            ),
+        )
+        return Written(entries=None, has_tombstones=sum(buried) > 0)
+
+    def parts(self, segment: Segment, memory_budget: int) -> list[range]:
+        return [range(part, part + 1) for part in range(len(_document_files(segment)))]
+
+    def entries(self, segment: Segment, part: range) -> Iterator[Entries]:
+        reader = _document_files(segment)[part.start].open_lance(["_rowid"])
+        for batch in reader.read_all(batch_size=1 << 20).to_batches():
+            yield Entries(batch.column(0).to_numpy())
+
+
+CODEC = InvertedCodec()
+
+
+def _document_files(segment: Segment) -> list[Location]:
+    names = sorted(segment.folder.files())
+    return [segment.folder / name for name in names if name.endswith("_docs.lance")]
+
+
+def _retired_fragments(segment: Segment) -> BitMap:
+    """The fragments whose documents Lance hides at query time."""
+    reader = (segment.folder / _METADATA).open_lance()
+    if "deleted_fragments" not in reader.metadata().schema.names or not reader.num_rows():
+        return BitMap()
+    return BitMap.deserialize(reader.read_all().to_table()["deleted_fragments"][0].as_py())
+
+
+def _carry_file(source: Location, target: Location, moves: Moves, first: int | None) -> bool:
+    """Copy a file, or translate the documents from `first` on and tell if any were dead."""
+    if first is None:
+        target.copy_from(source)
+        return False
+    reader = source.open_lance()
+    schema, documents = reader.metadata().schema, reader.read_all(batch_size=1 << 20).to_table()
+    ids = moves(documents["_rowid"].to_numpy())
+    with target.create_lance(schema, source.lance_version()) as writer:
+        # Postings refer to documents by position, so none can be dropped.
+        writer.write_batch(pa.table([moves.bury(ids, first), documents.column(1)], schema=schema))
+    return bool((ids == GONE).any())

@@ -1,0 +1,156 @@
+"""IVF segments: merged partition by partition and remapped, with no vector encoded again."""
+
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+
+from raylance.engine import Engine
+from raylance.indices.codec import Codec, Entries, SegmentSpec, Written
+from raylance.indices.moves import Moves
+from raylance.indices.vector_files import (
+    ENTRIES,
+    ROW_ID,
+    STRUCTURE,
+    VectorFiles,
+    known_files,
+    open_files,
+)
+from raylance.kernels import code_layouts
+from raylance.kernels.arrays import GONE, Array, offsets_of, pack, spans_of
+from raylance.table import protos
+from raylance.table.location import Location
+from raylance.table.row_array import RowArray, RowSpace, save
+from raylance.table.segments import Segment
+
+_BYTES_PER_TRANSLATED_ID = 64
+_WINDOW_BYTES = 16 << 20
+Layout = Callable[[Array], Array]
+
+
+class VectorCodec(Codec):
+    def recognizes(self, segment: Segment) -> bool:
+        return segment.version in (1, 2) and open_files(segment.folder) is not None
+
+    def merges(self, segment: Segment) -> bool:
+        return not known_files(segment.folder).has_graphs
+
+    def model_of(self, segment: Segment) -> str:
+        return f"{segment.version} {known_files(segment.folder).model}"
+
+    def write(self, engine: Engine, spec: SegmentSpec) -> Written:
+        piece = max(spec.memory_budget // _BYTES_PER_TRANSLATED_ID, 1)
+        spaces = [
+            RowSpace(np.zeros(1, np.int64), known_files(source.segment.folder).bounds[-1:], piece)
+            for source in spec.sources
+        ]
+        saved = engine.map(
+            _translate,
+            (
+                (source.segment.folder, entries, source.moves, spec.scratch)
+                for source, space in zip(spec.sources, spaces, strict=True)
+                for entries in space.pieces
+            ),
+        )
+        new_ids = [
+            RowArray(spec.scratch, space, [next(saved) for _ in space.pieces]) for space in spaces
+        ]
+        return engine.run(_write_files, spec, new_ids)
+
+    def parts(self, segment: Segment, memory_budget: int) -> list[range]:
+        count = int(known_files(segment.folder).bounds[-1])
+        return spans_of(count, memory_budget // (4 * _BYTES_PER_TRANSLATED_ID))
+
+    def entries(self, segment: Segment, part: range) -> Iterator[Entries]:
+        yield Entries(known_files(segment.folder).ids(part))
+
+
+CODEC = VectorCodec()
+
+
+def _translate(folder: Location, entries: range, moves: Moves, scratch: Location) -> str:
+    return save(scratch, moves(known_files(folder).ids(entries)))
+
+
+def _write_files(spec: SegmentSpec, new_ids: list[RowArray]) -> Written:
+    """Holds a window of whole partitions."""
+    sources = [known_files(source.segment.folder) for source in spec.sources]
+    model = sources[0]
+    (spec.target / STRUCTURE).copy_from(model.folder / STRUCTURE)
+    sizes = np.sum([np.diff(source.bounds) for source in sources], axis=0)
+    lengths = np.zeros(len(sizes), np.int64)
+    has_tombstones = False
+    version = (spec.model.folder / ENTRIES).lance_version()
+    with (spec.target / ENTRIES).create_lance(model.schema, version) as writer:
+        for window in pack(sizes * model.entry_bytes, min(_WINDOW_BYTES, spec.memory_budget // 8)):
+            if not sizes[window].any():
+                continue
+            entries, partitions = _read_window(sources, new_ids, window)
+            ids = entries[ROW_ID].to_numpy()
+            if model.has_graphs:  # they refer to entries by position, so none can be dropped
+                has_tombstones |= bool((ids == GONE).any())
+                ids = spec.sources[0].moves.bury(ids, int(model.bounds[window.start]))
+                entries = _with_column(entries, ROW_ID, pa.array(ids))
+            kept = np.flatnonzero(ids != GONE)
+            lengths[window] = np.bincount(partitions[kept], minlength=len(window))
+            if len(sources) > 1 or len(kept) < len(ids):
+                order = kept[np.argsort(partitions[kept], kind="stable")]
+                entries = _rearrange(entries, order, sources, window, lengths[window])
+            writer.write_batch(entries)
+        layout = protos.message("Ivf")
+        layout.offsets.extend(offsets_of(lengths)[:-1].tolist())
+        layout.lengths.extend(lengths.tolist())
+        for buffer in [layout.SerializeToString(), *model.quantizer_buffers]:
+            writer.add_global_buffer(buffer)
+    return Written(entries=None, has_tombstones=has_tombstones)
+
+
+def _read_window(
+    sources: list[VectorFiles], new_ids: list[RowArray], window: range
+) -> tuple[pa.Table, Array]:
+    """Each source's entries in turn, with their new ids, and each one's partition in the window."""
+    tables, partitions = [], []
+    for source, ids in zip(sources, new_ids, strict=True):
+        bounds = source.bounds[window.start : window.stop + 1]
+        if entries := range(int(bounds[0]), int(bounds[-1])):
+            codes = source.read(entries, [name for name in source.schema.names if name != ROW_ID])
+            columns = {name: codes[name] for name in codes.column_names}
+            tables.append(pa.table({ROW_ID: ids.read(entries), **columns}, sources[0].schema))
+            partitions.append(np.repeat(np.arange(len(window)), np.diff(bounds)))
+    return pa.concat_tables(tables), np.concatenate(partitions)
+
+
+def _rearrange(
+    entries: pa.Table, order: Array, sources: list[VectorFiles], window: range, lengths: Array
+) -> pa.Table:
+    """Take entries in a new order, though a partition's codes may not be stored row by row."""
+    quantizer = sources[0].quantizer
+    if quantizer.get("transposed"):
+        name, decode, encode = "__pq_code", code_layouts.untranspose, code_layouts.transpose
+    elif quantizer.get("packed"):
+        name, decode, encode = "_rabit_codes", code_layouts.unpack, code_layouts.pack
+    else:
+        return entries.take(order)
+    stored = entries[name].combine_chunks()
+    before = np.concatenate([np.diff(source.bounds)[window] for source in sources])
+    rows = _by_partition(decode, stored.flatten().to_numpy().reshape(len(stored), -1), before)
+    codes = _by_partition(encode, rows.take(order, axis=0), lengths)
+    column = pa.FixedSizeListArray.from_arrays(codes.ravel(), type=stored.type)
+    position = entries.schema.get_field_index(name)
+    return (
+        entries.remove_column(position)
+        .take(order)
+        .add_column(position, entries.field(name), column)
+    )
+
+
+def _by_partition(layout: Layout, codes: Array, lengths: Array) -> Array:
+    result = np.empty_like(codes)
+    for start, stop in pairwise(offsets_of(lengths[lengths > 0]).tolist()):
+        result[start:stop] = layout(codes[start:stop])
+    return result
+
+
+def _with_column(table: pa.Table, name: str, column: pa.Array) -> pa.Table:
+    return table.set_column(table.schema.get_field_index(name), table.field(name), column)

@@ -1,0 +1,162 @@
+"""Carries every index through a rewrite: one new segment each, to be swapped in with the rows."""
+
+import threading
+from dataclasses import dataclass, field
+
+import lance
+from pyroaring import BitMap, FrozenBitMap
+
+from raylance.commit.changes import Baseline, DeletionReader
+from raylance.commit.rewrite import Swap, follows_rewrite
+from raylance.commit.steps import commit_detached
+from raylance.errors import StaleIndexError
+from raylance.indices.assembly import Inputs, check_entries, write_segment
+from raylance.indices.builders import Builder
+from raylance.indices.moves import AddressMap, holds_row_ids
+from raylance.jobs.job import Job
+from raylance.jobs.workspace import Workspace
+from raylance.table.location import missing
+from raylance.table.segments import Segment, coverage_of
+from raylance.table.snapshot import Snapshot
+
+
+def _touched(snapshot: Snapshot, old: FrozenBitMap) -> dict[str, tuple[Segment, ...]]:
+    """The indices that would lose coverage if the rewrite left them alone."""
+    return {
+        name: segments
+        for name, segments in snapshot.indices.items()
+        if coverage_of(segments) & old and not follows_rewrite(snapshot, segments, old)
+    }
+
+
+def _anchors(snapshot: Snapshot, old: FrozenBitMap) -> FrozenBitMap:
+    return old.intersection(old, *map(coverage_of, _touched(snapshot, old).values()))
+
+
+def must_merge_first(snapshot: Snapshot, fragments: FrozenBitMap) -> list[str]:
+    """The indices that a rewrite of these fragments cannot carry as they are.
+
+    Lance gives the new fragments to the segments that cover one old fragment, the anchor. So every
+    index must cover it, and one whose segment is not swapped must hold all the rows already.
+    """
+    old = fragments & snapshot.fragment_ids
+    has_anchor = bool(_anchors(snapshot, old))
+    return [
+        name
+        for name, segments in snapshot.indices.items()
+        if not follows_rewrite(snapshot, segments, old)
+        and (
+            any(holds_row_ids(snapshot, segment) for segment in segments)
+            or not coverage_of(segments) & old
+            or not (has_anchor or old <= coverage_of(segments))
+        )
+    ]
+
+
+@dataclass
+class Carrier:
+    job: Job
+    workspace: Workspace
+    snapshot: Snapshot
+    """The version whose indices are carried. It may be later than the one whose rows were."""
+    baseline: Baseline
+    address_map: AddressMap
+    fragments: list[lance.FragmentMetadata]
+    spare: list[Segment]
+    memory_budget: int
+    _detached: Snapshot | None = None
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    @property
+    def _old(self) -> FrozenBitMap:
+        return self.address_map.old_fragments & self.snapshot.fragment_ids
+
+    def carry_all(self) -> list[Swap]:
+        touched, anchors = _touched(self.snapshot, self._old), _anchors(self.snapshot, self._old)
+        if not anchors or any(holds_row_ids(self.snapshot, s[0]) for s in touched.values()):
+            raise StaleIndexError("an index changed while the others were merged")
+        heirs = [
+            next(s for s in segments if anchors.min() in s.coverage)
+            for segments in touched.values()
+        ]
+        swaps = []
+        for heir, outcome in zip(
+            heirs, self.job.for_each_index(self._swap_for, heirs), strict=True
+        ):
+            if isinstance(outcome, Exception):
+                outcome.add_note(
+                    f"Index {heir.name} could not be carried, so nothing was committed."
+                )
+                raise outcome
+            swaps.append(outcome)
+        return swaps
+
+    def _swap_for(self, heir: Segment) -> Swap:
+        address_map, root = self.address_map, self.snapshot.table.root
+        coverage = heir.coverage & self.snapshot.fragment_ids
+        checkpoint = self.workspace.checkpoint(
+            "index", heir.uuid, address_map.first_fragment, address_map.places.files
+        )
+        if saved := checkpoint.load():
+            segment = Segment.parse(bytes.fromhex(saved["segment"]), root / "_indices")
+            swap = Swap(
+                heir.uuid,
+                FrozenBitMap(saved["coverage"]),
+                segment,
+                saved["version"],
+                saved["buries"],
+            )
+            if swap.is_current(self.snapshot, address_map.old_fragments, DeletionReader()):
+                return swap
+        segment, buries = self._carry(heir.name, coverage - self._old)
+        segment, version = segment.with_files_listed(), self.snapshot.version
+        saved = {
+            "segment": segment.metadata.hex(),
+            "coverage": list(coverage),
+            "version": version,
+            "buries": buries,
+        }
+        checkpoint.save(saved, segment.files)
+        return Swap(heir.uuid, coverage, segment, version, buries)
+
+    def _carry(self, name: str, outside: FrozenBitMap) -> tuple[Segment, bool]:
+        """A segment for the new fragments and those `outside`, and whether it has tombstones."""
+        snapshot, old = self.snapshot, self._old
+        spare = [s for s in self.spare if s.name == name and not missing(s.files)]
+        inputs = Inputs.choose(snapshot, name, old | outside, spare)
+        coverage = BitMap(fragment.id for fragment in self.fragments) | outside
+        if inputs.codec is None:
+            return self._builder(self._with_new_fragments()).whole(inputs.model, coverage), False
+        target = inputs.model.successor(snapshot.table.root, coverage)
+        self.workspace.claim([target.folder])
+        written = write_segment(
+            self._builder(snapshot),
+            inputs,
+            target,
+            self.workspace.scratch,
+            self.memory_budget,
+            self.address_map,
+        )
+        copied = sum(f.rows - f.deleted for f in self.baseline.fragments if f.id in old)
+        most = copied + snapshot.live_rows(outside)
+        check_entries(name, written, snapshot.live_rows(old | outside), most)
+        return target, written.has_tombstones
+
+    def _builder(self, snapshot: Snapshot) -> Builder:
+        return Builder(
+            self.job.engine, snapshot, lambda built: self.workspace.claim([built.folder])
+        )
+
+    def _with_new_fragments(self) -> Snapshot:
+        with self._lock:
+            if self._detached is None:
+                version, files = self.job.engine.commit(
+                    self.snapshot.table.uri,
+                    commit_detached,
+                    self.snapshot,
+                    self.address_map,
+                    self.fragments,
+                )
+                self.workspace.claim(files)
+                self._detached = self.snapshot.table.at(version)
+            return self._detached

@@ -1,0 +1,180 @@
+"""Plans a recluster from one pinned version. Nothing here writes."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+
+from raylance.errors import InvalidInputError, UnsupportedTableError
+from raylance.indices.assembly import largest
+from raylance.indices.registry import codec_for
+from raylance.indices.vector_files import known_files
+from raylance.table import record
+from raylance.table.opening import find_field, refuse_unknown_features
+from raylance.table.row_ids import LINEAGE_COLUMNS
+from raylance.table.snapshot import Snapshot
+from raylance.units import format_bytes
+
+_SAMPLED_FRAGMENTS, _SAMPLED_ROWS = 8, 32
+ROWS_IN_A_TASK = 4
+"""A task holds this many copies of a row at most: read, sorted, joined to others, and encoded."""
+_BYTES_PER_ROW_ID, _BYTES_PER_VERSION_RUN = 4, 10
+
+
+@dataclass(frozen=True)
+class Request:
+    by: str
+    memory_budget: int
+    shuffle_budget: int | None
+    target_rows_per_fragment: int | None
+    max_manifest_bytes: int
+
+
+@dataclass(frozen=True)
+class VectorKey:
+    field: int
+    index: str
+    metric: str
+    partitions: int
+    model: str
+    """A digest of the centroids."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    request: Request
+    snapshot: Snapshot
+    key: VectorKey
+    rows: int
+    row_bytes: float
+    """Of a decoded row, on average."""
+    manifest_bytes: int
+
+    @property
+    def decoded_bytes(self) -> int:
+        return int(self.rows * self.row_bytes)
+
+    @cached_property
+    def stored_bytes(self) -> int:
+        return _stored_bytes(self.snapshot) or self.decoded_bytes
+
+
+@dataclass(frozen=True)
+class NoWork:
+    reason: str
+
+
+def plan_recluster(snapshot: Snapshot, request: Request) -> Plan | NoWork:
+    refuse_unknown_features(snapshot)
+    vectors = [id_ for id_, field in snapshot.fields.items() if _is_vector(field.arrow.type)]
+    field = find_field(snapshot, request.by, [snapshot.field_paths[id_] for id_ in vectors])
+    if field not in vectors:
+        raise InvalidInputError(
+            f"Column {snapshot.field_paths[field]} is {snapshot.fields[field].arrow.type}. The key "
+            "must be a column with one vector in each row: "
+            f"{', '.join(snapshot.field_paths[id_] for id_ in vectors) or 'the table has none'}."
+        )
+    rows = snapshot.live_rows(snapshot.fragment_ids)
+    if not rows:
+        return NoWork("the table has no rows")
+    key = _vector_key(snapshot, field)
+    least, greatest = snapshot.fragment_ids.min(), snapshot.fragment_ids.max()
+    for run in record.runs(snapshot):
+        if (run.fields, run.model) == (
+            [field],
+            key.model,
+        ) and run.first <= least <= greatest <= run.last:
+            return NoWork(f"the rows are already in order of {snapshot.field_paths[field]}")
+    _refuse_what_cannot_move(snapshot)
+    row_bytes = max(_sample_row_bytes(snapshot), _stored_bytes(snapshot) / rows)
+    needed = int(ROWS_IN_A_TASK * row_bytes) + 1
+    for name in ("memory_budget", "shuffle_budget"):
+        if (budget := getattr(request, name)) is not None and budget < needed:
+            raise InvalidInputError(
+                f"{name}={format_bytes(budget)} is too small for one row of about "
+                f"{format_bytes(row_bytes)}. It must be at least {needed:,} bytes."
+            )
+    manifest_bytes = _lineage_bytes(snapshot, rows) if snapshot.has_stable_row_ids else 0
+    check_manifest_size(manifest_bytes, request)
+    return Plan(request, snapshot, key, rows, row_bytes, manifest_bytes)
+
+
+def check_manifest_size(size: int, request: Request) -> None:
+    if size > request.max_manifest_bytes:
+        raise UnsupportedTableError(
+            f"Reordered, this table's stable row ids would take about {format_bytes(size)} of its "
+            "manifest, which every writer rewrites at every commit. That is more than "
+            f"max_manifest_bytes={format_bytes(request.max_manifest_bytes)}; raise it to accept."
+        )
+
+
+def _is_vector(type_: pa.DataType) -> bool:
+    return bool(pa.types.is_fixed_size_list(getattr(type_, "storage_type", type_)))
+
+
+def _vector_key(snapshot: Snapshot, field: int) -> VectorKey:
+    path = snapshot.field_paths[field]
+    segments = [s for s in snapshot.segments if s.kind == "vector" and s.fields == (field,)]
+    if not segments:
+        raise InvalidInputError(
+            f"Column {path} has no vector index to take the order from. Make one first: "
+            f'lance.dataset(uri).create_index({path!r}, "IVF_PQ", num_sub_vectors=...).'
+        )
+    name = largest(snapshot, segments).name
+    model = largest(snapshot, snapshot.indices[name])
+    if codec_for(model) is None:
+        raise UnsupportedTableError(
+            f"Vector index {name} is untrained, or has a layout that raylance does not know. "
+            "Build it again with create_index(..., replace=True)."
+        )
+    files = known_files(model.folder)
+    return VectorKey(field, name, files.metric, len(files.centroids), files.centroids_digest)
+
+
+def _refuse_what_cannot_move(snapshot: Snapshot) -> None:
+    for id_, field in snapshot.fields.items():
+        marks = [getattr(field.arrow.type, "extension_name", ""), str(field.arrow.metadata)]
+        if any("lance.blob" in mark or "lance-encoding:blob" in mark for mark in marks):
+            raise UnsupportedTableError(
+                f"Column {snapshot.field_paths[id_]} is a blob column, which raylance cannot move."
+            )
+
+
+def _stored_bytes(snapshot: Snapshot) -> int:
+    """Of the live rows. Old writers did not record file sizes, and those files count as 0."""
+    return sum(
+        sum(file.file_size_bytes or 0 for file in fragment.files)
+        * fragment.num_rows
+        // max(fragment.physical_rows, 1)
+        for fragment in snapshot.fragments.values()
+    )
+
+
+def _spread(rows: int, places: int) -> list[int]:
+    return sorted({int(row) for row in np.linspace(0, rows - 1, places)})
+
+
+def _sample_row_bytes(snapshot: Snapshot) -> float:
+    """From a few short runs of rows, which cost one read for each column."""
+    rows = snapshot.live_rows(snapshot.fragment_ids)
+    stored = _stored_bytes(snapshot) / rows
+    length = int(np.clip((1 << 20) / (stored + 1), 1, _SAMPLED_ROWS))
+    starts = _spread(max(rows - length, 1), _SAMPLED_FRAGMENTS)
+    sample = snapshot.dataset.take(
+        sorted({min(s + i, rows - 1) for s in starts for i in range(length)})
+    )
+    return float(sample.nbytes / len(sample))
+
+
+def _lineage_bytes(snapshot: Snapshot, rows: int) -> int:
+    """A version column takes a run each time it changes, which after a shuffle is by chance."""
+    counts: list[dict[int, int]] = [{}, {}]
+    for batch in snapshot.dataset.to_batches(columns=LINEAGE_COLUMNS[1:], batch_size=1 << 20):
+        for column, count in zip(batch.columns, counts, strict=True):
+            for version, times in zip(
+                *np.unique(column.to_numpy(), return_counts=True), strict=True
+            ):
+                count[version] = count.get(version, 0) + int(times)
+    changes = sum(1 - sum((times / rows) ** 2 for times in count.values()) for count in counts)
+    return int(rows * (_BYTES_PER_ROW_ID + changes * _BYTES_PER_VERSION_RUN))

@@ -1,0 +1,99 @@
+"""Orders in which near vectors are neighbours. Any order is correct; a better one saves reads."""
+
+import numpy as np
+
+from raylance.kernels.arrays import Array
+
+LEAF_ROWS = 16
+_DIMENSIONS = 16
+_SAMPLE_ROWS = 256
+_WARD_POINTS = 2048  # Ward's linkage needs memory quadratic in this
+
+
+def as_points(vectors: Array, metric: str) -> Array:
+    """Points whose Euclidean distances follow the metric."""
+    if metric == "hamming":
+        return np.unpackbits(vectors, axis=1).astype(np.float32)
+    with np.errstate(all="ignore"):
+        points = vectors.astype(np.float32, copy=False)
+        if metric == "cosine":
+            points = points / np.sqrt(np.einsum("ij,ij->i", points, points))[:, None]
+    return points
+
+
+def order_points(points: Array) -> Array:
+    """Halve the points along their principal direction, again and again, a level at a time."""
+    count = len(points)
+    if count <= 2 * LEAF_ROWS:
+        return np.arange(count)
+    levels = int(np.log2(count / LEAF_ROWS))
+    # Repeating a few points makes all nodes of a level one size, and so one array.
+    padded = np.arange(count + -count % (1 << levels))
+    order = padded % count
+    with np.errstate(all="ignore"):
+        reduced = _reduce(points).take(order, axis=0)
+        for level in range(levels):
+            nodes = reduced.reshape(1 << level, -1, reduced.shape[1])
+            within = np.argsort(_positions(nodes), axis=1)
+            step = (within + np.arange(0, len(order), nodes.shape[1])[:, None]).ravel()
+            reduced, padded = reduced.take(step, axis=0), padded[step]
+    return padded[padded < count]
+
+
+def _reduce(points: Array) -> Array:
+    """Project onto the leading directions of a sample, and scale so that nothing overflows."""
+    if points.shape[1] > _DIMENSIONS:
+        sample = _tamed(points[:: max(len(points) // _SAMPLE_ROWS, 1)])
+        sample -= sample.mean(axis=0)
+        sketch = sample.T @ (sample @ sample[:: len(sample) // _DIMENSIONS][:_DIMENSIONS].T)
+        points = points @ np.linalg.qr(sketch)[0]
+    reduced = _tamed(points)
+    reduced -= reduced.mean(axis=0)
+    return reduced
+
+
+def _tamed(points: Array) -> Array:
+    largest = np.abs(points).max()
+    if not np.isfinite(largest):
+        return _tamed(np.nan_to_num(points, posinf=0, neginf=0))
+    tamed: Array = points / largest if largest else points.copy()
+    return tamed
+
+
+def _positions(nodes: Array) -> Array:
+    """Each point's place along its node's principal direction, which points at the next node."""
+    size = nodes.shape[1]
+    means = np.full(size, 1 / size, np.float32) @ nodes
+    spread = nodes.transpose(0, 2, 1) @ nodes - size * means[:, :, None] * means[:, None, :]
+    for _ in range(3):  # the eighth power leaves little but the principal direction
+        spread /= np.trace(spread, axis1=1, axis2=2)[:, None, None] + 1e-30
+        spread = spread @ spread
+    strongest = np.diagonal(spread, axis1=1, axis2=2).argmax(axis=1)
+    directions = spread[np.arange(len(nodes)), strongest]
+    around = np.concatenate([means[:1], means, means[-1:]])
+    directions[np.einsum("ij,ij->i", directions, around[2:] - around[:-2]) < 0] *= -1
+    positions: Array = (nodes @ directions[:, :, None])[:, :, 0]
+    return positions
+
+
+def rank_centroids(points: Array) -> Array:
+    """Each centroid's place in an order that keeps clusters of centroids together."""
+    points = _tamed(points)
+    groups = np.array_split(order_points(points), -(-len(points) // _WARD_POINTS))
+    order = np.concatenate([group[_ward_order(points[group])] for group in groups])
+    return np.argsort(order)
+
+
+def _ward_order(points: Array) -> list[int]:
+    """The leaves of Ward's tree, with each pair of subtrees joined at their nearest ends."""
+    if len(points) < 3:
+        return list(range(len(points)))
+    from sklearn.cluster import ward_tree  # slow to import, so only where it runs
+
+    paths = {leaf: [leaf] for leaf in range(len(points))}
+    for node, children in enumerate(ward_tree(points)[0].tolist(), len(points)):
+        left, right = (paths.pop(child) for child in children)
+        gaps = points[[left[-1], left[0]], None] - points[[right[0], right[-1]]]
+        turn_left, turn_right = divmod(int(np.square(gaps).sum(axis=2).argmin()), 2)
+        paths[node] = left[:: -1 if turn_left else 1] + right[:: -1 if turn_right else 1]
+    return paths.popitem()[1]
