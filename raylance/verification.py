@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 
 from raylance.report import printable
 
-Kind: TypeAlias = Literal["coverage", "missing", "extra", "doubled", "unreadable"]
+Kind: TypeAlias = Literal["coverage", "missing", "extra", "doubled", "misplaced", "unreadable"]
 _PROBLEMS_PRINTED = 50
 
 

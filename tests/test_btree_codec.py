@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from btree_keys import KEYS, PAGE_ROWS, draw, index_in_segments, ranks
-from lance.file import LanceFileReader, LanceFileWriter
+from damage import folder_of, read, rewrite, snapshot_of
 from pyroaring import FrozenBitMap
 
 from raylance.engine import LocalEngine
@@ -16,7 +16,6 @@ from raylance.indices.btree import CODEC
 from raylance.indices.codec import SegmentSpec, Source
 from raylance.indices.moves import Moves
 from raylance.table.location import Location
-from raylance.table.snapshot import Table
 
 
 class WatchedEngine(LocalEngine):
@@ -38,10 +37,6 @@ def segmented(path, columns, **options):
     return index_in_segments(dataset, ["key"], [[id_] for id_ in dataset.fragment_ids()])
 
 
-def snapshot_of(dataset):
-    return Table(Location(dataset.uri)).latest()
-
-
 def merge(dataset, target, memory_budget=1 << 12, without=()):
     snapshot, engine = snapshot_of(dataset), WatchedEngine()
     live = snapshot.fragment_ids - FrozenBitMap(without)
@@ -53,18 +48,6 @@ def merge(dataset, target, memory_budget=1 << 12, without=()):
         return CODEC.write(engine, spec), engine.reads
     finally:
         engine.close()
-
-
-def read(path):
-    reader = LanceFileReader(str(path))
-    return reader.read_all().to_table().replace_schema_metadata(reader.metadata().schema.metadata)
-
-
-def rewrite(segment, name, change):
-    path = f"{segment.folder.root}/{segment.folder.path}/{name}"
-    table = change(read(path))
-    with LanceFileWriter(path, table.schema) as writer:
-        writer.write_batch(table)
 
 
 def assert_holds(folder, rows):
@@ -159,9 +142,9 @@ def with_settings(**settings):
 )
 def test_unknown_files_are_left_to_lance(tmp_path, name, change):
     (segment,) = snapshot_of(segmented(tmp_path, [np.arange(20)])).segments
-    rewrite(segment, name, lambda table: table)
+    rewrite(folder_of(segment) / name, lambda table: table)
     assert CODEC.recognizes(segment)
-    rewrite(segment, name, change)
+    rewrite(folder_of(segment) / name, change)
     assert not CODEC.recognizes(segment)
 
 
@@ -182,6 +165,6 @@ def test_a_source_that_belies_its_lookup_fails_the_merge(tmp_path, name):
             return table.take([0, 1, 2, *range(99, 2, -1)])
         return table.set_column(2, table.field(2), pa.array([0] * len(table), pa.uint32()))
 
-    rewrite(snapshot_of(dataset).segments[1], name, damage)
+    rewrite(folder_of(snapshot_of(dataset).segments[1]) / name, damage)
     with pytest.raises(InvariantError, match="Build the index again"):
         merge(dataset, tmp_path / "out")

@@ -8,6 +8,7 @@ from raylance.errors import InvariantError
 from raylance.indices.btree_files import DATA, LOOKUP, Pages, read_entries, write_pages
 from raylance.indices.btree_merge import COPIES_IN_MEMORY, merged_entries
 from raylance.indices.codec import Codec, Entries, SegmentSpec, Written
+from raylance.kernels.arrays import spans_of
 from raylance.table.location import REQUESTS_AT_ONCE
 from raylance.table.segments import Segment
 
@@ -41,8 +42,7 @@ class BTreeCodec(Codec):
         """Spans of whole pages, as row numbers."""
         pages = Pages.open(segment.folder)
         most = min(memory_budget // COPIES_IN_MEMORY // pages.entry_bytes, _PART_ROWS)
-        rows, step = range(pages.rows), max(most // pages.page_rows, 1) * pages.page_rows
-        return [rows[start : start + step] for start in rows[::step]]
+        return spans_of(pages.rows, max(most // pages.page_rows, 1) * pages.page_rows)
 
     def entries(self, segment: Segment, part: range) -> Iterator[Entries]:
         entries = read_entries(segment.folder, part)

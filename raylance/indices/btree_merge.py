@@ -16,7 +16,7 @@ from raylance.engine import Engine
 from raylance.errors import InvariantError
 from raylance.indices.btree_files import Pages, read_entries
 from raylance.indices.moves import Moves
-from raylance.kernels.arrays import GONE, offsets_of, pack
+from raylance.kernels.arrays import GONE, offsets_of, pack, spans_of
 from raylance.kernels.page_lookup import Cut
 from raylance.kernels.sort_keys import Key, sort_keys
 from raylance.table.location import Location
@@ -120,13 +120,11 @@ def _rows_per_task(sources: Sequence[tuple[Pages, Moves]], memory_budget: int) -
 
 
 def _null_ranges(sources: Sequence[tuple[Pages, Moves]], limit: int) -> Iterator[list[Share]]:
-    shares = []
-    for source, (pages, moves) in enumerate(sources):
-        nulls, step = range(min(pages.lookup.nulls, pages.rows)), max(limit, pages.page_rows)
-        shares += [
-            Share(source, pages.folder, moves, nulls[start : start + step], is_null=True)
-            for start in nulls[::step]
-        ]
+    shares = [
+        Share(source, pages.folder, moves, rows, is_null=True)
+        for source, (pages, moves) in enumerate(sources)
+        for rows in spans_of(min(pages.lookup.nulls, pages.rows), max(limit, pages.page_rows))
+    ]
     for span in pack([len(share.rows) for share in shares], limit):
         yield shares[span.start : span.stop]
 

@@ -6,15 +6,14 @@ These merges have no such branch. Indices are unsigned, which spares numba a tes
 
 from typing import Any
 
-import numba
 import numpy as np
 import pyarrow as pa
 
 from raylance.kernels.arrays import Array
+from raylance.kernels.compiled import compiled
 from raylance.kernels.sort_keys import offsets_and_bytes
 
-_compiled: Any = numba.njit(cache=True, nogil=True)
-_u = np.uint64
+_u: Any = np.uint64
 _ONE = _u(1)
 # Bytes are compared seven at a time. The low bits of such a digit count the bytes that were left.
 _DIGIT_BYTES, _LENGTH_BITS = 7, 4
@@ -45,7 +44,7 @@ def _pooled(shape: tuple[int, int], dtype: Any) -> Array:
     return np.frombuffer(buffer, dtype).reshape(shape)
 
 
-@_compiled  # type: ignore[untyped-decorator]
+@compiled
 def _sort_integers(keys: Array, work: Any) -> Any:
     digits, order = work[0][0], work[1][0]
     for row in range(len(keys)):
@@ -53,7 +52,7 @@ def _sort_integers(keys: Array, work: Any) -> Any:
     return _sort_span(work, 0, len(keys))
 
 
-@_compiled  # type: ignore[untyped-decorator]
+@compiled
 def _sort_bytes(offsets: Array, words: Array, work: Any) -> Any:
     """Sort by the first digit that differs, then each group that ties on it in the same way."""
     digits, order = work[0][0], work[1][0]
@@ -81,7 +80,7 @@ def _sort_bytes(offsets: Array, words: Array, work: Any) -> Any:
     return moved
 
 
-@_compiled  # type: ignore[untyped-decorator]
+@compiled
 def _common_prefix(offsets: Array, words: Array, rows: Array, known: int) -> tuple[int, bool]:
     """How many bytes these keys share, given that they share `known`, and if that is all."""
     first = offsets[rows[0]]
@@ -105,7 +104,7 @@ def _common_prefix(offsets: Array, words: Array, rows: Array, known: int) -> tup
     return shared, same_length and shared == length
 
 
-@_compiled  # type: ignore[untyped-decorator]
+@compiled
 def _leading_bytes(words: Array, position: int, count: int) -> Any:
     """Up to 8 bytes as a big-endian word, padded with zeros. `words` has one at every byte."""
     if count == 0:
@@ -119,7 +118,7 @@ def _leading_bytes(words: Array, position: int, count: int) -> Any:
     return word << _u(8 * (position - inside)) >> unused << unused
 
 
-@_compiled  # type: ignore[untyped-decorator]
+@compiled
 def _sort_span(work: Any, start: int, stop: int) -> bool:
     """Merge the runs in a span of the digits, and `order` with them. False if it is one run."""
     digits, order, bounds, merges = work
@@ -151,14 +150,14 @@ def _sort_span(work: Any, start: int, stop: int) -> bool:
     return True
 
 
-@_compiled  # type: ignore[untyped-decorator]
+@compiled
 def _middle_run(bounds: Array, first: int, last: int) -> Any:
     half = (bounds[first] + bounds[last]) // 2
     run = first + 1 + np.searchsorted(bounds[first + 1 : last - 1], half)
     return run - 1 if run > first + 1 and half - bounds[run - 1] < bounds[run] - half else run
 
 
-@_compiled  # type: ignore[untyped-decorator]
+@compiled
 def _merge_two(keys: Array, rows: Array, to_keys: Array, to_rows: Array, edges: Any) -> None:
     """Merge from both ends at once: the two chains of loads do not wait for each other."""
     left, right, right_end = edges

@@ -1,0 +1,131 @@
+"""Compare the (value, row) entries of a BTREE, BITMAP or LABEL_LIST segment with a scan.
+
+Both sides are read once and reduced to a fingerprint for each fragment. Only fragments whose
+fingerprints differ are read again, to tell what is wrong with them.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyroaring import FrozenBitMap
+
+from raylance.engine import Engine
+from raylance.indices.bitmap import BitmapCodec
+from raylance.indices.codec import Codec
+from raylance.jobs.verify_claims import Claim, reading_index
+from raylance.jobs.verify_values import lengths_of
+from raylance.kernels.arrays import U64, high_halves, pack
+from raylance.kernels.fingerprints import (
+    NULL_LIST,
+    differences,
+    fingerprints,
+    hash_entries,
+    hash_values,
+)
+from raylance.verification import Problem
+
+Hashed: TypeAlias = tuple[U64, U64]
+"""The address and the hash of each of some entries."""
+Part: TypeAlias = range | None
+"""One of the codec's parts, or None for the rows that a LABEL_LIST records as null lists."""
+
+_BYTES_PER_COMPARED_ENTRY = 64
+
+
+def compare_entries(
+    engine: Engine, claim: Claim, codec: Codec, spans: list[range], memory_budget: int
+) -> Iterator[Problem]:
+    parts: list[Part] = [*spans, None] if claim.segment.kind == "labellist" else [*spans]
+    found, wanted = np.zeros((2, 2, len(claim.fragments)), np.uint64)
+    for prints in engine.map(_index_prints, ((claim, codec, part) for part in parts)):
+        found += prints
+    for prints in engine.map(_table_prints, ((claim, group) for group in claim.groups())):
+        wanted += prints
+    differing = np.flatnonzero((found != wanted).any(axis=0))
+    suspects = np.array(claim.fragments.to_array())[differing].tolist()
+    sizes = (found[0] + wanted[0])[differing]
+    calls = (
+        (replace(claim, fragments=FrozenBitMap(suspects[span.start : span.stop])), codec, parts)
+        for span in pack(sizes, memory_budget // _BYTES_PER_COMPARED_ENTRY)
+    )
+    for problems in engine.map(_explain, calls):
+        yield from problems
+
+
+def _index_prints(claim: Claim, codec: Codec, part: Part) -> U64:
+    return _prints(claim, _index_entries(claim, codec, [part]))
+
+
+def _table_prints(claim: Claim, fragments: list[int]) -> U64:
+    return _prints(claim, _table_entries(claim, fragments))
+
+
+def _prints(claim: Claim, entries: Iterator[Hashed]) -> U64:
+    count = len(claim.fragments)
+    slots = np.zeros(claim.fragments.max() + 1, np.int32)
+    slots[np.array(claim.fragments.to_array())] = np.arange(count)
+    total = np.zeros((2, count), np.uint64)
+    for addresses, hashes in entries:
+        total += fingerprints(slots.take(high_halves(addresses)), hashes, count)
+    return total
+
+
+def _explain(claim: Claim, codec: Codec, parts: list[Part]) -> list[Problem]:
+    """Holds every entry of the claimed fragments, from both sides."""
+    found_at, found = _joined(_index_entries(claim, codec, parts))
+    wanted_at, wanted = _joined(_table_entries(claim, list(claim.fragments)))
+    missing, extra, doubled = differences(found, wanted)
+    return [
+        *claim.problems("missing", wanted_at[missing]),
+        *claim.problems("extra", found_at[extra]),
+        *claim.problems("doubled", found_at[doubled]),
+    ]
+
+
+def _joined(entries: Iterator[Hashed]) -> U64:
+    return np.concatenate([np.zeros((2, 0), np.uint64), *map(np.stack, entries)], axis=1)
+
+
+def _index_entries(claim: Claim, codec: Codec, parts: list[Part]) -> Iterator[Hashed]:
+    locate = claim.locator()
+    for part in parts:
+        for ids, hashes in _stored(claim, codec, part):
+            addresses, counts = locate(ids)
+            yield _hashed(addresses[counts], hashes[counts])
+
+
+def _stored(claim: Claim, codec: Codec, part: Part) -> Iterator[tuple[U64, U64]]:
+    with reading_index():
+        if part is None:
+            assert isinstance(codec, BitmapCodec)
+            for ids in codec.null_lists(claim.segment):
+                yield ids, np.full(len(ids), NULL_LIST)
+        else:
+            for entries in codec.entries(claim.segment, part):
+                yield entries.ids, hash_values(entries.values)
+
+
+def _table_entries(claim: Claim, fragments: list[int]) -> Iterator[Hashed]:
+    for batch in claim.snapshot.read_column(claim.field, fragments):
+        addresses, values = batch["_rowaddr"].to_numpy(), batch["value"]
+        if claim.segment.kind == "labellist":
+            yield from _label_entries(addresses, values)
+        else:
+            yield _hashed(addresses, hash_values(values))
+
+
+def _label_entries(addresses: U64, lists: pa.Array) -> Iterator[Hashed]:
+    labels = hash_values(pc.list_flatten(lists))
+    rows, hashes = _hashed(np.repeat(addresses, lengths_of(lists)), labels)
+    distinct, firsts = np.unique(hashes, return_index=True)  # a list may repeat a label
+    yield rows[firsts], distinct
+    null_rows = addresses[lists.is_null().to_numpy(zero_copy_only=False)]
+    yield _hashed(null_rows, np.full(len(null_rows), NULL_LIST))
+
+
+def _hashed(addresses: U64, value_hashes: U64) -> Hashed:
+    return addresses, hash_entries(addresses, value_hashes)
