@@ -53,8 +53,8 @@ class Survey:
     def even_starts(self, parts: int) -> Array:
         """The first row of each of `parts` spans of equal bytes. A large row may start several."""
         bytes_ = np.arange(parts) / parts * self._byte_bounds[-1]
-        starts = np.interp(bytes_, self._byte_bounds, self._row_bounds).astype(np.int64)
-        return starts.clip(max=self.rows - 1)
+        starts: Array = np.interp(bytes_, self._byte_bounds, self._row_bounds)
+        return starts.clip(max=self.rows - 1).astype(np.int64)
 
     def sample(self, count: int) -> tuple[pa.Array, Array]:
         """Some keys, and the bytes that each stands for."""
