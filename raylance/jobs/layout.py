@@ -53,10 +53,11 @@ class Sizes:
             split, min(task, fragment), fragment, splits, max(budget // (split * splits), 1)
         )
 
-    def rounds(self, rows: int) -> int:
-        return (
-            math.ceil(rows / (self.split * self.splits_per_round)) if self.splits_per_round else 1
-        )
+    def rounds(self, plan: Plan) -> list[list["Split"]]:
+        splits = _splits(plan, self.split)
+        count = math.ceil(len(splits) / self.splits_per_round) if self.splits_per_round else 1
+        # Dealt out in turn, so that each round spans all keys even if the table is sorted already.
+        return [splits[first::count] for first in range(count)]
 
     def sample_rate(self, rows: int) -> float:
         samples = min(_SAMPLES_PER_RANGE * max(rows / self.key_range, 16), _MOST_SAMPLES)
@@ -106,11 +107,8 @@ def lay_out(plan: Plan, sizes: Sizes, sample: U64, row_bits: int) -> Layout:
         cuts += even_cuts(keys, parts, row_bits, slack=0.25).tolist()
         bounds.append(len(cuts) + 1)
         cuts += [] if end is None else [end]
-    splits = _splits(plan, sizes.split)
-    count = math.ceil(len(splits) / sizes.splits_per_round) if sizes.splits_per_round else 1
-    # Dealt out in turn, so that each round spans all keys even if the table is sorted already.
-    rounds = [splits[first::count] for first in range(count)]
-    return Layout(rounds, sizes.splits_per_round is not None, sizes.rounds_in_flight, cuts, bounds)
+    spills = sizes.splits_per_round is not None
+    return Layout(sizes.rounds(plan), spills, sizes.rounds_in_flight, cuts, bounds)
 
 
 def _splits(plan: Plan, limit: int) -> list[Split]:

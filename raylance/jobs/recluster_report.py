@@ -48,7 +48,7 @@ def preview(plan: Plan, cpus: int, default_shuffle_budget: int) -> Report:
         bytes_written=written,
         fragments_before=len(snapshot.fragment_ids),
         fragments_after=math.ceil(plan.rows / sizes.fragment),
-        shuffle_rounds=sizes.rounds(plan.rows),
+        shuffle_rounds=len(sizes.rounds(plan)),
         peak_extra_bytes=written + index_bytes + scratch,
         manifest_bytes=plan.manifest_bytes,
         indices=tuple(
