@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import pyarrow as pa
-from lance.file import LanceFileReader, LanceFileSession, LanceFileWriter
+from lance.file import LanceFileMetadata, LanceFileReader, LanceFileSession, LanceFileWriter
 
 from raylance.table import s3
 
@@ -117,10 +117,7 @@ class Location:
         return self._session.open_reader(self.path, columns)
 
     def lance_version(self) -> str:
-        """The format version of this Lance file, in the form that `create_lance` takes."""
-        metadata = self.open_lance().metadata()
-        version = f"{metadata.major_version}.{metadata.minor_version}"
-        return "2.0" if version == "0.3" else version  # 2.0 files carry its earlier number
+        return format_version(self.open_lance().metadata())
 
     def create_lance(
         self, schema: pa.Schema, version: str, page_bytes: int | None = None
@@ -128,6 +125,12 @@ class Location:
         return self._session.open_writer(
             self.path, schema=schema, version=version, data_cache_bytes=page_bytes
         )
+
+
+def format_version(metadata: LanceFileMetadata) -> str:
+    """A Lance file's version, in the form that `create_lance` takes."""
+    version = f"{metadata.major_version}.{metadata.minor_version}"
+    return "2.0" if version == "0.3" else version  # 2.0 files carry its earlier number
 
 
 def in_parallel(request: Callable[[T], R], items: Iterable[T]) -> list[R]:
