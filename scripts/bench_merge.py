@@ -7,6 +7,7 @@ python scripts/bench_merge.py 'merge-BITMAP-1000-*' 'large-*'
 import argparse
 import fnmatch
 import statistics
+import sys
 import tempfile
 from dataclasses import dataclass, replace
 from itertools import product
@@ -22,7 +23,7 @@ import raylance
 from raylance import loopback
 
 SEGMENTS = 26
-ENGINES = ("local", "ray")
+ENGINES = ("ray", "local")
 KEY_COUNTS = (16, 1_000, 100_000, 1_000_000)
 QUERIES = 40
 
@@ -124,7 +125,7 @@ def measure(case, table):
             for engine in ENGINES
         ),
         " / ".join(f"{statistics.median(queries[e]) * 1000:.0f}" for e in ("stock", "local")),
-        " / ".join(str(peaks[engine]) for engine in ("stock", *ENGINES)) if peaks else "",
+        " / ".join(str(peaks[engine]) for engine in ENGINES) if peaks else "",
     ]
 
 
@@ -152,17 +153,21 @@ def main():
     if arguments.build_only:
         return
     warm_up()
+    rows = []
+    for case, table in zip(cases, tables, strict=True):
+        rows.append(measure(case, table))
+        print(*rows[-1], sep=" | ", file=sys.stderr)
     benchlib.print_table(
         "Seconds for one call, commit included",
         [
             "Case",
             "Stock",
-            "Local",
             "Ray",
+            "Local",
             f"{QUERIES} cold queries, ms: Lance's / ours",
-            "Largest process, MiB: stock / local / Ray",
+            "Largest process, MiB: Ray / local",
         ],
-        [measure(case, table) for case, table in zip(cases, tables, strict=True)],
+        rows,
     )
 
 

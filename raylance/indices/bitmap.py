@@ -5,13 +5,14 @@ Tasks merge each key range of all inputs, and the coordinator writes the results
 """
 
 from collections.abc import Iterator
+from contextlib import closing
 from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 from pyroaring import BitMap
 
-from raylance.engine import Engine
+from raylance.engine import Engine, LocalEngine
 from raylance.errors import InvariantError
 from raylance.indices import bitmap_file, bitmap_ranges, bitmap_tasks
 from raylance.indices.bitmap_file import FILE_NAME, KEYS, POSTINGS, Layout
@@ -19,11 +20,14 @@ from raylance.indices.bitmap_ranges import Input, KeyRange, Survey
 from raylance.indices.bitmap_tasks import Limits
 from raylance.indices.codec import Codec, Entries, SegmentSpec, Written
 from raylance.kernels.arrays import U64, pack
+from raylance.table.location import Location
 from raylance.table.segments import Segment
 
 # LABEL_LIST segments of version 0 do not record their null lists.
 _VERSIONS = {"bitmap": (0, 1), "labellist": (1, 2)}
-_LEAST_RANGE_BYTES = 4 << 20
+# The least work that repays a task of its own.
+_LEAST_COPIED_BYTES = 16 << 20
+_LEAST_TRANSLATED_BYTES = 2 << 20
 _LEAST_TAIL_ROWS = 1 << 18
 _ENTRIES_AT_ONCE = 1 << 20
 
@@ -39,34 +43,16 @@ class BitmapCodec(Codec):
         if layout is None:
             raise InvariantError(f"The files of index {spec.model.name!r} are of an unknown form.")
         limits = Limits(spec.memory_budget)
-        inputs = [
-            Input(
-                source.segment.folder / FILE_NAME,
-                source.moves,
-                spec.snapshot.live_rows(source.moves.fragments),
-            )
-            for source in sorted(
-                spec.sources, key=lambda source: min(source.moves.fragments, default=0)
-            )
-            if not source.moves.keeps_nothing
-        ]
-        inputs += _index_tail(engine, spec, layout, limits)
-        null_lists = []
-        if layout.has_null_lists:
-            null_lists = engine.submit(bitmap_tasks.merge_null_lists, inputs, limits)
-        ranges = bitmap_ranges.plan(inputs, limits.planned_bytes, _LEAST_RANGE_BYTES, engine.cpus)
-        entries = 0
-
-        def batches() -> Iterator[tuple[pa.Array, pa.Array]]:
-            nonlocal entries
-            for merged, count in _merge_ranges(engine, ranges, limits):
-                entries += count
-                yield from ((batch[KEYS], batch[POSTINGS]) for batch in merged.to_batches())
-
-        bitmap_file.write_postings(
-            spec.target / FILE_NAME, layout, batches(), lambda: engine.get(null_lists[0])
-        )
-        return Written(None if layout.has_null_lists else entries)
+        inputs = [*_source_inputs(spec), *_index_tail(engine, spec, layout, limits)]
+        translates = not all(source.moves.only_filters for source in spec.sources)
+        least = _LEAST_TRANSLATED_BYTES if translates else _LEAST_COPIED_BYTES
+        ranges = bitmap_ranges.plan(inputs, limits.planned_bytes, least, engine.cpus)
+        file = spec.target / FILE_NAME
+        if translates or len(ranges) > 1:
+            return _merge_into(file, layout, engine, inputs, ranges, limits)
+        # One small range merges sooner here than a worker can open the table and send it back.
+        with closing(LocalEngine(cpus=2)) as here:
+            return _merge_into(file, layout, here, inputs, ranges, limits)
 
     def parts(self, segment: Segment, memory_budget: int) -> list[range]:
         most = Limits(memory_budget).planned_bytes
@@ -100,14 +86,23 @@ def _known_layout(segment: Segment) -> Layout | None:
     return layout if layout and layout.has_null_lists == (segment.kind == "labellist") else None
 
 
+def _source_inputs(spec: SegmentSpec) -> list[Input]:
+    """In order of fragment, in which each key's pieces then need no sorting."""
+    sources = [source for source in spec.sources if not source.moves.keeps_nothing]
+    return [
+        Input(s.segment.folder / FILE_NAME, s.moves, spec.snapshot.live_rows(s.moves.fragments))
+        for s in sorted(sources, key=lambda source: source.moves.fragments.min())
+    ]
+
+
 def _index_tail(engine: Engine, spec: SegmentSpec, layout: Layout, limits: Limits) -> list[Input]:
     if spec.tail is None or spec.tail.keeps_nothing:
         return []
     fragments = list(spec.tail.fragments)
     rows = [spec.snapshot.fragments[id_].num_rows for id_ in fragments]
     # Whole waves of tasks, so that no core idles through the last one.
-    waves = -(-sum(rows) // (limits.ids * max(engine.cpus, 1)))
-    share = sum(rows) // max(waves * engine.cpus, 1) + max(rows) - 1
+    waves = sum(rows) // (limits.ids * engine.cpus) + 1
+    share = sum(rows) // (waves * engine.cpus) + max(rows) - 1
     field = spec.model.fields[0]
     calls = (
         (spec.tail, field, fragments[span.start : span.stop], layout, spec.scratch, limits)
@@ -116,11 +111,34 @@ def _index_tail(engine: Engine, spec: SegmentSpec, layout: Layout, limits: Limit
     return [run for runs in engine.map(bitmap_tasks.index_fragments, calls) for run in runs]
 
 
+def _merge_into(
+    file: Location,
+    layout: Layout,
+    engine: Engine,
+    inputs: list[Input],
+    ranges: list[KeyRange],
+    limits: Limits,
+) -> Written:
+    null_lists = None
+    if layout.has_null_lists:
+        (null_lists,) = engine.submit(bitmap_tasks.merge_null_lists, inputs, limits)
+    counts = []
+
+    def batches() -> Iterator[tuple[pa.Array, pa.Array]]:
+        for merged, count in _merge_ranges(engine, ranges, limits):
+            counts.append(count)
+            yield from ((batch[KEYS], batch[POSTINGS]) for batch in merged.to_batches())
+
+    bitmap_file.write_postings(file, layout, batches(), lambda: engine.get(null_lists))
+    return Written(None if layout.has_null_lists else sum(counts))
+
+
 def _merge_ranges(
     engine: Engine, ranges: list[KeyRange], limits: Limits
 ) -> Iterator[tuple[pa.Table, int]]:
     calls = ((key_range, limits) for key_range in ranges)
-    results = engine.map(bitmap_tasks.merge_range, calls, max(engine.window // 2, 2))
+    # The writer may be the slower side, and then every result in the window waits in memory.
+    results = engine.map(bitmap_tasks.merge_range, calls, 2 * engine.cpus)
     for key_range, merged in zip(ranges, results, strict=True):
         if merged is None:
             yield from _merge_ranges(engine, bitmap_ranges.split(key_range), limits)

@@ -15,7 +15,7 @@ from raylance.kernels.arrays import Array, offsets_of
 from raylance.kernels.postings import EMPTY_POSTING
 from raylance.kernels.sort_keys import has_sort_keys, sort_keys
 from raylance.table import protos
-from raylance.table.location import Location
+from raylance.table.location import Location, format_version
 
 FILE_NAME = "bitmap_page_lookup.lance"
 KEYS, POSTINGS = "keys", "bitmaps"
@@ -39,9 +39,8 @@ class Layout:
 
 def layout_of(file: Location) -> Layout | None:
     """None for a file that is not exactly of the form that we know."""
-    version = file.lance_version()
     described = file.open_lance().metadata()
-    schema = described.schema
+    schema, version = described.schema, format_version(described)
     notes = {name.decode() for name in schema.metadata or ()}
     has_null_lists = _NULL_LISTS in notes
     known = (
