@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import pyarrow as pa
+from lance import Session
 from lance.file import LanceFileMetadata, LanceFileReader, LanceFileSession, LanceFileWriter
 
 from raylance.table import s3
@@ -21,6 +22,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 Options = tuple[tuple[str, str], ...]
 REQUESTS_AT_ONCE = 32
+_PAGE_CACHE_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -116,6 +118,10 @@ class Location:
     def open_lance(self, columns: list[str] | None = None) -> LanceFileReader:
         return self._session.open_reader(self.path, columns)
 
+    def open_lance_for_many_reads(self) -> LanceFileReader:
+        """A reader that keeps its pages' dictionaries and chunk offsets from read to read."""
+        return _session(self.root, self.options, caches=True).open_reader(self.path)
+
     def lance_version(self) -> str:
         return format_version(self.open_lance().metadata())
 
@@ -145,5 +151,6 @@ def missing(files: list[Location]) -> list[Location]:
 
 
 @lru_cache(maxsize=16)
-def _session(root: str, options: Options) -> LanceFileSession:
-    return LanceFileSession(root, dict(options))
+def _session(root: str, options: Options, caches: bool = False) -> LanceFileSession:
+    cache = Session(metadata_cache_size_bytes=_PAGE_CACHE_BYTES) if caches else None
+    return LanceFileSession(root, dict(options), session=cache)
