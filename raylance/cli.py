@@ -59,7 +59,7 @@ def recluster(
         typer.Option(metavar="SIZE", help="The bytes of one shuffle round, across the cluster."),
     ] = None,
     target_rows_per_fragment: Annotated[
-        int | None, typer.Option(metavar="ROWS", help="The most rows in a new fragment.")
+        int | None, typer.Option(metavar="ROWS", help="Rows in a new fragment, roughly.")
     ] = None,
     storage_options: StorageOptions = None,
     dry_run: DryRun = False,

@@ -73,7 +73,7 @@ def test_a_shuffle_in_rounds_ends_as_one_sorted_run_with_no_scratch(tmp_path, en
     assert report.engine == engine
     assert report.shuffle_rounds > 2
     sizes = [fragment.count_rows() for fragment in assert_reclustered(before).get_fragments()]
-    assert 0 < min(sizes) <= max(sizes) <= 1000
+    assert 500 < min(sizes) <= max(sizes) < 1500
     assert_no_scratch(tmp_path)
 
 

@@ -1,12 +1,10 @@
 """Bad input gets one clear message, and the table is untouched."""
 
-import http.client
 import os
 import subprocess
 import sys
-import threading
 import traceback
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import lance
 import pytest
@@ -95,46 +93,20 @@ def test_a_read_only_folder_gets_one_line(tmp_path):
     assert tables.files(tmp_path) == files
 
 
-class Gate(BaseHTTPRequestHandler):
-    """Passes the server's `allowed` methods on to moto, and refuses others as S3 does."""
-
-    def serve(self):
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        if self.command in self.server.allowed:
-            moto = http.client.HTTPConnection(self.server.moto)
-            moto.request(self.command, self.path, body, dict(self.headers))
-            reply = moto.getresponse()
-            status, headers, content = reply.status, reply.getheaders(), reply.read()
-        else:
-            # S3's refusal of a bad token quotes it.
-            token = f"<Token-0>{self.headers['X-Amz-Security-Token']}</Token-0>"
-            content = f"<Error><Code>AccessDenied</Code>{token}</Error>".encode()
-            status, headers = 403, [("Content-Length", len(content))]
-        self.send_response_only(status)
-        for header in headers:
-            self.send_header(*header)
-        self.end_headers()
-        self.wfile.write(content)
-
-    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = serve
+@pytest.fixture(params=[(), ("GET", "HEAD")], ids=["wrong keys", "read-only"])
+def refusing_endpoint(s3_endpoint, request):
+    gate = Path(__file__).with_name("s3_gate.py")
+    command = [sys.executable, gate, s3_endpoint.removeprefix("http://"), *request.param]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
+        yield f"http://127.0.0.1:{int(server.stdout.readline())}"
+        server.kill()
 
 
-@pytest.fixture
-def gate(s3_endpoint):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Gate) as server:
-        server.moto = s3_endpoint.removeprefix("http://")
-        threading.Thread(target=server.serve_forever, args=[0.05]).start()
-        yield server
-        server.shutdown()
-
-
-@pytest.mark.parametrize("allowed", [(), ("GET", "HEAD")], ids=["wrong keys", "read-only"])
-def test_a_store_that_refuses_us_gets_a_message_with_no_secret(s3, gate, allowed):
+def test_a_store_that_refuses_us_gets_a_message_with_no_secret(s3, refusing_endpoint):
     tables.indexed(s3.uri, storage_options=s3.storage_options)
     files = tables.files(s3.uri, s3.storage_options)
-    gate.allowed = allowed
     options = s3.storage_options | {
-        "aws_endpoint": f"http://127.0.0.1:{gate.server_port}",
+        "aws_endpoint": refusing_endpoint,
         "aws_session_token": "test-session-token",
     }
     with pytest.raises(StorageError, match=r"credentials|permission") as caught:
