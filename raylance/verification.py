@@ -64,4 +64,4 @@ class Verification:
         for problem in self.problems[:_PROBLEMS_PRINTED]:
             yield f"  {'problem':<14}{problem}"
         if len(self.problems) > _PROBLEMS_PRINTED:
-            yield f"  and {len(self.problems) - _PROBLEMS_PRINTED:,} more, which the JSON form lists"
+            yield f"  and {len(self.problems) - _PROBLEMS_PRINTED:,} more, listed in the JSON form"

@@ -20,7 +20,7 @@ QUERIES = 40
 
 
 def build(path, name, rows):
-    """Keys are below 2**40; skewed ones follow Zipf's law, and the commonest has 18% of the rows."""
+    """Keys are below 2**40; skewed ones follow Zipf's law, and one has 18% of the rows."""
     rng = np.random.default_rng(0)
     if name.endswith("uniform"):
         keys = pa.array(rng.integers(0, 1 << 40, rows))

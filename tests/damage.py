@@ -42,14 +42,15 @@ def with_column(table, name, values):
     return table.set_column(table.schema.get_field_index(name), table.field(name), [values])
 
 
-def replace_segment(dataset, name, file=None, change=None, position=0, **metadata):
-    """Swap a segment for a copy with one file changed, or with other `lance.Index` fields."""
+def replace_segments(dataset, name, file=None, change=None, which=slice(None), **metadata):
+    """Swap segments for copies with one file changed, or with other `lance.Index` fields."""
     snapshot = snapshot_of(dataset)
-    segments = [segment.to_lance() for segment in snapshot.indices[name]]
-    changed = replace(segments[position], uuid=str(uuid.uuid4()), files=None, **metadata)
-    source = folder_of(snapshot.indices[name][position])
-    folder = shutil.copytree(source, source.with_name(changed.uuid))
-    if file:
-        rewrite(folder / file, change)
-    swap = lance.LanceOperation.CreateIndex([changed], [segments[position]])
+    old, new = [], []
+    for segment in snapshot.indices[name][which]:
+        old.append(segment.to_lance())
+        new.append(replace(old[-1], uuid=str(uuid.uuid4()), files=None, **metadata))
+        folder = shutil.copytree(folder_of(segment), folder_of(segment).with_name(new[-1].uuid))
+        if file:
+            rewrite(folder / file, change)
+    swap = lance.LanceOperation.CreateIndex(new, old)
     return lance.LanceDataset.commit(dataset.uri, swap, read_version=snapshot.version)

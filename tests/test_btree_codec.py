@@ -141,11 +141,11 @@ def with_settings(**settings):
     ],
 )
 def test_unknown_files_are_left_to_lance(tmp_path, name, change):
-    (segment,) = snapshot_of(segmented(tmp_path, [np.arange(20)])).segments
-    rewrite(folder_of(segment) / name, lambda table: table)
-    assert CODEC.recognizes(segment)
-    rewrite(folder_of(segment) / name, change)
-    assert not CODEC.recognizes(segment)
+    same, changed = snapshot_of(segmented(tmp_path, [np.arange(20)] * 2)).segments
+    rewrite(folder_of(same) / name, lambda table: table)
+    rewrite(folder_of(changed) / name, change)
+    assert CODEC.recognizes(same)
+    assert not CODEC.recognizes(changed)
 
 
 def test_unknown_versions_and_further_files_are_left_to_lance(tmp_path):
@@ -153,7 +153,7 @@ def test_unknown_versions_and_further_files_are_left_to_lance(tmp_path):
     assert not CODEC.recognizes(replace(segment, version=2))
     assert not CODEC.recognizes(replace(segment, details=b"\x08\x01"))
     (segment.folder / "part_0_page_data.lance").write(b"")
-    assert not CODEC.recognizes(segment)
+    assert not CODEC.recognizes(segment.with_files_listed())
 
 
 @pytest.mark.parametrize("name", ["page_data.lance", "page_lookup.lance"])

@@ -35,7 +35,7 @@ def test_runs_merge_as_a_stable_sort_would(kind):
 @pytest.mark.parametrize("seed", range(5))
 def test_unsorted_bytes_of_any_length_are_sorted(seed):
     rng = np.random.default_rng(seed)
-    for count in (2, 3, 10, 400):
+    for count in (2, 3, 10, 30, 400, 3000):
         lengths = rng.integers(0, rng.choice([2, 9, 40]), count)
         letters = np.array([0, 1, 255], np.uint8)
         assert_merges(

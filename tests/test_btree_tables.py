@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 import tables
 from btree_keys import draw, index_in_segments
-from damage import replace_segment, snapshot_of, with_column
+from damage import replace_segments, snapshot_of, with_column
 
 import raylance
 from raylance.indices.btree import CODEC
@@ -90,8 +90,23 @@ def test_every_key_type_answers_as_a_scan_after_a_busy_history(tmp_path, job, st
     assert sorted(np.concatenate(stored)) == sorted(live.to_numpy())
 
 
+@pytest.mark.parametrize("budget", ["64KiB", "1GiB"])
+def test_an_index_with_no_entries_takes_in_a_tail(tmp_path, budget):
+    words = pa.array(["b", None, "", "a"] * 500)
+    inner = pa.StructArray.from_arrays(
+        [words], ["word"], mask=pa.array([True, False, False, False, False] * 400)
+    )
+    data = pa.table({"id": range(2000), "view": words.cast(pa.string_view()), "outer": inner})
+    dataset = lance.write_dataset(data[:0], tmp_path)
+    for column in ("view", "outer.word"):
+        dataset.create_scalar_index(column, "BTREE", f"{column}_idx")
+    dataset.insert(data, max_rows_per_file=300)
+    assert raylance.merge_indices(tmp_path, engine="local", memory_budget=budget).ok
+    assert_right(dataset, {"view": ["'a'"], "outer.word": ["''"]})
+
+
 def with_row_id_segments(path):
-    """As older Lance wrote them on a table with stable row ids: version 0, and ids for addresses."""
+    """As older Lance wrote them with stable row ids: version 0, and ids for addresses."""
     dataset = tables.indexed(path, enable_stable_row_ids=True)
     index_in_segments(dataset, ["number"], [[0], [1, 2], [3]])
 
@@ -99,11 +114,9 @@ def with_row_id_segments(path):
         fragments, offsets = np.divmod(table["ids"].to_numpy(), np.uint64(1 << 32))
         return with_column(table, "ids", fragments * np.uint64(300) + offsets)
 
-    for _ in range(3):
-        versions = [segment.version for segment in snapshot_of(dataset).indices["number_idx"]]
-        dataset = replace_segment(
-            dataset, "number_idx", "page_data.lance", to_row_ids, versions.index(1), index_version=0
-        )
+    dataset = replace_segments(
+        dataset, "number_idx", "page_data.lance", to_row_ids, index_version=0
+    )
     tables.assert_filters_match_scan(dataset, filters("number", ["7"]))
     return dataset
 

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 import pytest
 import tables
 from btree_keys import KEYS, draw
-from damage import folder_of, replace_segment, snapshot_of, with_column
+from damage import folder_of, replace_segments, snapshot_of, with_column
 from index_kinds import NAME, SCALAR
 from pyroaring import BitMap
 
@@ -133,7 +133,7 @@ def repointed(column, old, new):
 def test_a_btree_entry_that_points_elsewhere_is_found(tmp_path, new, kinds):
     dataset = indexed(tmp_path, "BTREE")
     dataset.delete("id = 610")
-    replace_segment(dataset, NAME, "page_data.lance", repointed("ids", ROW, new))
+    replace_segments(dataset, NAME, "page_data.lance", repointed("ids", ROW, new))
     for budget in ("1MiB", "1GiB"):
         assert found(dataset, memory_budget=budget) == {(NAME, *kind) for kind in kinds}
 
@@ -145,7 +145,7 @@ def test_two_btree_entries_that_swapped_rows_are_found(tmp_path):
     def swap(table):
         return with_column(table, "ids", table["ids"].take([0, 2, 1, *range(3, 1200)]))
 
-    replace_segment(dataset, NAME, "page_data.lance", swap)
+    replace_segments(dataset, NAME, "page_data.lance", swap)
     missing, extra = verify(dataset).problems
     assert (missing.kind, extra.kind, missing.fragment) == ("missing", "extra", 0)
     assert missing.detail.startswith("2 row(s) lack an entry, at offset 1, 2 ")
@@ -155,7 +155,7 @@ def test_two_btree_entries_that_swapped_rows_are_found(tmp_path):
 def test_doubled_btree_entries_are_found(tmp_path, sample):
     dataset = tables.write(tmp_path, pa.table({"key": [0] * 400}), fragments=1)
     dataset.create_scalar_index("key", "BTREE", NAME)
-    replace_segment(dataset, NAME, "page_data.lance", lambda t: pa.concat_tables([t, t]))
+    replace_segments(dataset, NAME, "page_data.lance", lambda t: pa.concat_tables([t, t]))
     assert found(dataset, sample=sample) == {(NAME, 0, "doubled")}
 
 
@@ -168,7 +168,7 @@ def test_doubled_btree_entries_are_found(tmp_path, sample):
     ],
 )
 def test_btree_entries_that_a_search_cannot_reach_are_found(tmp_path, file, change):
-    dataset = replace_segment(indexed(tmp_path, "BTREE"), NAME, file, change)
+    dataset = replace_segments(indexed(tmp_path, "BTREE"), NAME, file, change)
     assert found(dataset) == {(NAME, None, "misplaced")}
 
 
@@ -190,7 +190,7 @@ def test_a_wrong_posting_is_found(tmp_path, kind, sample, stable):
         postings = pc.if_else(pc.equal(table["keys"], "b"), posting(1, range(9)), table["bitmaps"])
         return with_column(table, "bitmaps", postings.combine_chunks())
 
-    replace_segment(dataset, NAME, "bitmap_page_lookup.lance", change)
+    replace_segments(dataset, NAME, "bitmap_page_lookup.lance", change)
     assert found(dataset, sample=sample) == {(NAME, 1, "missing")}
 
 
@@ -203,7 +203,7 @@ def test_a_row_in_the_place_of_another_is_found_without_values(tmp_path, file, s
     else:
         dataset.create_scalar_index("text", "INVERTED", NAME)
     dataset.delete("id = 601")
-    replace_segment(dataset, NAME, file, repointed("_rowid", 605 if stable else ROW, 7))
+    replace_segments(dataset, NAME, file, repointed("_rowid", 605 if stable else ROW, 7))
     assert found(dataset) == {(NAME, 2, "missing"), (NAME, 0, "doubled")}
 
 
@@ -220,7 +220,7 @@ def test_entries_that_belong_to_other_rows_are_found_by_search(tmp_path, file, s
     def shift(table):
         return with_column(table, "_rowid", np.roll(table["_rowid"].to_numpy(), 1))
 
-    replace_segment(dataset, NAME, file, shift)
+    replace_segments(dataset, NAME, file, shift)
     kinds = {kind for _, _, kind in found(dataset, sample=sample)}
     assert kinds == {"misplaced" if file == "auxiliary.idx" else "missing"}
 
@@ -229,14 +229,14 @@ def test_entries_that_belong_to_other_rows_are_found_by_search(tmp_path, file, s
 def test_a_claim_on_a_fragment_that_was_never_indexed_is_found(tmp_path, kind):
     dataset = index_kinds.create(tables.write(tmp_path, index_kinds.rows(), 1), kind)
     index_kinds.append(dataset)
-    replace_segment(dataset, NAME, fragment_ids={0, 1})
+    replace_segments(dataset, NAME, fragment_ids={0, 1})
     assert found(dataset) == found(dataset, sample=True) == {(NAME, 1, "missing")}
 
 
 def test_overlapping_and_premature_claims_are_found(tmp_path):
     dataset = indexed(tmp_path, "BTREE")
     index_kinds.append(dataset, indexed=True)
-    replace_segment(dataset, NAME, position=1, fragment_ids={3, 4, 5})
+    replace_segments(dataset, NAME, which=slice(1, 2), fragment_ids={3, 4, 5})
     assert found(dataset) == {(NAME, 3, "coverage"), (NAME, 5, "coverage"), (NAME, 3, "missing")}
 
 
@@ -260,7 +260,7 @@ def test_the_result_names_the_index_and_fragment_and_cannot_steer_a_terminal(tmp
     dataset = tables.write(tmp_path)
     name = "id\x1b[2J"
     dataset.create_scalar_index("id", "BTREE", name)
-    dataset = replace_segment(dataset, name, "page_data.lance", repointed("ids", ROW, 99 << 32))
+    dataset = replace_segments(dataset, name, "page_data.lance", repointed("ids", ROW, 99 << 32))
     verification = verify(dataset)
     assert "id\\x1b[2J, fragment 2: missing: 1 row(s)" in str(verification)
     stated = json.loads(verification.to_json())
@@ -275,7 +275,7 @@ def test_an_unknown_index_name_is_refused(tmp_path):
 
 def test_problems_come_back_from_ray(tmp_path, ray_cluster):
     dataset = tables.index_vectors(indexed(tmp_path, "BTREE"))
-    replace_segment(dataset, NAME, "page_data.lance", repointed("ids", ROW, 99 << 32))
+    replace_segments(dataset, NAME, "page_data.lance", repointed("ids", ROW, 99 << 32))
     (folder_of(snapshot_of(dataset).indices["v_idx"][0]) / "index.idx").unlink()
     problems = raylance.verify(dataset.uri, engine="ray").problems
     assert [(p.index, p.kind) for p in problems] == [(NAME, "missing"), ("v_idx", "unreadable")]

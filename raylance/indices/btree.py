@@ -1,47 +1,47 @@
 """BTREE segments: one (value, id) entry for each row, sorted by value."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from weakref import WeakKeyDictionary
 
 from raylance.engine import Engine
 from raylance.errors import InvariantError
 from raylance.indices.btree_files import DATA, LOOKUP, Pages, read_entries, write_pages
-from raylance.indices.btree_merge import COPIES_IN_MEMORY, merged_entries
+from raylance.indices.btree_merge import merged_entries, task_bytes
+from raylance.indices.btree_tail import tail_sources
 from raylance.indices.codec import Codec, Entries, SegmentSpec, Written
 from raylance.kernels.arrays import spans_of
-from raylance.table.location import REQUESTS_AT_ONCE
 from raylance.table.segments import Segment
 
 _VERSIONS = (0, 1)
 _PART_ROWS = 1 << 21
+_opened: WeakKeyDictionary[Segment, Pages] = WeakKeyDictionary()
 
 
 class BTreeCodec(Codec):
+    scans_tail = True
+
     def recognizes(self, segment: Segment) -> bool:
-        return (
-            segment.version in _VERSIONS
-            and not segment.details
-            and sorted(segment.folder.files()) == [DATA, LOOKUP]
-            and Pages.open(segment.folder).is_ordinary
-        )
+        if segment.version not in _VERSIONS or segment.details or len(segment.fields) != 1:
+            return False
+        names = [file.name for file in segment.files] or segment.folder.files()
+        return sorted(names) == [DATA, LOOKUP] and _pages(segment).is_ordinary
 
     def write(self, engine: Engine, spec: SegmentSpec) -> Written:
-        folders = {spec.model.folder, *(source.segment.folder for source in spec.sources)}
-        with ThreadPoolExecutor(1 if spec.model.folder.is_local else REQUESTS_AT_ONCE) as pool:
-            opened = {pages.folder: pages for pages in pool.map(Pages.open, folders)}
-        if len(kinds := {str(pages.value_type) for pages in opened.values()}) > 1:
+        model = _pages(spec.model)
+        sources = [(_pages(source.segment), source.moves) for source in spec.sources]
+        if other_types := {pages.value_type for pages, _ in sources} - {model.value_type}:
             raise InvariantError(
-                f"The segments of {spec.model.name} hold different types: {sorted(kinds)}. "
+                f"Segments of {spec.model.name} hold {model.value_type} and {other_types.pop()}. "
                 "Build the index again with create_scalar_index(replace=True)."
             )
-        sources = [(opened[source.segment.folder], source.moves) for source in spec.sources]
+        sources += tail_sources(engine, spec, model)
         entries = merged_entries(engine, sources, spec.memory_budget)
-        return Written(write_pages(spec.target, opened[spec.model.folder], entries))
+        return Written(write_pages(spec.target, model, entries))
 
     def parts(self, segment: Segment, memory_budget: int) -> list[range]:
         """Spans of whole pages, as row numbers."""
         pages = Pages.open(segment.folder)
-        most = min(memory_budget // COPIES_IN_MEMORY // pages.entry_bytes, _PART_ROWS)
+        most = min(task_bytes(memory_budget) // pages.entry_bytes, _PART_ROWS)
         return spans_of(pages.rows, max(most // pages.page_rows, 1) * pages.page_rows)
 
     def entries(self, segment: Segment, part: range) -> Iterator[Entries]:
@@ -50,3 +50,10 @@ class BTreeCodec(Codec):
 
 
 CODEC = BTreeCodec()
+
+
+def _pages(segment: Segment) -> Pages:
+    """Read once for as long as a job holds the segment."""
+    if (pages := _opened.get(segment)) is None:
+        pages = _opened[segment] = Pages.open(segment.folder)
+    return pages

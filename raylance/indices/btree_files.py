@@ -6,11 +6,12 @@ from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
+from lance.file import LanceFileReader
 
 from raylance.errors import InvariantError
 from raylance.kernels.page_lookup import PageLookup
 from raylance.kernels.sort_keys import first_descent, has_sort_keys
-from raylance.table.location import Location
+from raylance.table.location import Location, format_version
 
 DATA, LOOKUP = "page_data.lance", "page_lookup.lance"
 _PAGE_ROWS, _PARTITIONED = b"batch_size", b"range_partitioned"
@@ -23,6 +24,7 @@ class Pages:
 
     folder: Location
     schema: pa.Schema
+    file_version: str
     rows: int
     summary: pa.Table
     """The lookup file: a row for each page."""
@@ -33,7 +35,7 @@ class Pages:
         lookup = (folder / LOOKUP).open_lance()
         summary = lookup.read_all(batch_size=1 << 16).to_table()
         summary = summary.replace_schema_metadata(lookup.metadata().schema.metadata)
-        return Pages(folder, data.schema, data.num_rows, summary)
+        return Pages(folder, data.schema, format_version(data), data.num_rows, summary)
 
     @property
     def value_type(self) -> pa.DataType:
@@ -78,15 +80,22 @@ class Pages:
 
 def read_entries(folder: Location, rows: range) -> pa.RecordBatch:
     """Some rows of the data file; at least one."""
-    reader = (folder / DATA).open_lance()
-    batches = list(reader.read_range(rows.start, len(rows), batch_size=len(rows)).to_batches())
+    return finish_read(start_read((folder / DATA).open_lance(), rows))
+
+
+def start_read(reader: LanceFileReader, rows: range) -> pa.RecordBatchReader:
+    """Lance sends its requests at once, so reads that are started together overlap."""
+    return reader.read_range(rows.start, len(rows), batch_size=len(rows)).to_batches()
+
+
+def finish_read(started: pa.RecordBatchReader) -> pa.RecordBatch:
+    batches = list(started)
     return batches[0] if len(batches) == 1 else pa.concat_batches(batches)
 
 
 def write_pages(target: Location, model: Pages, entries: Iterable[pa.Table]) -> int:
     """Write sorted entries as a segment with the model's settings, and count them."""
-    version = (model.folder / DATA).lance_version()
-    page_rows, rows, nulls = model.page_rows, 0, 0
+    version, page_rows, rows, nulls = model.file_version, model.page_rows, 0, 0
     mins, maxes = [], []
     last = pa.array([], model.value_type)
     with (target / DATA).create_lance(model.schema, version) as writer:

@@ -4,17 +4,21 @@ Entries are ordered by key, then by source, then by position. Ranges end where s
 ends, in that order, so they stay small however often one key occurs.
 """
 
+import threading
+from _thread import LockType
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from lance.file import LanceFileReader
 
 from raylance.engine import Engine
 from raylance.errors import InvariantError
-from raylance.indices.btree_files import Pages, read_entries
+from raylance.indices.btree_files import DATA, Pages, finish_read, start_read
 from raylance.indices.moves import Moves
 from raylance.kernels.arrays import GONE, offsets_of, pack, spans_of
 from raylance.kernels.page_lookup import Cut
@@ -22,8 +26,9 @@ from raylance.kernels.sort_keys import Key, sort_keys
 from raylance.table.location import Location
 
 # A task holds its entries as read, joined and merged, and the sort's and the filter's arrays.
-COPIES_IN_MEMORY = 8
+_COPIES_IN_MEMORY = 8
 _PREFERRED_ROWS = 1 << 20
+_PAGES_A_SOURCE = 8
 _MOST_BYTES = 256 << 20  # far from the 2 GiB that a string array can hold, since it is an estimate
 
 
@@ -73,8 +78,9 @@ def merged_entries(
 def merge_range(shares: list[Share]) -> tuple[pa.Table, list[tuple[int, range]]]:
     """A key range's entries, and the rows of each source that they came from."""
     taken, all_values, all_ids = [], [], []
-    for share in shares:
-        rows, entries = _read_share(share)
+    reads = [_start_reading(share) for share in shares]
+    for share, read in zip(shares, reads, strict=True):
+        rows, entries = _between_cuts(share, finish_read(read))
         if rows:
             taken.append((share.source, rows))
             all_values.append(entries.column(0))
@@ -87,15 +93,36 @@ def merge_range(shares: list[Share]) -> tuple[pa.Table, list[tuple[int, range]]]
         kept = pa.array(ids.to_numpy() != GONE)
         values, ids = values.filter(kept), ids.filter(kept)
     if len(taken) > 1 and not values.null_count:
-        from raylance.kernels.merge_runs import merged_order  # loads numba
-
-        if (order := merged_order(sort_keys(values))) is not None:
-            values, ids = (pc.take(column, order, boundscheck=False) for column in (values, ids))
+        values, ids = in_order(values, ids)
     return pa.table([values, ids], schema=entries.schema), taken
 
 
-def _read_share(share: Share) -> tuple[range, pa.RecordBatch]:
-    entries = read_entries(share.folder, share.rows)
+def in_order(values: pa.Array, ids: pa.Array) -> tuple[pa.Array, pa.Array]:
+    from raylance.kernels.merge_runs import merged_order  # loads numba
+
+    if (order := merged_order(sort_keys(values))) is None:
+        return values, ids
+    return pc.take(values, order, boundscheck=False), pc.take(ids, order, boundscheck=False)
+
+
+def task_bytes(memory_budget: int) -> int:
+    """The most entries for one task, in bytes."""
+    return min(memory_budget // _COPIES_IN_MEMORY, _MOST_BYTES)
+
+
+def _start_reading(share: Share) -> pa.RecordBatchReader:
+    reader, lock = _reader(share.folder, share.moves.snapshot.table.call)
+    with lock:  # a reader refuses a second thread
+        return start_read(reader, share.rows)
+
+
+@lru_cache(maxsize=128)
+def _reader(folder: Location, call: str) -> tuple[LanceFileReader, LockType]:
+    """Shared by a process's tasks of one call, each of which reads from most sources."""
+    return (folder / DATA).open_lance_for_many_reads(), threading.Lock()
+
+
+def _between_cuts(share: Share, entries: pa.RecordBatch) -> tuple[range, pa.RecordBatch]:
     if entries.column(0).null_count != (len(entries) if share.is_null else 0):
         raise _damaged(share.folder)
     start, stop = 0, len(entries)
@@ -112,10 +139,12 @@ def _joined(arrays: list[pa.Array]) -> pa.Array:
 
 def _rows_per_task(sources: Sequence[tuple[Pages, Moves]], memory_budget: int) -> int:
     widest = max((pages.entry_bytes for pages, _ in sources), default=1)
-    most = min(memory_budget // COPIES_IN_MEMORY, _MOST_BYTES) // widest
+    most = task_bytes(memory_budget) // widest
     # Each task visits every piece of an address map, so a large map calls for few tasks.
     mapped = [moves.address_map.places.space for _, moves in sources if moves.address_map]
     wanted = _PREFERRED_ROWS * max((len(space.pieces) for space in mapped), default=1)
+    # Neighbouring tasks both read a page of each source.
+    wanted = max(wanted, _PAGES_A_SOURCE * sum(pages.page_rows for pages, _ in sources))
     return max(min(most, wanted), 1)
 
 

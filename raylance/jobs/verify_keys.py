@@ -26,6 +26,7 @@ from raylance.kernels.fingerprints import (
     hash_entries,
     hash_values,
 )
+from raylance.kernels.row_sets import values_of
 from raylance.verification import Problem
 
 Hashed: TypeAlias = tuple[U64, U64]
@@ -46,7 +47,7 @@ def compare_entries(
     for prints in engine.map(_table_prints, ((claim, group) for group in claim.groups())):
         wanted += prints
     differing = np.flatnonzero((found != wanted).any(axis=0))
-    suspects = np.array(claim.fragments.to_array())[differing].tolist()
+    suspects = values_of(claim.fragments)[differing].tolist()
     sizes = (found[0] + wanted[0])[differing]
     calls = (
         (replace(claim, fragments=FrozenBitMap(suspects[span.start : span.stop])), codec, parts)
@@ -67,7 +68,7 @@ def _table_prints(claim: Claim, fragments: list[int]) -> U64:
 def _prints(claim: Claim, entries: Iterator[Hashed]) -> U64:
     count = len(claim.fragments)
     slots = np.zeros(claim.fragments.max() + 1, np.int32)
-    slots[np.array(claim.fragments.to_array())] = np.arange(count)
+    slots[values_of(claim.fragments)] = np.arange(count)
     total = np.zeros((2, count), np.uint64)
     for addresses, hashes in entries:
         total += fingerprints(slots.take(high_halves(addresses)), hashes, count)

@@ -4,23 +4,31 @@ numpy's and Arrow's sorts mispredict a branch on every other comparison of inter
 These merges have no such branch. Indices are unsigned, which spares numba a test for each.
 """
 
+import math
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numba.core import cgutils, types
+from numba.extending import intrinsic
 
 from raylance.kernels.arrays import Array
-from raylance.kernels.compiled import compiled
+from raylance.kernels.compiled import compiled, load64
 from raylance.kernels.sort_keys import offsets_and_bytes
 
 _u: Any = np.uint64
 _ONE = _u(1)
 # Bytes are compared seven at a time. The low bits of such a digit count the bytes that were left.
 _DIGIT_BYTES, _LENGTH_BITS = 7, 4
+_FEW = 24  # so few keys are sorted faster than their merges are planned
 
 
 def merged_order(keys: pa.Array) -> Array | None:
-    """The stable argsort of `sort_keys`, or None if they are in order already."""
+    """The stable argsort of `sort_keys`, or None if they are in order already.
+
+    Of equal neighbours only the first is sorted, and the others follow it at the end.
+    """
     size = len(keys)
     if size < 2:
         return None
@@ -28,49 +36,108 @@ def merged_order(keys: pa.Array) -> Array | None:
     digits, order = _pooled((2, size), np.int64), _pooled((2, size), np.uint32)
     work = (digits, order, np.empty(size + 1, np.int64), np.empty((size, 3), np.int64))
     if keys.type == pa.int64():
-        moved = _sort_integers(keys.to_numpy(), work)
+        count = _first_integers(keys.to_numpy(), digits[0], order[0])
+        sort = partial(_sort_span, work, 0, count)
     else:
         offsets, data = offsets_and_bytes(keys)
         data = data if len(data) >= 8 else np.pad(data, (0, 8))
-        words: Array = np.ndarray(len(data) - 7, np.uint64, data, strides=(1,))
-        words.flags.writeable = offsets.flags.writeable = False  # one signature to compile
-        moved = _sort_bytes(offsets, words, work)
-    return order[0] if moved else None
+        data.flags.writeable = offsets.flags.writeable = False  # one signature to compile
+        count = _first_strings(offsets, data, order[0])
+        sort = partial(_sort_bytes, offsets, data, work, count)
+    if count == size:
+        return order[0] if sort() else None
+    firsts, ends = order[0, :count], _pooled((size,), np.uint32)
+    _note_ends(firsts, ends)
+    if not sort():
+        return None
+    _expand(firsts, ends, order[1])
+    result: Array = order[1]
+    return result
 
 
-def _pooled(shape: tuple[int, int], dtype: Any) -> Array:
+def _pooled(shape: tuple[int, ...], dtype: Any) -> Array:
     """Arrow's pool keeps freed memory mapped, where numpy would fault each page in again."""
-    buffer = pa.allocate_buffer(shape[0] * shape[1] * np.dtype(dtype).itemsize)
+    buffer = pa.allocate_buffer(math.prod(shape) * np.dtype(dtype).itemsize)
     return np.frombuffer(buffer, dtype).reshape(shape)
 
 
+def _hidden_flag(_: Any, flag: Any) -> Any:
+    """A condition as 0 or 1, behind an empty asm: LLVM would turn sums of it back into branches."""
+
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        word = context.get_value_type(types.uint64)
+        number = builder.zext(args[0], word)
+        return builder.asm(cgutils.ir.FunctionType(word, [word]), "", "=r,0", [number], False)
+
+    return types.uint64(types.boolean), generate
+
+
+_one_if: Any = intrinsic(_hidden_flag)
+
+
 @compiled
-def _sort_integers(keys: Array, work: Any) -> Any:
-    digits, order = work[0][0], work[1][0]
+def _first_integers(keys: Array, digits: Array, firsts: Array) -> int:
+    count, previous = _u(0), ~keys[0]
     for row in range(len(keys)):
-        digits[row], order[row] = keys[row], row
-    return _sort_span(work, 0, len(keys))
+        digits[count], firsts[count] = keys[row], row
+        count += _one_if(keys[row] != previous)
+        previous = keys[row]
+    return int(np.int64(count))
 
 
 @compiled
-def _sort_bytes(offsets: Array, words: Array, work: Any) -> Any:
+def _first_strings(offsets: Array, data: Array, firsts: Array) -> int:
+    count, firsts[0] = 1, 0
+    for row in range(_ONE, _u(len(firsts))):
+        previous, start = offsets[row - _ONE], offsets[row]
+        left = offsets[row + _ONE] - start
+        same = left == start - previous
+        while same and left:  # from the end, where sorted neighbours differ
+            step = min(left, 8)
+            left -= step
+            same = _word(data, previous + left, step) == _word(data, start + left, step)
+        firsts[_u(count)] = row
+        count += not same
+    return count
+
+
+@compiled
+def _note_ends(firsts: Array, ends: Array) -> None:
+    for slot in range(len(firsts) - 1):
+        ends[firsts[slot]] = firsts[slot + 1]
+    ends[firsts[-1]] = len(ends)
+
+
+@compiled
+def _expand(firsts: Array, ends: Array, order: Array) -> None:
+    slot = _u(0)
+    for first in firsts:
+        for row in range(_u(first), _u(ends[first])):
+            order[slot] = row
+            slot += _ONE
+
+
+@compiled
+def _sort_bytes(offsets: Array, data: Array, work: Any, count: int) -> bool:
     """Sort by the first digit that differs, then each group that ties on it in the same way."""
     digits, order = work[0][0], work[1][0]
-    for slot in range(len(order)):
-        order[slot] = slot
     moved = False
-    groups = [(0, len(order), 0)]
+    groups = [(0, count, 0)]
     while groups:
         start, stop, depth = groups.pop()
-        depth, all_equal = _common_prefix(offsets, words, order[start:stop], depth)
-        if all_equal:
-            continue
+        depth = _common_prefix(offsets, data, order, start, stop, depth)
+        in_order = True
         for slot in range(_u(start), _u(stop)):
             row = _u(order[slot])
             left = min(offsets[row + _ONE] - offsets[row] - depth, _DIGIT_BYTES + 1)
-            head = _leading_bytes(words, offsets[row] + depth, min(left, _DIGIT_BYTES))
+            head = _word(data, offsets[row] + depth, min(left, _DIGIT_BYTES))
             digits[slot] = np.int64(head >> _u(8 - _LENGTH_BITS)) | left
-        moved |= _sort_span(work, start, stop)
+            in_order &= (slot == _u(start)) or digits[slot - _ONE] <= digits[slot]
+        moved |= not in_order
+        if stop - start <= _FEW:
+            _insert_each(digits, order, _u(start), _u(stop))
+        elif not in_order:
+            _sort_span(work, start, stop)
         tied = start
         for slot in range(start + 1, stop + 1):
             if slot == stop or digits[_u(slot)] != digits[_u(tied)]:
@@ -81,41 +148,50 @@ def _sort_bytes(offsets: Array, words: Array, work: Any) -> Any:
 
 
 @compiled
-def _common_prefix(offsets: Array, words: Array, rows: Array, known: int) -> tuple[int, bool]:
-    """How many bytes these keys share, given that they share `known`, and if that is all."""
-    first = offsets[rows[0]]
-    shared = length = offsets[rows[0] + 1] - first
-    same_length = True
-    for row in rows:
-        start = offsets[_u(row)]
-        own_length = offsets[_u(row) + _ONE] - start
-        same_length &= own_length == length
-        shared = min(shared, own_length)
-        for at in range(known, shared, 8):
-            count = min(shared - at, 8)
-            differing = _leading_bytes(words, first + at, count)
-            differing ^= _leading_bytes(words, start + at, count)
-            if differing:
-                shared = at
-                while not differing >> _u(56):
-                    differing <<= _u(8)
-                    shared += 1
-                break
-    return shared, same_length and shared == length
+def _insert_each(digits: Array, order: Array, start: Any, stop: Any) -> None:
+    for unsorted in range(start + _ONE, stop):
+        slot, digit, row = unsorted, digits[unsorted], order[unsorted]
+        while slot > start and digits[slot - _ONE] > digit:
+            digits[slot], order[slot] = digits[slot - _ONE], order[slot - _ONE]
+            slot -= _ONE
+        digits[slot], order[slot] = digit, row
 
 
 @compiled
-def _leading_bytes(words: Array, position: int, count: int) -> Any:
-    """Up to 8 bytes as a big-endian word, padded with zeros. `words` has one at every byte."""
-    if count == 0:
-        return _u(0)
-    inside = min(position, len(words) - 1)
-    word = words[_u(inside)]
+def _common_prefix(
+    offsets: Array, data: Array, order: Array, start: int, stop: int, known: int
+) -> Any:
+    """How many bytes the keys of a span share, given that they share `known`."""
+    first = offsets[order[start]]
+    shared = offsets[order[start] + 1] - first
+    for slot in range(_u(start + 1), _u(stop)):
+        row = _u(order[slot])
+        shared = min(shared, offsets[row + _ONE] - offsets[row])
+        at = known
+        while at < shared:
+            count = min(shared - at, 8)
+            differing = _word(data, first + at, count) ^ _word(data, offsets[row] + at, count)
+            if differing:
+                while not differing >> _u(56):
+                    differing <<= _u(8)
+                    at += 1
+                shared = at
+            at += 8
+        if shared == known:
+            break
+    return shared
+
+
+@compiled
+def _word(data: Array, position: int, count: int) -> Any:
+    """Up to 8 bytes as a big-endian number, padded with zeros. Reads nothing beyond `data`."""
+    inside = min(position, len(data) - 8)
+    word = _u(load64(data, inside))
     word = (word >> _u(8)) & _u(0x00FF00FF00FF00FF) | (word & _u(0x00FF00FF00FF00FF)) << _u(8)
     word = (word >> _u(16)) & _u(0x0000FFFF0000FFFF) | (word & _u(0x0000FFFF0000FFFF)) << _u(16)
     word = word >> _u(32) | word << _u(32)
-    unused = _u(64 - 8 * count)
-    return word << _u(8 * (position - inside)) >> unused << unused
+    half = _u(4 * count)  # a shift by all 64 bits is undefined
+    return word << _u(8 * min(position - inside, 7)) & ~(~_u(0) >> half >> half)
 
 
 @compiled
@@ -164,16 +240,15 @@ def _merge_two(keys: Array, rows: Array, to_keys: Array, to_rows: Array, edges: 
     left_end, front, back = right, left, right_end
     while left < left_end and right < right_end:
         for _ in range(min(left_end - left, right_end - right)):
-            a, b = keys[left], keys[right]
-            from_right = _u(b < a)
-            to_keys[front], to_rows[front] = min(a, b), rows[right if b < a else left]
-            left, right, front = left + (_ONE - from_right), right + from_right, front + _ONE
+            from_right = _one_if(keys[right] < keys[left])
+            chosen = left + ((right - left) & -from_right)
+            to_keys[front], to_rows[front] = keys[chosen], rows[chosen]
+            left, right, front = left + _ONE - from_right, right + from_right, front + _ONE
 
-            a, b = keys[left_end - _ONE], keys[right_end - _ONE]
-            from_left, back = _u(b < a), back - _ONE
-            to_keys[back] = max(a, b)
-            to_rows[back] = rows[(left_end if b < a else right_end) - _ONE]
-            left_end, right_end = left_end - from_left, right_end - (_ONE - from_left)
+            from_left, back = _one_if(keys[right_end - _ONE] < keys[left_end - _ONE]), back - _ONE
+            chosen = right_end - _ONE - ((right_end - left_end) & -from_left)
+            to_keys[back], to_rows[back] = keys[chosen], rows[chosen]
+            left_end, right_end = left_end - from_left, right_end - _ONE + from_left
     rest = left if left < left_end else right
     for step in range(back - front):
         to_keys[front + step], to_rows[front + step] = keys[rest + step], rows[rest + step]

@@ -71,6 +71,8 @@ def offsets_and_bytes(keys: pa.Array) -> tuple[Array, Array]:
 
 
 def count_below(ascending: pa.Array, key: Key, *, or_equal: bool) -> int:
+    if isinstance(key, int):
+        return int(ascending.to_numpy().searchsorted(key, "right" if or_equal else "left"))
     search = bisect.bisect_right if or_equal else bisect.bisect_left
     return search(ascending, key, key=lambda scalar: scalar.as_py())
 
