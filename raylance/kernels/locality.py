@@ -4,7 +4,7 @@ import numpy as np
 
 from raylance.kernels.arrays import Array
 
-LEAF_ROWS = 16
+_LEAF_ROWS = 128  # reads hardly change from 64 to 256; smaller leaves only cost time
 _DIMENSIONS = 16
 _SAMPLE_ROWS = 256
 _WARD_POINTS = 2048  # Ward's linkage needs memory quadratic in this
@@ -24,9 +24,9 @@ def as_points(vectors: Array, metric: str) -> Array:
 def order_points(points: Array) -> Array:
     """Halve the points along their principal direction, again and again, a level at a time."""
     count = len(points)
-    if count <= 2 * LEAF_ROWS:
+    if count <= 2 * _LEAF_ROWS:
         return np.arange(count)
-    levels = int(np.log2(count / LEAF_ROWS))
+    levels = int(np.log2(count / _LEAF_ROWS))
     # Repeating a few points makes all nodes of a level one size, and so one array.
     padded = np.arange(count + -count % (1 << levels))
     order = padded % count
