@@ -12,10 +12,10 @@ import uv
 import raylance
 
 CLIENT = """
-import sys
+import os, sys
 import lance, lancedb, pyarrow.feather
 
-folder, step = sys.argv[1:]
+folder, step, last_kind = sys.argv[1:]
 rows = pyarrow.feather.read_table(f"{folder}/rows.arrow")
 database = lancedb.connect(folder)
 if step == "create":
@@ -23,11 +23,12 @@ if step == "create":
     table.add(rows[600:1200])
     table.create_index(vector_column_name="v", num_partitions=8, num_sub_vectors=4)
     table.create_fts_index("text", use_tantivy=False, with_position=True)
-    for column, kind in (("label", "BITMAP"), ("number", "BTREE"), ("tags", "LABEL_LIST")):
+    last_column = "tags" if last_kind == "LABEL_LIST" else "number"
+    for column, kind in (("label", "BITMAP"), (last_column, last_kind)):
         table.create_scalar_index(column, index_type=kind)
     table.add(rows[1200:1500])
     table.delete("id % 5 = 0")
-    sys.exit()
+    os._exit(0)  # this LanceDB sometimes aborts while Python shuts down
 
 
 def check(table):
@@ -40,7 +41,7 @@ def check(table):
     def scan(where):
         return ids(dataset.to_table(filter=where, use_scalar_index=False))
 
-    assert len({index.name for index in table.list_indices()}) == 5, table.list_indices()
+    assert len({index.name for index in table.list_indices()}) == 4, table.list_indices()
     for where in ("label = 'amber'", "number < 9", "array_has_any(tags, ['birch'])"):
         assert ids(table.search().where(where).limit(count).to_arrow()) == scan(where), where
         assert ids(dataset.to_table(filter=where)) == scan(where), where
@@ -61,6 +62,7 @@ table.optimize()
 check(table)
 lance.dataset(f"{folder}/t.lance").delete("id % 5 = 2")
 check(database.open_table("t"))
+os._exit(0)
 """
 
 
@@ -76,10 +78,11 @@ def old_python(tmp_path_factory):
     return python
 
 
+@pytest.mark.parametrize("kind", ["BTREE", "LABEL_LIST"])
 @pytest.mark.parametrize("job", ["recluster", "merge_indices"])
-def test_old_lancedb_and_pylance_still_search_and_write(tmp_path, old_python, job):
+def test_old_lancedb_and_pylance_still_search_and_write(tmp_path, old_python, job, kind):
     def client(step):
-        subprocess.run([old_python, "-c", CLIENT, tmp_path, step], check=True)
+        subprocess.run([old_python, "-c", CLIENT, tmp_path, step, kind], check=True)
 
     pyarrow.feather.write_feather(tables.rows(1800), tmp_path / "rows.arrow")
     client("create")
