@@ -153,3 +153,9 @@ def test_an_index_that_was_never_trained_does_not_hide_rows(tmp_path):
     after = tables.latest(before)
     assert "label_idx" in tables.user_indices(after)
     tables.assert_filters_match_scan(after, index_kinds.LABELS)
+
+
+def test_an_index_is_rebuilt_on_a_table_with_the_older_manifest_names(tmp_path):
+    kind = index_kinds.SCALAR["ZONEMAP"]
+    before = index_kinds.create(tables.indexed(tmp_path, enable_v2_manifest_paths=False), kind)
+    index_kinds.assert_right(before, recluster(before), kind)
