@@ -11,7 +11,7 @@ from raylance.jobs import recluster as reclustering
 from raylance.jobs import verify as verifying
 from raylance.jobs.job import Job
 from raylance.jobs.plan import NoWork, Request, plan_recluster
-from raylance.jobs.workspace import Workspace
+from raylance.jobs.workspace import Workspace, remove_void_workspaces
 from raylance.report import Progress, Report
 from raylance.running import Runner, own_errors
 from raylance.table.opening import TableLike, locate, open_latest
@@ -96,6 +96,8 @@ def merge_indices(
     with own_errors(table):
         snapshot = open_latest(table)
         plan = merge.plan_merge(snapshot, merge.find_indices(snapshot, names), budget)
+        if not dry_run and not plan.names:
+            remove_void_workspaces(snapshot)
         if dry_run or not plan.names:
             chosen = runner.choose(plan.index_bytes) if plan.names else None
             return replace(merge.preview_merge(plan), dry_run=dry_run, engine=chosen)

@@ -15,7 +15,7 @@ from raylance import loopback
 os.environ.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache"))
 loopback.confine()
 
-pytest.register_assert_rewrite("index_kinds", "tables")
+pytest.register_assert_rewrite("index_kinds", "judges", "tables")
 
 
 class SharedRay:
@@ -81,3 +81,18 @@ def s3(s3_endpoint):
     client.create_bucket(Bucket=bucket)
     options = {**keys, "aws_region": "us-east-1", "aws_endpoint": s3_endpoint, "allow_http": "true"}
     return S3(f"s3://{bucket}/tables", options)
+
+
+@pytest.fixture(scope="session")
+def live_templates(tmp_path_factory):
+    """Where `others.build` made a table, by whether it has stable row ids."""
+    import others
+
+    return {s: others.build(tmp_path_factory.mktemp("live"), s).uri for s in (False, True)}
+
+
+@pytest.fixture(params=[False, True], ids=["addresses", "stable ids"])
+def live_table(request, live_templates, tmp_path):
+    import others
+
+    return others.copy(live_templates[request.param], tmp_path)
