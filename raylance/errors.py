@@ -8,6 +8,9 @@ from typing import TypeVar
 import tenacity
 
 T = TypeVar("T")
+FILES_GONE = "a cleanup removed files that were not yet committed"
+ROWS_RETURNED = "a restore brought deleted rows back"
+VERSION_GONE = "a cleanup removed the version that was being read"
 
 
 class RaylanceError(Exception):

@@ -7,7 +7,7 @@ import numpy as np
 from pyroaring import BitMap
 
 from raylance.commit.changes import Baseline, DeletionReader
-from raylance.errors import StaleRowsError
+from raylance.errors import ROWS_RETURNED, StaleRowsError
 from raylance.indices.moves import AddressMap
 from raylance.kernels.arrays import GONE, high_halves, low_halves, run_bounds
 from raylance.kernels.row_sets import bitmap_of, values_of
@@ -50,7 +50,7 @@ class CarriedDeletions:
             self._start_over()
         self._translate(deleted)
         if self._never_copied != sum(state.deleted for state in self._baseline.fragments):
-            raise StaleRowsError("a restore brought deleted rows back")
+            raise StaleRowsError(ROWS_RETURNED)
         for fragment in in_parallel(lambda id_: self._save(latest, id_), self._unsaved):
             self._fragments[fragment.id] = fragment
         self._unsaved.clear()

@@ -1,11 +1,11 @@
 """What others have done to some fragments since a job read them."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import lance
-from pyroaring import AbstractBitMap, BitMap, FrozenBitMap
+from pyroaring import BitMap, FrozenBitMap
 
 from raylance.table.deletions import deleted_offsets, deletion_file
 from raylance.table.location import in_parallel
@@ -115,15 +115,10 @@ class DeletionReader:
         self._read.update(zip(unread, offsets, strict=True))
         return {id_: self._read[name] for id_, name in names.items()}
 
-    def rows_returned(self, earlier: Snapshot, latest: Snapshot, among: AbstractBitMap) -> bool:
-        """Whether a restore brought back rows that were deleted in the earlier version."""
-        changed = [
-            id_
-            for id_ in among & earlier.fragment_ids & latest.fragment_ids
-            if _deletion_name(earlier, id_) not in (None, _deletion_name(latest, id_))
-        ]
-        before, after = self.read(earlier, changed), self.read(latest, changed)
-        return any(not before[id_] <= after[id_] for id_ in changed)
+    def rows_returned(self, deleted: Mapping[int, BitMap], latest: Snapshot) -> bool:
+        """Whether a restore brought back any of these rows, which `read` gave earlier."""
+        now = self.read(latest, [id_ for id_ in latest.fragment_ids if deleted.get(id_)])
+        return any(not deleted[id_] <= offsets for id_, offsets in now.items())
 
 
 def _deletion_name(snapshot: Snapshot, fragment_id: int) -> str | None:

@@ -1,85 +1,103 @@
 """Publishes merged index segments."""
 
-from dataclasses import dataclass
+from functools import cache
 
 from lance import LanceOperation
 from pyroaring import FrozenBitMap
 
 from raylance.commit.changes import Baseline, DeletionReader
+from raylance.commit.steps import swap_segments
 from raylance.commit.transaction import Operation, commit
-from raylance.errors import StaleIndexError
+from raylance.errors import FILES_GONE, ROWS_RETURNED, VERSION_GONE, StaleIndexError, with_retries
 from raylance.indices.moves import holds_row_ids
-from raylance.table.location import missing
+from raylance.table.location import in_parallel, missing
 from raylance.table.opening import refuse_unknown_features
 from raylance.table.segments import FRAGMENT_REUSE, Segment, coverage_of
-from raylance.table.snapshot import Snapshot
+from raylance.table.snapshot import Snapshot, Table
 
 
-@dataclass(frozen=True)
-class Published:
-    version: int
-    stale: dict[str, str]
-    """The indices that were left out, and what interfered."""
+def publish_merges(table: Table, merged: list[Segment]) -> dict[str, str]:
+    """Let each segment replace those that its index had at the version that it was built at.
 
+    Returns the indices for which that is no longer right, and what interfered.
+    """
+    stale = {segment.name: FILES_GONE for segment in merged if missing(segment.files)}
+    replaced: dict[str, list[Segment]] = {}
+    since = cache(lambda version: _Since(table.at(version)))
 
-def publish_merges(pinned: Snapshot, merged: list[Segment]) -> Published:
-    """Replace each index's segments at `pinned` by its merged one, where that is still right."""
-    table, reader = pinned.table, DeletionReader()
-    lost = "a cleanup removed files that were not yet committed"
-    stale = {segment.name: lost for segment in merged if missing(segment.files)}
-    baseline = Baseline.of(pinned)
+    def rebase(segment: Segment, latest: Snapshot) -> Segment | None:
+        try:
+            replaced[segment.uuid], coverage = since(segment.built_at).rebase(segment, latest)
+            return segment.covering(coverage)
+        except StaleIndexError as error:
+            stale[segment.name] = str(error)
+        except (OSError, ValueError):
+            if table.has_version(segment.built_at):
+                raise
+            stale[segment.name] = VERSION_GONE
+        return None
 
     def prepare(latest: Snapshot) -> Operation | None:
         refuse_unknown_features(latest)
-        if {segment.uuid for segment in merged} & {segment.uuid for segment in latest.segments}:
-            return None
-        added, removed = [], []
-        for segment in merged:
-            if segment.name in stale:
-                continue
-            try:
-                replaced, coverage = _rebase(segment, pinned, baseline, latest, reader)
-            except StaleIndexError as error:
-                stale[segment.name] = str(error)
-            else:
-                added.append(segment.covering(coverage).to_lance(pinned.version))
-                removed += [old.to_lance() for old in replaced]
-        return LanceOperation.CreateIndex(added, removed) if added else None
+        listed = {segment.uuid for segment in latest.segments}
+        due = [s for s in merged if s.name not in stale and s.uuid not in listed]
+        added = [new for segment in due if (new := rebase(segment, latest))]
+        return swap_segments(added, [old for new in added for old in replaced[new.uuid]])
 
     def undo(latest: Snapshot) -> Operation | None:
         ours = [s for s in latest.segments if s.uuid in {new.uuid for new in broken}]
-        olds = [old.to_lance() for new in ours for old in pinned.indices[new.name]]
-        return LanceOperation.CreateIndex(olds, [s.to_lance() for s in ours]) if ours else None
+        return swap_segments([old for new in ours for old in replaced[new.uuid]], ours)
 
-    version = commit(table, prepare).version
-    if broken := [s for s in merged if s.name not in stale and missing(s.files)]:
-        version = commit(table, undo).version
-        stale.update({segment.name: lost for segment in broken})
-    return Published(version, stale)
+    commit(table, prepare, rehearse=True)
+    committed = [s for s in merged if s.name not in stale and s.uuid in replaced]
+    if broken := [s for s in committed if with_retries(missing, s.files)]:
+        commit(table, undo)
+        stale.update({segment.name: FILES_GONE for segment in broken})
+    return stale
 
 
-def _rebase(
-    merged: Segment, pinned: Snapshot, baseline: Baseline, latest: Snapshot, reader: DeletionReader
-) -> tuple[list[Segment], FrozenBitMap]:
-    """The segments that `merged` replaces in the latest version, and what it may claim there."""
-    name, live = merged.name, latest.fragment_ids
-    sources = {segment.uuid for segment in pinned.indices[name]}
-    present = latest.indices.get(name, ())
-    if not sources <= {segment.uuid for segment in present}:
-        raise StaleIndexError(f"index {name} was merged, remapped or replaced")
-    if _reuse_index(pinned) != _reuse_index(latest):
-        raise StaleIndexError("a compaction deferred its index remap")
-    if reader.rows_returned(pinned, latest, merged.coverage):
-        raise StaleIndexError("a restore brought deleted rows back")
-    fields = {id_ for field in merged.fields for id_ in latest.fields[field].family}
-    # Fragments that are gone stay in the coverage: Lance then knows to hide their entries.
-    coverage = merged.coverage - baseline.rewritten(latest, fields)
-    replaced = [s for s in present if s.uuid in sources or s.coverage & coverage & live]
-    if holds_row_ids(pinned, merged):  # Lance moves their coverage along with the rows
-        coverage |= coverage_of(s for s in present if s.uuid in sources) - pinned.fragment_ids
-    if (coverage_of(replaced) & live) - coverage:
-        raise StaleIndexError(f"index {name} came to cover other fragments")
-    return replaced, coverage
+class _Since:
+    """What has happened since the version that some segments were built at."""
+
+    def __init__(self, pinned: Snapshot) -> None:
+        self._pinned, self._baseline, self._reader = pinned, Baseline.of(pinned), DeletionReader()
+        self._deleted = self._reader.read(pinned, pinned.fragment_ids)
+        self._no_restore_until = pinned.version
+
+    def rebase(self, merged: Segment, latest: Snapshot) -> tuple[list[Segment], FrozenBitMap]:
+        """The segments that `merged` replaces in the latest version, and what it may claim."""
+        name, live, pinned = merged.name, latest.fragment_ids, self._pinned
+        sources = {segment.uuid for segment in pinned.indices[name]}
+        present = latest.indices.get(name, ())
+        if not sources <= {segment.uuid for segment in present}:
+            raise StaleIndexError(f"index {name} was merged, remapped, replaced or dropped")
+        if _reuse_index(pinned) != _reuse_index(latest):
+            raise StaleIndexError("a compaction deferred its index remap")
+        fields = {id_ for field in merged.fields for id_ in latest.fields[field].family}
+        # Fragments that are gone stay in the coverage: Lance then knows to hide their entries.
+        coverage = merged.coverage - self._baseline.rewritten(latest, fields)
+        replaced = [s for s in present if s.uuid in sources or s.coverage & coverage & live]
+        # Lance moves such a segment's coverage along with the rows. They are the rows that we
+        # indexed, with the same values, unless a restore came first.
+        moved = coverage_of(s for s in present if s.uuid in sources) & live - pinned.fragment_ids
+        follows = bool(moved) and holds_row_ids(pinned, merged)
+        if self._reader.rows_returned(self._deleted, latest) or (
+            follows and self._restored(latest)
+        ):
+            raise StaleIndexError(ROWS_RETURNED)
+        if follows:
+            coverage |= moved
+        if (coverage_of(replaced) & live) - coverage:
+            raise StaleIndexError(f"index {name} came to cover other fragments")
+        return replaced, coverage
+
+    def _restored(self, latest: Snapshot) -> bool:
+        versions = range(self._no_restore_until + 1, latest.version + 1)
+        for transaction in in_parallel(latest.dataset.read_transaction, versions):
+            if transaction is None or isinstance(transaction.operation, LanceOperation.Restore):
+                return True
+        self._no_restore_until = latest.version
+        return False
 
 
 def _reuse_index(snapshot: Snapshot) -> list[str]:

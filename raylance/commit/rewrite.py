@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 import lance
 from lance import LanceOperation
@@ -10,8 +11,16 @@ from pyroaring import AbstractBitMap, BitMap, FrozenBitMap
 
 from raylance.commit.carried_deletions import CarriedDeletions
 from raylance.commit.changes import Baseline, DeletionReader
+from raylance.commit.steps import is_reserved, rewrite_groups
 from raylance.commit.transaction import Operation, commit
-from raylance.errors import CommitOutcomeUnknownError, StaleIndexError, StaleRowsError, with_retries
+from raylance.commit.undo import undo_rewrite
+from raylance.errors import (
+    FILES_GONE,
+    ROWS_RETURNED,
+    StaleIndexError,
+    StaleRowsError,
+    with_retries,
+)
 from raylance.indices.moves import AddressMap, holds_row_ids
 from raylance.table.deletions import deletion_file
 from raylance.table.location import Location, missing
@@ -19,8 +28,6 @@ from raylance.table.opening import refuse_unknown_features
 from raylance.table.row_ids import empty_fragment
 from raylance.table.segments import Segment, coverage_of
 from raylance.table.snapshot import Snapshot, Table
-
-_FILES_GONE = "a cleanup removed files that were not yet committed"
 
 
 @dataclass(frozen=True)
@@ -31,25 +38,37 @@ class Swap:
     heir_coverage: FrozenBitMap
     """The heir's live fragments. The new segment also speaks for those outside the rewrite."""
     segment: Segment
-    version: int
-    """The table version that its entries were filtered by."""
+    deleted: dict[int, BitMap]
+    """For each fragment that it was made from, the rows that it may have no entries for."""
     has_tombstones: bool
 
     def is_current(self, latest: Snapshot, old: AbstractBitMap, reader: DeletionReader) -> bool:
         heirs = [s for s in latest.indices.get(self.segment.name, ()) if s.uuid == self.heir]
         live = latest.fragment_ids
-        if not heirs or heirs[0].coverage & live != self.heir_coverage & live:
-            return False
-        try:
-            earlier = latest.table.at(self.version)
-            came_back = (old & live) - earlier.fragment_ids
-            return not (
-                came_back or reader.rows_returned(earlier, latest, old | self.heir_coverage)
-            )
-        except (OSError, ValueError):
-            if latest.table.has_version(self.version):
-                raise
-            return False
+        return (
+            any(heir.coverage & live == self.heir_coverage & live for heir in heirs)
+            and all(id_ in self.deleted for id_ in old & live)
+            and not reader.rows_returned(self.deleted, latest)
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "heir": self.heir,
+            "coverage": list(self.heir_coverage),
+            "segment": self.segment.metadata.hex(),
+            "deleted": [(id_, rows.serialize().hex()) for id_, rows in self.deleted.items()],
+            "tombstones": self.has_tombstones,
+        }
+
+    @staticmethod
+    def from_json(saved: dict[str, Any], table: Table) -> "Swap":
+        return Swap(
+            saved["heir"],
+            FrozenBitMap(saved["coverage"]),
+            Segment.parse(bytes.fromhex(saved["segment"]), table.root / "_indices"),
+            {id_: BitMap.deserialize(bytes.fromhex(rows)) for id_, rows in saved["deleted"]},
+            saved["tombstones"],
+        )
 
 
 @dataclass(frozen=True)
@@ -89,25 +108,6 @@ def check_rows(baseline: Baseline, latest: Snapshot, may_be_wasteful: bool) -> N
         raise StaleRowsError(reason)
 
 
-def is_reserved(latest: Snapshot, first: int, last: int) -> bool:
-    """Whether ids that we reserved are still ours. A restore or an overwrite may reset them."""
-    taken = latest.fragment_ids.range_cardinality(first, last + 1)
-    return bool(latest.manifest.max_fragment_id >= last and not taken)
-
-
-def rewrite_groups(
-    latest: Snapshot, old: AbstractBitMap, anchor: int, new: list[lance.FragmentMetadata]
-) -> list[LanceOperation.RewriteGroup]:
-    """One group for each fragment, since a group may not mix those of different segments.
-
-    The segments that cover the anchor come to cover all new fragments.
-    """
-    return [
-        LanceOperation.RewriteGroup([latest.fragments[id_]], new if id_ == anchor else [])
-        for id_ in old
-    ]
-
-
 def publish(rewrite: Rewrite, claim: Callable[[list[Location]], None]) -> int:
     """Commit the rewrite, rebased on whatever others have done, and return its version.
 
@@ -115,13 +115,12 @@ def publish(rewrite: Rewrite, claim: Callable[[list[Location]], None]) -> int:
     """
     rebase = _Rebase(rewrite)
     try:
-        # The slow first pass, outside the window in which another writer can get in first.
-        if rebase.prepare(rewrite.table.latest()) and missing(rewrite.files):
-            raise StaleRowsError(_FILES_GONE)
-        landed = commit(rewrite.table, rebase.prepare)
+        landed = commit(rewrite.table, rebase.prepare, rehearse=True)
         if rebase.before and with_retries(missing, rewrite.files_in(landed)):
-            _undo(rewrite, rebase.before)
-            raise StaleRowsError(_FILES_GONE)
+            old = rewrite.baseline.fragment_ids & rebase.before.fragment_ids
+            swapped = {swap.segment.name for swap in rewrite.swaps}
+            undo_rewrite(rebase.before, landed, old, rewrite.fragments_in(landed), swapped)
+            raise StaleRowsError(FILES_GONE)
     finally:
         with suppress(OSError):  # an orphan is better than hiding how the commit ended
             claim(rebase.deletions.files)
@@ -145,6 +144,8 @@ class _Rebase:
             raise StaleIndexError("a restore released the reserved fragment ids")
         old = address_map.old_fragments & latest.fragment_ids
         swaps, anchor = self._match_indices(latest, old)
+        if self.before is None and missing(rewrite.files):
+            raise StaleRowsError(FILES_GONE)
         fragments, self.before = self.deletions.apply(latest), latest
         buries = any(swap.has_tombstones for swap in swaps)
         tombstone = [empty_fragment(latest, address_map.tombstone)] if buries else []
@@ -152,6 +153,8 @@ class _Rebase:
         # Naming an heir's other fragments makes a compaction of them a conflict.
         inherited = BitMap.union(BitMap(), *(swap.heir_coverage for swap in swaps))
         outside = [latest.fragments[id_] for id_ in (inherited & latest.fragment_ids) - old]
+        if any(fragment.id == 0 for fragment in outside):  # Lance would give it another id
+            raise StaleRowsError(ROWS_RETURNED)
         groups += [LanceOperation.RewriteGroup([fragment], [fragment]) for fragment in outside]
         return LanceOperation.Rewrite(groups, [_rewritten_index(swap) for swap in swaps])
 
@@ -184,29 +187,3 @@ def _rewritten_index(swap: Swap) -> LanceOperation.RewrittenIndex:
     return LanceOperation.RewrittenIndex(
         swap.heir, new.uuid, new.type_url, new.details, new.version
     )
-
-
-def _undo(rewrite: Rewrite, before: Snapshot) -> None:
-    """Put the old fragments and segments back: Lance commits files without looking for them."""
-    old = [before.fragments[id_] for id_ in rewrite.baseline.fragment_ids & before.fragment_ids]
-    swapped = {swap.segment.uuid: swap.heir for swap in rewrite.swaps}
-
-    def restore_rows(latest: Snapshot) -> Operation | None:
-        new = rewrite.fragments_in(latest)
-        if not new:
-            return None
-        if sum(f.num_rows for f in new) != sum(f.num_rows for f in old):
-            raise CommitOutcomeUnknownError(
-                f"A cleanup removed files as they were committed, and rows were deleted since. "
-                f"Restore version {before.version}, and repeat the writes after it."
-            )
-        return LanceOperation.Rewrite([LanceOperation.RewriteGroup(new, old)], [])
-
-    def restore_indices(latest: Snapshot) -> Operation | None:
-        ours = [segment for segment in latest.segments if segment.uuid in swapped]
-        heirs = [s for s in before.segments if s.uuid in {swapped[new.uuid] for new in ours}]
-        restored = [s.to_lance() for s in heirs], [s.to_lance() for s in ours]
-        return LanceOperation.CreateIndex(*restored) if ours else None
-
-    commit(rewrite.table, restore_rows)
-    commit(rewrite.table, restore_indices)

@@ -1,14 +1,15 @@
-"""The small commits around a rewrite. Each may be repeated."""
+"""The small commits around a rewrite, each of which may be repeated, and their parts."""
 
 import lance
 from lance import LanceOperation
+from pyroaring import AbstractBitMap
 
-from raylance.commit.rewrite import rewrite_groups
 from raylance.commit.transaction import Operation, commit
 from raylance.indices.moves import AddressMap
 from raylance.table import record
 from raylance.table.location import Location
 from raylance.table.row_ids import empty_fragment
+from raylance.table.segments import Segment
 from raylance.table.snapshot import Snapshot, Table
 
 
@@ -18,6 +19,31 @@ def reserve_fragment_ids(table: Table, count: int) -> int:
         table, lambda latest: LanceOperation.Append([empty_fragment(latest, 0)] * count)
     )
     return int(landed.manifest.max_fragment_id) - count + 1
+
+
+def is_reserved(latest: Snapshot, first: int, last: int) -> bool:
+    """Whether ids that we reserved are still ours. A restore or an overwrite may reset them."""
+    taken = latest.fragment_ids.range_cardinality(first, last + 1)
+    return bool(latest.manifest.max_fragment_id >= last and not taken)
+
+
+def rewrite_groups(
+    latest: Snapshot, old: AbstractBitMap, anchor: int, new: list[lance.FragmentMetadata]
+) -> list[LanceOperation.RewriteGroup]:
+    """One group for each fragment, since a group may not mix those of different segments.
+
+    The segments that cover the anchor come to cover all new fragments.
+    """
+    return [
+        LanceOperation.RewriteGroup([latest.fragments[id_]], new if id_ == anchor else [])
+        for id_ in old
+    ]
+
+
+def swap_segments(added: list[Segment], removed: list[Segment]) -> Operation | None:
+    if not removed:
+        return None
+    return LanceOperation.CreateIndex(*([s.to_lance() for s in some] for some in (added, removed)))
 
 
 def record_run(table: Table, run: record.Run, replaces_up_to: int) -> None:
@@ -38,8 +64,8 @@ def remove_superseded_segments(table: Table) -> int:
         for segments in latest.indices.values():
             dead = [s for s in segments if not s.coverage & latest.fragment_ids]
             if len(dead) < len(segments):  # or the index itself would go
-                removed += [segment.to_lance() for segment in dead]
-        return LanceOperation.CreateIndex([], removed) if removed else None
+                removed += dead
+        return swap_segments([], removed)
 
     return commit(table, prepare).version
 

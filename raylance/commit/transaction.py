@@ -24,28 +24,39 @@ MOST_CONFLICTS = 60
 _MOST_LOST_REPLIES = 5
 
 
-def commit(table: Table, prepare: Callable[[Snapshot], Operation | None]) -> Snapshot:
+def commit(
+    table: Table, prepare: Callable[[Snapshot], Operation | None], rehearse: bool = False
+) -> Snapshot:
     """Commit what `prepare` makes of the latest version, and return the version that has it.
 
     Lance checks only the commits after that version, so `prepare` must check all before it. It
-    returns None if there is nothing left to do, as when its own commit is there already.
+    returns None if there is nothing left to do, as when its own commit is there already. With
+    `rehearse`, its slow first pass is outside the window in which another writer can get in first.
     """
     unanswered: dict[str, int] = {}  # the identity and read version of commits that may yet land
     rival: Exception | None = None
     try:
-        for _ in range(MOST_CONFLICTS):
+        for attempt in range(MOST_CONFLICTS):
             latest = with_retries(table.latest)
             if landed := with_retries(_find, table, unanswered, latest.version):
                 return landed
-            operation = with_retries(prepare, latest)
+            try:
+                operation = with_retries(prepare, latest)
+            except (OSError, ValueError) as error:
+                if table.has_version(latest.version):
+                    raise
+                rival = error
+                continue
             if operation is None:
                 return latest
+            if rehearse and not attempt:
+                continue
             try:
                 return _attempt(latest, operation, unanswered)
             except CommitConflictError as error:
                 rival = error
             except (OSError, ValueError, RuntimeError) as error:
-                if landed := _after_error(table, unanswered, error):
+                if landed := _after_error(latest, unanswered, error):
                     return landed
     except RaylanceError:
         raise
@@ -73,12 +84,14 @@ def _attempt(latest: Snapshot, operation: Operation, unanswered: dict[str, int])
     return Snapshot(latest.table, dataset)
 
 
-def _after_error(table: Table, unanswered: dict[str, int], error: Exception) -> Snapshot | None:
+def _after_error(read: Snapshot, unanswered: dict[str, int], error: Exception) -> Snapshot | None:
     """The version that has our commit all the same, or None if another attempt may help."""
-    if landed := with_retries(lambda: _find(table, unanswered, table.latest().version)):
+    now = with_retries(read.table.latest).version
+    if landed := with_retries(_find, read.table, unanswered, now):
         return landed
-    if is_transient(error) and len(unanswered) < _MOST_LOST_REPLIES:
-        time.sleep(random.uniform(0, 0.25 * 2 ** len(unanswered)))
+    # Lance reports some conflicts as bad input, such as a segment that was dropped just now.
+    if (is_transient(error) or now > read.version) and len(unanswered) < _MOST_LOST_REPLIES:
+        time.sleep(random.uniform(0, 0.25 * 2 ** len(unanswered)) * is_transient(error))
         return None
     if is_transient(error) or len(unanswered) > 1:
         raise _unknown(error) from error
@@ -86,11 +99,13 @@ def _after_error(table: Table, unanswered: dict[str, int], error: Exception) -> 
 
 
 def _find(table: Table, unanswered: dict[str, int], latest: int) -> Snapshot | None:
+    """If a cleanup has removed the version, it is for `prepare` to see that its work is done."""
     for version in range(min(unanswered.values(), default=latest) + 1, latest + 1):
-        snapshot = Snapshot(table, table.open(version))
-        transaction = snapshot.dataset.read_transaction(version)
-        if transaction is not None and transaction.uuid in unanswered:
-            return snapshot
+        if table.has_version(version):
+            snapshot = Snapshot(table, table.open(version))
+            transaction = snapshot.dataset.read_transaction(version)
+            if transaction is not None and transaction.uuid in unanswered:
+                return snapshot
     return None
 
 

@@ -65,6 +65,7 @@ class Carrier:
     spare: list[Segment]
     memory_budget: int
     _detached: Snapshot | None = None
+    _deletions: DeletionReader = field(default_factory=DeletionReader)
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     @property
@@ -92,32 +93,20 @@ class Carrier:
         return swaps
 
     def _swap_for(self, heir: Segment) -> Swap:
-        address_map, root = self.address_map, self.snapshot.table.root
-        coverage = heir.coverage & self.snapshot.fragment_ids
+        snapshot, address_map, reader = self.snapshot, self.address_map, self._deletions
         checkpoint = self.workspace.checkpoint(
             "index", heir.uuid, address_map.first_fragment, address_map.places.files
         )
         if saved := checkpoint.load():
-            segment = Segment.parse(bytes.fromhex(saved["segment"]), root / "_indices")
-            swap = Swap(
-                heir.uuid,
-                FrozenBitMap(saved["coverage"]),
-                segment,
-                saved["version"],
-                saved["buries"],
-            )
-            if swap.is_current(self.snapshot, address_map.old_fragments, DeletionReader()):
+            swap = Swap.from_json(saved, snapshot.table)
+            if swap.is_current(snapshot, address_map.old_fragments, reader):
                 return swap
+        coverage = heir.coverage & snapshot.fragment_ids
+        deleted = reader.read(snapshot, self._old | coverage)
         segment, buries = self._carry(heir.name, coverage - self._old)
-        segment, version = segment.with_files_listed(), self.snapshot.version
-        saved = {
-            "segment": segment.metadata.hex(),
-            "coverage": list(coverage),
-            "version": version,
-            "buries": buries,
-        }
-        checkpoint.save(saved, segment.files)
-        return Swap(heir.uuid, coverage, segment, version, buries)
+        swap = Swap(heir.uuid, coverage, segment.with_files_listed(), deleted, buries)
+        checkpoint.save(swap.to_json(), swap.segment.files)
+        return swap
 
     def _carry(self, name: str, outside: FrozenBitMap) -> tuple[Segment, bool]:
         """A segment for the new fragments and those `outside`, and whether it has tombstones."""

@@ -1,25 +1,21 @@
 """The merge job: give each index one segment that covers every row."""
 
+import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from raylance.commit.changes import Baseline
 from raylance.commit.merges import publish_merges
-from raylance.errors import (
-    CommitOutcomeUnknownError,
-    InvalidInputError,
-    describe,
-)
+from raylance.errors import VERSION_GONE, InvalidInputError, describe
 from raylance.indices.assembly import Inputs, check_entries, write_segment
 from raylance.indices.builders import Builder
 from raylance.jobs.job import Job
-from raylance.jobs.workspace import delete_unused
+from raylance.jobs.workspace import Workspace, remove_void_workspaces
 from raylance.report import IndexOutcome, Report
-from raylance.table.location import Location
 from raylance.table.opening import refuse_unknown_features
 from raylance.table.segments import Segment, coverage_of
 from raylance.table.snapshot import Snapshot
 
-_VERSION_GONE = "a cleanup removed the version that was being read"
 _ATTEMPTS = 5
 
 
@@ -83,84 +79,99 @@ def preview_merge(plan: MergePlan) -> Report:
 
 
 def merge_indices(job: Job, plan: MergePlan) -> Report:
-    first, table = plan, plan.snapshot.table
+    first, table, before = plan.snapshot, plan.snapshot.table, preview_merge(plan)
+    segments = {index.name: index.segments_before for index in before.indices}
     outcomes: dict[str, IndexOutcome] = {}
-    version, size = plan.snapshot.version, 0
+    size, leftovers = 0, Workspace.all_of(table)
     for attempt in range(1, _ATTEMPTS + 1):
-        merged, errors, stale, version = _attempt(job, plan)
-        size += sum(segment.size for segment in merged if segment.name not in stale)
+        merged, errors, stale = _attempt(job, plan, leftovers if attempt == 1 else [])
+        job.redone += [f"{name}: {why}" for name, why in stale.items()]
         if attempt == _ATTEMPTS:
             errors |= {name: f"others kept interfering: {why}" for name, why in stale.items()}
-        for name in plan.names:
-            before = len(first.snapshot.indices[name])
-            if name in errors:
-                outcomes[name] = IndexOutcome(name, "failed", before, before, errors[name])
-            elif name not in stale:
-                outcomes[name] = IndexOutcome(name, "merged", before, 1)
-        if not stale or attempt == _ATTEMPTS:
-            break
-        job.redone += [f"{name}: {why}" for name, why in stale.items()]
+        for name, error in errors.items():
+            outcomes[name] = IndexOutcome(name, "failed", segments[name], segments[name], error)
+        for name, segment in merged.items():
+            outcomes[name] = IndexOutcome(name, "merged", segments[name], 1)
+            size += segment.size
+        # A segment that an earlier call left lacks the rows that were written since.
+        behind = [name for name, s in merged.items() if s.built_at < first.version]
         latest = table.latest()
-        plan = plan_merge(latest, [n for n in stale if n in latest.indices], plan.memory_budget)
+        again = [name for name in [*stale, *behind] if name in latest.indices]
+        plan = plan_merge(latest, again, plan.memory_budget)
         if not plan.names:
             break
-    others = [f"{n}: somebody else merged or dropped it" for n in first.names if n not in outcomes]
+    remove_void_workspaces(latest)
+    others = [f"{n}: somebody else merged or dropped it" for n in segments if n not in outcomes]
     return replace(
-        preview_merge(first),
-        version_after=version,
+        before,
+        version_after=latest.version,
         bytes_written=size,
         peak_extra_bytes=0,
-        indices=tuple(outcomes.values()),
-        skipped=(*first.skipped, *others),
+        indices=tuple(outcomes[name] for name in segments if name in outcomes),
+        skipped=(*before.skipped, *others),
     )
 
 
 def _attempt(
-    job: Job, plan: MergePlan
-) -> tuple[list[Segment], dict[str, str], dict[str, str], int]:
-    """The merged segments, the errors and what was stale by index, and the version after."""
-    snapshot, table = plan.snapshot, plan.snapshot.table
-    made: list[Location] = []
-    merged: list[Segment] = []
+    job: Job, plan: MergePlan, leftovers: list[Workspace]
+) -> tuple[dict[str, Segment], dict[str, str], dict[str, str]]:
+    """By index: the segments that were committed, the errors, and what others did to the rest."""
+    table = plan.snapshot.table
+    made: dict[str, Segment] = {}
     errors: dict[str, str] = {}
-    try:
-        outcomes = job.for_each_index(lambda name: _merge(job, plan, name, made), plan.names)
-        for name, outcome in zip(plan.names, outcomes, strict=True):
-            if isinstance(outcome, Exception):
-                errors[name] = describe(outcome, table.storage_options)
-            else:
-                merged.append(outcome)
-        with job.phase("commit"):
-            published = job.engine.commit(table.uri, publish_merges, snapshot, merged)
-    except CommitOutcomeUnknownError:
-        made.clear()
-        raise
-    except (OSError, ValueError):
-        if table.has_version(snapshot.version):
-            raise
-        return [], {}, dict.fromkeys(plan.names, _VERSION_GONE), snapshot.version
-    finally:
-        job.engine.abandon_tasks()
-        delete_unused(table.latest(), made, snapshot.version)
-    if errors and not table.has_version(snapshot.version):
-        return merged, {}, published.stale | dict.fromkeys(errors, _VERSION_GONE), published.version
-    return merged, errors, published.stale, published.version
+    outcomes = job.for_each_index(
+        lambda name: _left_earlier(plan.snapshot, name, leftovers) or _merge(job, plan, name),
+        plan.names,
+    )
+    job.engine.abandon_tasks()
+    for name, outcome in zip(plan.names, outcomes, strict=True):
+        if isinstance(outcome, Exception):
+            errors[name] = describe(outcome, table.storage_options)
+        else:
+            made[name] = outcome
+    with job.phase("commit"):
+        stale = job.engine.commit(table.uri, publish_merges, table, list(made.values()))
+    if errors and not table.has_version(plan.snapshot.version):
+        errors, stale = {}, stale | dict.fromkeys(errors, VERSION_GONE)
+    return {name: made[name] for name in made if name not in stale}, errors, stale
 
 
-def _merge(job: Job, plan: MergePlan, name: str, made: list[Location]) -> Segment:
+def _left_earlier(snapshot: Snapshot, name: str, leftovers: list[Workspace]) -> Segment | None:
+    """A merged segment that an earlier call finished, but did not commit."""
+    for workspace in leftovers:
+        is_ours = workspace.name.startswith(Workspace.merging(snapshot.indices[name][0]))
+        if is_ours and (saved := workspace.checkpoint("merged").load()):
+            segment = Segment.parse(
+                bytes.fromhex(saved["segment"]), workspace.table.root / "_indices"
+            )
+            return replace(segment, built_at=saved["version"])
+    return None
+
+
+def _merge(job: Job, plan: MergePlan, name: str) -> Segment:
     snapshot = plan.snapshot
-    builder = Builder(job.engine, snapshot, lambda built: made.append(built.folder))
+    # Never shared while it is being written, so that a failure can remove it.
+    signature = f"{Workspace.merging(snapshot.indices[name][0])}-{uuid.uuid4().hex}"
+    workspace = Workspace.create(Baseline(snapshot.version, {}, []), snapshot.table, signature)
+    try:
+        segment = _write(job, plan, name, workspace).with_files_listed()
+    except Exception:
+        workspace.remove(snapshot)
+        raise
+    saved = {"segment": segment.metadata.hex(), "version": snapshot.version}
+    workspace.checkpoint("merged").save(saved, segment.files)
+    return replace(segment, built_at=snapshot.version)
+
+
+def _write(job: Job, plan: MergePlan, name: str, workspace: Workspace) -> Segment:
+    snapshot = plan.snapshot
+    builder = Builder(job.engine, snapshot, lambda built: workspace.claim([built.folder]))
     inputs = Inputs.choose(snapshot, name, snapshot.fragment_ids)
     if inputs.codec is None or not inputs.codec.merges(inputs.model):
         return inputs.merged_by_lance(builder)
     target = inputs.model.successor(snapshot.table.root, snapshot.fragment_ids)
-    # Among the index folders, where Lance's cleanup finds it if this process dies.
-    scratch = inputs.model.successor(snapshot.table.root, snapshot.fragment_ids).folder
-    made.append(target.folder)
-    try:
-        written = write_segment(builder, inputs, target, scratch, plan.memory_budget)
-    finally:
-        scratch.delete_folder()
+    workspace.claim([target.folder])
+    written = write_segment(builder, inputs, target, workspace.scratch, plan.memory_budget)
     rows = snapshot.live_rows(snapshot.fragment_ids)
     check_entries(name, written, rows, rows)
-    return target.with_files_listed()
+    return target

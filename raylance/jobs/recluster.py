@@ -1,13 +1,21 @@
 """The recluster job: sort the rows, carry the indices, and commit both in one version."""
 
-from dataclasses import replace
-
-from pyroaring import FrozenBitMap
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 
 from raylance.commit import steps
-from raylance.commit.changes import Baseline
-from raylance.commit.rewrite import Rewrite, check_rows, is_reserved, publish
-from raylance.errors import ConflictError, RaylanceError, StaleIndexError, StaleRowsError
+from raylance.commit.changes import Baseline, DeletionReader
+from raylance.commit.rewrite import Rewrite, check_rows, publish
+from raylance.errors import (
+    ROWS_RETURNED,
+    VERSION_GONE,
+    ConflictError,
+    RaylanceError,
+    StaleIndexError,
+    StaleRowsError,
+)
 from raylance.indices.moves import AddressMap
 from raylance.jobs.carry import Carrier, must_merge_first
 from raylance.jobs.job import Job
@@ -15,35 +23,42 @@ from raylance.jobs.merge import merge_indices, plan_merge
 from raylance.jobs.plan import NoWork, Plan, plan_recluster
 from raylance.jobs.recluster_report import finished, preview, unchanged
 from raylance.jobs.shuffle import Shuffled, shuffle_rows
-from raylance.jobs.workspace import Workspace, digest
+from raylance.jobs.workspace import Workspace, digest, remove_void_workspaces
 from raylance.report import Report
 from raylance.table.record import Run
 from raylance.table.segments import coverage_of
 from raylance.table.snapshot import Snapshot, Table
 
 _ROW_ATTEMPTS, _INDEX_ATTEMPTS = 4, 8
-_VERSION_GONE = "a cleanup removed the version that was being read"
 
 
 def recluster(job: Job, first: Plan) -> Report:
-    table, snapshot = first.snapshot.table, first.snapshot
+    table = first.snapshot.table
     before = preview(first, job.engine.cpus, job.engine.default_shuffle_budget)
-    for attempt in range(_ROW_ATTEMPTS):
+    for attempt in range(1, _ROW_ATTEMPTS + 1):
         try:
-            if _merge_first(job, snapshot, snapshot.fragment_ids, first) or attempt:
-                snapshot = table.latest()
-            plan = first if snapshot is first.snapshot else plan_recluster(snapshot, first.request)
+            plan = _plan_now(first)
+            resumed = _resume(plan) if isinstance(plan, Plan) else None
+            # Now, so that the keys need not index the same rows, and a failure comes early.
+            if isinstance(plan, Plan) and not resumed and _merge_first(job, plan, plan.snapshot):
+                plan = _plan_now(first)
             if isinstance(plan, NoWork):
                 return unchanged(first.snapshot, plan, tidy(job, table))
-            plan, workspace = _resume_or_start(plan)
-            rewrite, rounds = _rewrite(job, plan, workspace, attempt == _ROW_ATTEMPTS - 1)
-            return finished(before, rewrite, rounds, tidy(job, table))
+            run = _Rewriting(job, *resumed or _start(plan), attempt == _ROW_ATTEMPTS)
+            shuffled = run.shuffle()
+            return finished(before, run.commit(shuffled), shuffled.rounds, tidy(job, table))
         except StaleRowsError as error:
             job.engine.abandon_tasks()
             job.redone.append(f"the rows: {error}")
-            snapshot = table.latest()
-            _remove_void_workspaces(snapshot)
+            remove_void_workspaces(table.latest())
     raise _gave_up(job)
+
+
+def _plan_now(first: Plan) -> Plan | NoWork:
+    """For the latest version, since this may be a second attempt, or a second coordinator."""
+    latest = first.snapshot.table.latest()
+    is_same = latest.version == first.snapshot.version
+    return first if is_same else plan_recluster(latest, first.request)
 
 
 def tidy(job: Job, table: Table) -> Snapshot:
@@ -51,21 +66,23 @@ def tidy(job: Job, table: Table) -> Snapshot:
     with job.phase("cleanup"):
         job.engine.commit(table.uri, steps.remove_superseded_segments, table)
         latest = table.latest()
-        _remove_void_workspaces(latest)
+        remove_void_workspaces(latest)
     return latest
 
 
-def _remove_void_workspaces(latest: Snapshot) -> None:
-    for workspace in Workspace.all_of(latest.table):
-        if workspace.is_void(latest):
-            workspace.remove(latest)
-
-
-def _resume_or_start(plan: Plan) -> tuple[Plan, Workspace]:
-    """Take up an unfinished job with the same key and settings, at the version that it read."""
-    latest, table, request = plan.snapshot, plan.snapshot.table, plan.request
+def _signature(plan: Plan) -> str:
+    request = plan.request
     settings = [request.memory_budget, request.shuffle_budget, request.target_rows_per_fragment]
-    signature = digest(plan.key.field, plan.key.model, settings)
+    return digest(plan.key.field, plan.key.model, settings)
+
+
+def _start(plan: Plan) -> tuple[Plan, Workspace]:
+    return plan, Workspace.create(Baseline.of(plan.snapshot), plan.snapshot.table, _signature(plan))
+
+
+def _resume(plan: Plan) -> tuple[Plan, Workspace] | None:
+    """An unfinished job with the same key and settings, at the version that it read."""
+    latest, table, signature = plan.snapshot, plan.snapshot.table, _signature(plan)
     for workspace in Workspace.all_of(table):
         baseline = workspace.baseline() if workspace.name.startswith(signature) else None
         if (
@@ -73,85 +90,118 @@ def _resume_or_start(plan: Plan) -> tuple[Plan, Workspace]:
             and not (baseline.why_void(latest) or baseline.why_wasteful(latest))
             and table.has_version(baseline.version)
             and Baseline.of(table.at(baseline.version)) == baseline
-            and isinstance(earlier := plan_recluster(table.at(baseline.version), request), Plan)
+            and not _rows_returned(table.at(baseline.version), latest, DeletionReader())
+            and isinstance(
+                earlier := plan_recluster(table.at(baseline.version), plan.request), Plan
+            )
         ):
             return earlier, workspace
-    return plan, Workspace.create(Baseline.of(latest), table, signature)
+    return None
 
 
-def _rewrite(job: Job, plan: Plan, workspace: Workspace, last_try: bool) -> tuple[Rewrite, int]:
-    table, baseline = plan.snapshot.table, Baseline.of(plan.snapshot)
-    reading = baseline.version
-    try:
-        shuffled = shuffle_rows(job, plan, workspace)
-    except Exception as error:
-        _explain(error, table, baseline, reading, StaleRowsError)
-        raise
-    for _ in range(_INDEX_ATTEMPTS):
-        try:
-            latest = table.latest()
-            check_rows(baseline, latest, last_try)
-            _merge_first(job, latest, baseline.fragment_ids, plan)
-            address_map = _reserve(job, plan, workspace, shuffled)
-            fragments = [
-                replace(fragment, id=id_)
-                for id_, fragment in enumerate(shuffled.fragments, address_map.first_fragment)
-            ]
-            latest = table.latest()
-            check_rows(baseline, latest, last_try)
-            reading, budget = latest.version, plan.request.memory_budget
-            try:
-                swaps = Carrier(
-                    job, workspace, latest, baseline, address_map, fragments, shuffled.built, budget
-                ).carry_all()
-            except Exception as error:
-                _explain(error, table, baseline, reading, StaleIndexError)
-                raise
-            rewrite = Rewrite(table, baseline, address_map, fragments, swaps, last_try)
-            with job.phase("commit"):
-                job.engine.commit(table.uri, publish, rewrite, workspace.claim)
-            return rewrite, shuffled.rounds
-        except StaleIndexError as error:
-            job.engine.abandon_tasks()
-            job.redone.append(f"the indices: {error}")
-    raise _gave_up(job)
+def _rows_returned(earlier: Snapshot, latest: Snapshot, reader: DeletionReader) -> bool:
+    return reader.rows_returned(reader.read(earlier, earlier.fragment_ids), latest)
 
 
-def _explain(
-    error: Exception, table: Table, baseline: Baseline, version: int, stale: type[ConflictError]
-) -> None:
-    """Raise what others did, if that is why a step failed: they may have removed its inputs."""
-    if isinstance(error, RaylanceError):
-        return
-    if reason := baseline.why_void(table.latest()):
-        raise StaleRowsError(reason) from error
-    if not table.has_version(version):
-        raise stale(_VERSION_GONE) from error
-
-
-def _merge_first(job: Job, snapshot: Snapshot, fragments: FrozenBitMap, plan: Plan) -> bool:
-    merges = plan_merge(snapshot, must_merge_first(snapshot, fragments), plan.request.memory_budget)
-    if not merges.names:
-        return False
-    for index in merge_indices(job, merges).indices:
+def _merge_first(job: Job, plan: Plan, latest: Snapshot) -> bool:
+    """Merge the indices that cannot be carried as they are, and tell whether there were any."""
+    old = plan.snapshot.fragment_ids
+    merges = plan_merge(latest, must_merge_first(latest, old), plan.request.memory_budget)
+    for index in merge_indices(job, merges).indices if merges.names else ():
         # One that covers none of the rows has nothing to lose.
-        if index.error and coverage_of(snapshot.indices[index.name]) & fragments:
+        if index.error and coverage_of(latest.indices[index.name]) & old:
             raise RaylanceError(f"Index {index.name} cannot be carried: {index.error}")
-    return True
+    return bool(merges.names)
 
 
-def _reserve(job: Job, plan: Plan, workspace: Workspace, shuffled: Shuffled) -> AddressMap:
-    """Late, because like any append it fails somebody's running `add_columns`."""
-    table, count = plan.snapshot.table, len(shuffled.fragments)
-    checkpoint = workspace.checkpoint("reservation", shuffled.places.files)
-    with job.phase("reserve"):
-        first = checkpoint.load()
-        if first is None or not is_reserved(table.latest(), first, first + count):
-            first = job.engine.commit(table.uri, steps.reserve_fragment_ids, table, count + 1)
-            checkpoint.save(first)
-        run = Run(first, first + count - 1, [plan.key.field], plan.key.model)
-        job.engine.commit(table.uri, steps.record_run, table, run, plan.snapshot.fragment_ids.max())
-    return AddressMap(shuffled.places, first, first + count)
+@dataclass(frozen=True)
+class _Rewriting:
+    """One attempt at the rows, and the attempts at the indices that go with it."""
+
+    job: Job
+    plan: Plan
+    workspace: Workspace
+    is_last: bool
+    deletions: DeletionReader = field(default_factory=DeletionReader)
+
+    @cached_property
+    def baseline(self) -> Baseline:
+        return Baseline.of(self.plan.snapshot)
+
+    @property
+    def table(self) -> Table:
+        return self.workspace.table
+
+    def shuffle(self) -> Shuffled:
+        pinned = self.plan.snapshot
+        with self._reading(pinned, StaleRowsError):
+            self.deletions.read(pinned, pinned.fragment_ids)  # before a cleanup can remove them
+            return shuffle_rows(self.job, self.plan, self.workspace)
+
+    def commit(self, shuffled: Shuffled) -> Rewrite:
+        for _ in range(_INDEX_ATTEMPTS):
+            try:
+                return self._carry_and_commit(shuffled)
+            except StaleIndexError as error:
+                self.job.engine.abandon_tasks()
+                self.job.redone.append(f"the indices: {error}")
+        raise _gave_up(self.job)
+
+    def _carry_and_commit(self, shuffled: Shuffled) -> Rewrite:
+        job, workspace, baseline = self.job, self.workspace, self.baseline
+        _merge_first(job, self.plan, self._latest())
+        address_map = self._reserve(shuffled)
+        fragments = [
+            replace(fragment, id=id_)
+            for id_, fragment in enumerate(shuffled.fragments, address_map.first_fragment)
+        ]
+        latest, budget = self._latest(), self.plan.request.memory_budget
+        with self._reading(latest, StaleIndexError):
+            swaps = Carrier(
+                job, workspace, latest, baseline, address_map, fragments, shuffled.built, budget
+            ).carry_all()
+        rewrite = Rewrite(self.table, baseline, address_map, fragments, swaps, self.is_last)
+        with job.phase("commit"), self._reading(None, StaleIndexError):
+            job.engine.commit(self.table.uri, publish, rewrite, workspace.claim)
+        return rewrite
+
+    def _latest(self) -> Snapshot:
+        latest = self.table.latest()
+        check_rows(self.baseline, latest, self.is_last)
+        with self._reading(latest, StaleIndexError):
+            if _rows_returned(self.plan.snapshot, latest, self.deletions):
+                raise StaleRowsError(ROWS_RETURNED)
+        return latest
+
+    @contextmanager
+    def _reading(self, snapshot: Snapshot | None, stale: type[ConflictError]) -> Iterator[None]:
+        """If a step fails because others removed its inputs, say what they did instead."""
+        try:
+            yield
+        except RaylanceError:
+            raise
+        except Exception as error:
+            if reason := self.baseline.why_void(self.table.latest()):
+                raise StaleRowsError(reason) from error
+            if self.workspace.baseline() is None:
+                raise StaleRowsError("somebody removed the job's scratch files") from error
+            if snapshot and not self.table.has_version(snapshot.version):
+                raise stale(VERSION_GONE) from error
+            raise
+
+    def _reserve(self, shuffled: Shuffled) -> AddressMap:
+        """Late, because like any append it fails somebody's running `add_columns`."""
+        table, key, count = self.table, self.plan.key, len(shuffled.fragments)
+        checkpoint = self.workspace.checkpoint("reservation", shuffled.places.files)
+        commit = partial(self.job.engine.commit, table.uri)
+        with self.job.phase("reserve"):
+            first = checkpoint.load()
+            if first is None or not steps.is_reserved(table.latest(), first, first + count):
+                first = commit(steps.reserve_fragment_ids, table, count + 1)
+                checkpoint.save(first)
+            run = Run(first, first + count - 1, [key.field], key.model)
+            commit(steps.record_run, table, run, self.baseline.fragment_ids.max())
+        return AddressMap(shuffled.places, first, first + count)
 
 
 def _gave_up(job: Job) -> ConflictError:

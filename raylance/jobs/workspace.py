@@ -1,4 +1,4 @@
-"""A rewrite's folder beside the table: its scratch, its checkpoints, and a list of its files.
+"""A job's folder beside the table: its scratch, its checkpoints, and a list of its files.
 
     _raylance/<name>/baseline.json   the version that it reads; written first
     _raylance/<name>/steps/          a checkpoint for each finished step, named by its inputs
@@ -10,17 +10,21 @@ Every file but a checkpoint has a name of its own, so two drivers may share a wo
 
 import hashlib
 import json
+import logging
 import uuid
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from raylance.commit.changes import Baseline
+from raylance.errors import describe
 from raylance.table.location import Location, in_parallel, missing
+from raylance.table.segments import Segment
 from raylance.table.snapshot import Snapshot, Table
 
 FOLDER = "_raylance"
 _BASELINE = "baseline.json"
+_MERGE = "merge-"
 
 
 def digest(*inputs: Any) -> str:
@@ -28,7 +32,13 @@ def digest(*inputs: Any) -> str:
 
 
 def _read_json(file: Location) -> Any:
-    return json.loads(file.read().to_pybytes())
+    """None if the file is not there: another job may be removing the workspace just now."""
+    try:
+        return json.loads(file.read().to_pybytes())
+    except (OSError, ValueError):
+        if file.exists():
+            return json.loads(file.read().to_pybytes())
+        return None
 
 
 @dataclass(frozen=True)
@@ -42,10 +52,10 @@ class Checkpoint:
 
     def load(self) -> Any:
         """The step's result, or None if it did not finish or a file of it has been removed."""
-        if not self.file.exists():
-            return None
         saved = _read_json(self.file)
-        return None if missing([self.root / path for path in saved["files"]]) else saved["result"]
+        if saved is None or missing([self.root / path for path in saved["files"]]):
+            return None
+        return saved["result"]
 
     def get(self, step: Callable[[], tuple[Any, Iterable[Location]]]) -> Any:
         """Load the result, or else run the step, which returns it with its files."""
@@ -69,9 +79,15 @@ class Workspace:
         return workspace
 
     @staticmethod
+    def merging(segment: Segment) -> str:
+        """How the names start of the workspaces whose work is to replace this segment."""
+        return f"{_MERGE}{segment.uuid}"
+
+    @staticmethod
     def all_of(table: Table) -> list["Workspace"]:
-        names = {path.partition("/")[0] for path in (table.root / FOLDER).files()}
-        return [Workspace(table, name) for name in sorted(names)]
+        # A file that is still being staged may be the baseline of a job that is just starting.
+        paths = [path for path in (table.root / FOLDER).files() if "/." not in path]
+        return [Workspace(table, name) for name in sorted({p.partition("/")[0] for p in paths})]
 
     @property
     def folder(self) -> Location:
@@ -82,13 +98,19 @@ class Workspace:
         return self.folder / "scratch"
 
     def baseline(self) -> Baseline | None:
-        file = self.folder / _BASELINE
-        return Baseline.from_json(_read_json(file)) if file.exists() else None
+        saved = _read_json(self.folder / _BASELINE)
+        return Baseline.from_json(saved) if saved else None
 
     def is_void(self, latest: Snapshot) -> bool:
         """Whether nobody can commit this work any more, perhaps because it has been committed."""
         baseline = self.baseline()
-        return baseline is None or baseline.why_void(latest) is not None
+        if baseline is None:
+            return True
+        if baseline.version > latest.version:  # it started since, or the table was made anew
+            return not self.table.has_version(baseline.version)
+        if self.name.startswith(_MERGE):
+            return not self.name.startswith(tuple(map(self.merging, latest.segments)))
+        return baseline.why_void(latest) is not None
 
     def checkpoint(self, step: str, *inputs: Any) -> Checkpoint:
         return Checkpoint(self.table.root, self.folder / "steps" / f"{step}-{digest(*inputs)}.json")
@@ -100,19 +122,29 @@ class Workspace:
             (self.folder / "claims" / f"{uuid.uuid4().hex}.json").write(paths)
 
     def remove(self, latest: Snapshot) -> None:
-        """Only for a void workspace: a commit in flight may need the files of any other."""
+        """Only when no commit in flight can need its files. If this fails, a later job does it."""
         claims, root = self.folder / "claims", self.table.root
-        listed = in_parallel(_read_json, [claims / name for name in claims.files()])
-        baseline = self.baseline()
-        delete_unused(
-            latest,
-            [root / path for paths in listed for path in paths],
-            baseline.version if baseline else None,
-        )
-        self.folder.delete_folder()
+        try:
+            listed = in_parallel(_read_json, [claims / name for name in claims.files()])
+            baseline = self.baseline()
+            _delete_unused(
+                latest,
+                [root / path for paths in listed for path in paths or ()],
+                baseline.version if baseline else None,
+            )
+            self.folder.delete_folder()
+        except (OSError, ValueError) as error:
+            reason = describe(error, self.table.storage_options)
+            logging.getLogger("raylance").warning("Could not remove %s: %s", self.name, reason)
 
 
-def delete_unused(latest: Snapshot, files: list[Location], since: int | None) -> None:
+def remove_void_workspaces(latest: Snapshot) -> None:
+    for workspace in Workspace.all_of(latest.table):
+        if workspace.is_void(latest):
+            workspace.remove(latest)
+
+
+def _delete_unused(latest: Snapshot, files: list[Location], since: int | None) -> None:
     """Delete the files and index folders that no version from `since` on refers to."""
     unused = {file.path: file for file in files}
     for segment in latest.segments:

@@ -1,0 +1,85 @@
+"""Whether a table that `others.build` made is right, by stock pylance and plain Python."""
+
+from pathlib import Path
+
+import numpy as np
+import tables
+
+FILTERS = {
+    "number < 30": lambda row: row["number"] is not None and row["number"] < 30,
+    "number = 1000 OR number IS NULL": lambda row: row["number"] in (1000, None),
+    "label != 'birch'": lambda row: row["label"] not in ("birch", None),
+    "id >= 100 AND id < 320": lambda row: 100 <= row["id"] < 320,
+}
+
+
+def assert_indices_answer_rightly(dataset, rows=None):
+    """Every index gives what `rows`, by default a plain scan, says that it should."""
+    rows = dataset.to_table() if rows is None else rows
+    indices = tables.user_indices(dataset)
+    plain = rows.select(["id", "number", "label"]).to_pylist()
+    for where, holds in FILTERS.items():
+        assert tables.ids(dataset, where) == sorted(r["id"] for r in plain if holds(r)), where
+    if "text_idx" in indices:
+        found = dataset.to_table(["id", "_score"], full_text_query="cedar")["id"].to_pylist()
+        texts = zip(rows["id"].to_pylist(), rows["text"].to_pylist(), strict=True)
+        assert sorted(found) == sorted(id_ for id_, text in texts if "cedar" in (text or ""))
+    if "v_idx" in indices and len(rows):
+        _assert_vectors_found(dataset, rows, is_graph="HNSW" in indices["v_idx"].index_type)
+
+
+def _assert_vectors_found(dataset, rows, is_graph):
+    """Asked for every row, the index gives each once, at the distance of its present vector."""
+    query, ids = tables.vectors(1, seed=7)[0], rows["id"].to_pylist()
+    points = np.stack(rows["v"].to_numpy(zero_copy_only=False))
+    exact = dict(zip(ids, ((points - query) ** 2).sum(axis=1), strict=True))
+    found = tables.neighbours(dataset, query, k=2 * len(rows))
+    found_ids = found["id"].to_pylist()
+    assert len(set(found_ids)) == len(found_ids), "a row is found twice"
+    assert len(found_ids) >= len(ids) * (0.95 if is_graph else 1), "a row is not found"
+    distances = [exact[id_] for id_ in found_ids]
+    np.testing.assert_allclose(found["_distance"], distances, rtol=0.05 if is_graph else 1e-4)
+
+
+def unindexed_rows(dataset):
+    rows = {fragment.fragment_id: fragment.count_rows() for fragment in dataset.get_fragments()}
+    return {
+        name: sum(rows[id_] for id_ in rows.keys() - _coverage(index))
+        for name, index in tables.user_indices(dataset).items()
+    }
+
+
+def _coverage(index):
+    return {id_ for segment in index.segments for id_ in segment.fragment_ids}
+
+
+def assert_coverage_kept(before, after):
+    old, new = unindexed_rows(before), unindexed_rows(after)
+    assert new.keys() == old.keys()
+    assert all(new[name] <= old[name] for name in old), f"{old} became {new}"
+
+
+def assert_right_since(left):
+    """Each version after `left` has its rows, right answers, and no less coverage than the last."""
+    before = left
+    for version in range(left.version + 1, left.latest_version + 1):
+        after = left.checkout_version(version)
+        assert_coverage_kept(before, after)
+        if type(after.read_transaction(version).operation).__name__ in ("Rewrite", "CreateIndex"):
+            assert_right(left, after)
+        before = after
+
+
+def assert_right(expected, dataset=None):
+    dataset = dataset or tables.latest(expected)
+    tables.assert_same_rows(expected, dataset)
+    assert_indices_answer_rightly(dataset)
+
+
+def leftovers(dataset, storage_options=None):
+    """Scratch, and data, deletion, index and detached files that no version refers to."""
+    batches = tables.latest(dataset).tracked_files()
+    used = {path for batch in batches for path in batch["path"].to_pylist()}
+    folders = ("_raylance/", "data/", "_deletions/", "_indices/", "_versions/d")
+    found = tables.files(dataset.uri if storage_options else Path(dataset.uri), storage_options)
+    return [path for path in found if path.startswith(folders) and path not in used]
