@@ -54,9 +54,9 @@ def row_bits(space: RowSpace) -> int:
     return space.size.bit_length()
 
 
-def sort_keys(ranks: U64, numbers: Array, space: RowSpace) -> U64:
+def sort_keys(ranks: U64, numbers: Array, bits: int) -> U64:
     """The row number makes each key unique, and tells at the end where the row came from."""
-    keys: U64 = ranks << np.uint64(row_bits(space)) | numbers.astype(np.uint64)
+    keys: U64 = ranks << np.uint64(bits) | (numbers & (1 << bits) - 1).astype(np.uint64)
     return keys
 
 
@@ -138,4 +138,4 @@ def _gather_ranks(
     live = np.flatnonzero(ranks != GONE)
     count = min(int(len(live) * sample_rate) + 1, len(live))
     chosen = np.random.default_rng(rows.start).choice(live, count, replace=False, shuffle=False)
-    return save(scratch, ranks), sort_keys(ranks[chosen], chosen + rows.start, space)
+    return save(scratch, ranks), sort_keys(ranks[chosen], chosen + rows.start, row_bits(space))

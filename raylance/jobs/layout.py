@@ -16,6 +16,7 @@ _MOST_FRAGMENT_BYTES = 2 << 30  # what a failed write task loses
 _LEAST_TASK_BYTES = 32 << 20
 _MOST_TASK_BYTES = 1 << 30  # keeps every Arrow array well inside 32-bit offsets
 _MOST_ROUND_SPLITS = 512  # a round has up to the square of this many objects
+_BLOCK_BYTES = 16 << 20
 _KEY_BYTES = 24  # what each row carries beside its columns: key, address and place in an order
 _SAMPLES_PER_RANGE, _MOST_SAMPLES = 2048, 1 << 22
 
@@ -24,6 +25,8 @@ _SAMPLES_PER_RANGE, _MOST_SAMPLES = 2048, 1 << 22
 class Sizes:
     """In rows."""
 
+    block: int
+    """What a task copies at a time."""
     split: int
     key_range: int
     fragment: int
@@ -44,14 +47,19 @@ class Sizes:
             _FRAGMENT_ROWS, rows(_MOST_FRAGMENT_BYTES), share
         )
         split = min(task, max(share // 4, rows(_LEAST_TASK_BYTES)))
+        key_range = min(task, fragment)
+        block = min(rows(_BLOCK_BYTES), key_range)
         if plan.rows <= min(budget, split * _MOST_ROUND_SPLITS):
-            return Sizes(split, min(task, fragment), fragment, None, 1)
+            return Sizes(block, split, key_range, fragment, None, 1)
         # Two rounds at least are in flight, so that no core waits for the end of one.
-        split = min(split, max(budget // (2 * cpus), min(budget // 2, rows(_LEAST_TASK_BYTES)), 1))
+        least = min(budget // 2, rows(_LEAST_TASK_BYTES))
+        split = min(split, max(budget // (2 * cpus), least, 1))
         splits = min(max(budget // (2 * split), 1), _MOST_ROUND_SPLITS)
-        return Sizes(
-            split, min(task, fragment), fragment, splits, max(budget // (split * splits), 1)
-        )
+        return Sizes(block, split, key_range, fragment, splits, max(budget // (split * splits), 1))
+
+    def layout(self, plan: Plan, cuts: list[int], fragment_bounds: list[int]) -> "Layout":
+        spills = self.splits_per_round is not None
+        return Layout(self.rounds(plan), spills, self.rounds_in_flight, cuts, fragment_bounds)
 
     def rounds(self, plan: Plan) -> list[list["Split"]]:
         splits = _splits(plan, self.split)
@@ -107,12 +115,11 @@ def lay_out(plan: Plan, sizes: Sizes, sample: U64, row_bits: int) -> Layout:
         cuts += even_cuts(keys, parts, row_bits, slack=0.25).tolist()
         bounds.append(len(cuts) + 1)
         cuts += [] if end is None else [end]
-    spills = sizes.splits_per_round is not None
-    return Layout(sizes.rounds(plan), spills, sizes.rounds_in_flight, cuts, bounds)
+    return sizes.layout(plan, cuts, bounds)
 
 
 def _splits(plan: Plan, limit: int) -> list[Split]:
-    live = {id_: f.num_rows for id_, f in sorted(plan.snapshot.fragments.items()) if f.num_rows}
+    live = {id_: rows for id_ in plan.fragments if (rows := plan.snapshot.fragments[id_].num_rows)}
     ids, splits = list(live), []
     for span in pack(list(live.values()), limit):
         fragments = ids[span.start : span.stop]

@@ -5,18 +5,19 @@ from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
+from pyroaring import FrozenBitMap
 
 from raylance.errors import InvalidInputError, UnsupportedTableError
 from raylance.indices.assembly import largest
 from raylance.indices.registry import codec_for
 from raylance.indices.vector_files import known_files
-from raylance.table import record
+from raylance.table import internals, record
 from raylance.table.opening import find_field, refuse_unknown_features
 from raylance.table.row_ids import LINEAGE_COLUMNS
 from raylance.table.snapshot import Snapshot
 from raylance.units import format_bytes
 
-_SAMPLED_FRAGMENTS, _SAMPLED_ROWS = 8, 32
+_SAMPLED_RUNS, _SAMPLED_ROWS = 8, 32
 ROWS_IN_A_TASK = 4
 """A task holds this many copies of a row at most: read, sorted, joined to others, and encoded."""
 _BYTES_PER_ROW_ID, _BYTES_PER_VERSION_RUN = 4, 10
@@ -45,6 +46,7 @@ class VectorKey:
 class Plan:
     request: Request
     snapshot: Snapshot
+    fragments: FrozenBitMap
     key: VectorKey
     rows: int
     row_bytes: float
@@ -86,8 +88,10 @@ def plan_recluster(snapshot: Snapshot, request: Request) -> Plan | NoWork:
             key.model,
         ) and run.first <= least <= greatest <= run.last:
             return NoWork(f"the rows are already in order of {snapshot.field_paths[field]}")
-    _refuse_what_cannot_move(snapshot)
-    row_bytes = max(_sample_row_bytes(snapshot), _stored_bytes(snapshot) / rows)
+    refuse_blobs(snapshot)
+    row_bytes = max(
+        sample_row_bytes(snapshot, snapshot.dataset.schema.names), _stored_bytes(snapshot) / rows
+    )
     needed = int(ROWS_IN_A_TASK * row_bytes) + 1
     for name in ("memory_budget", "shuffle_budget"):
         if (budget := getattr(request, name)) is not None and budget < needed:
@@ -97,7 +101,7 @@ def plan_recluster(snapshot: Snapshot, request: Request) -> Plan | NoWork:
             )
     manifest_bytes = _lineage_bytes(snapshot, rows) if snapshot.has_stable_row_ids else 0
     check_manifest_size(manifest_bytes, request)
-    return Plan(request, snapshot, key, rows, row_bytes, manifest_bytes)
+    return Plan(request, snapshot, snapshot.fragment_ids, key, rows, row_bytes, manifest_bytes)
 
 
 def check_manifest_size(size: int, request: Request) -> None:
@@ -132,7 +136,7 @@ def _vector_key(snapshot: Snapshot, field: int) -> VectorKey:
     return VectorKey(field, name, files.metric, len(files.centroids), files.centroids_digest)
 
 
-def _refuse_what_cannot_move(snapshot: Snapshot) -> None:
+def refuse_blobs(snapshot: Snapshot) -> None:
     for id_, field in snapshot.fields.items():
         marks = [getattr(field.arrow.type, "extension_name", ""), str(field.arrow.metadata)]
         if any("lance.blob" in mark or "lance-encoding:blob" in mark for mark in marks):
@@ -151,20 +155,14 @@ def _stored_bytes(snapshot: Snapshot) -> int:
     )
 
 
-def _spread(rows: int, places: int) -> list[int]:
-    return sorted({int(row) for row in np.linspace(0, rows - 1, places)})
-
-
-def _sample_row_bytes(snapshot: Snapshot) -> float:
-    """From a few short runs of rows, which cost one read for each column."""
+def sample_row_bytes(snapshot: Snapshot, columns: list[str]) -> float:
+    """From a few short runs of rows, each of which costs one read for each column."""
     rows = snapshot.live_rows(snapshot.fragment_ids)
-    stored = _stored_bytes(snapshot) / rows
-    length = int(np.clip((1 << 20) / (stored + 1), 1, _SAMPLED_ROWS))
-    starts = _spread(max(rows - length, 1), _SAMPLED_FRAGMENTS)
-    sample = snapshot.dataset.take(
-        sorted({min(s + i, rows - 1) for s in starts for i in range(length)})
-    )
-    return float(sample.nbytes / len(sample))
+    length = int(np.clip((1 << 20) * rows / (_stored_bytes(snapshot) + 1), 1, _SAMPLED_ROWS))
+    starts = np.linspace(0, max(rows - length, 0), _SAMPLED_RUNS).astype(np.int64)
+    offsets = np.unique(np.minimum(starts[:, None] + np.arange(length), rows - 1))
+    paths = [internals.field_path([name]) for name in columns]
+    return float(snapshot.dataset.take(offsets.tolist(), paths).nbytes / len(offsets))
 
 
 def _lineage_bytes(snapshot: Snapshot, rows: int) -> int:

@@ -1,30 +1,29 @@
-"""Drives a shuffle: old fragments in; new fragments, and where each row went, out."""
+"""Reorders rows: old fragments in; new fragments, and where each row went, out."""
 
 import json
-from collections import deque
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
-from itertools import pairwise
+from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import Any
 
 import lance
 import numpy as np
+from pyroaring import BitMap
 
-from raylance.engine import Engine, Handle
-from raylance.jobs import shuffle_tasks as tasks
+from raylance.engine import Engine
+from raylance.errors import InvariantError
+from raylance.jobs.fragment_writer import write_fragment
 from raylance.jobs.job import Job
 from raylance.jobs.keys import find_keys, row_bits
-from raylance.jobs.layout import Layout, Sizes, Split, lay_out
+from raylance.jobs.layout import Layout, Sizes, lay_out
 from raylance.jobs.plan import Plan, check_manifest_size
-from raylance.jobs.shuffle_tasks import Shuffle, Spilled
-from raylance.jobs.workspace import Checkpoint, Workspace
-from raylance.kernels.arrays import U64
-from raylance.table.location import Location, in_parallel
-from raylance.table.row_array import RowArray, shares_of
+from raylance.jobs.rounds import run_shuffle
+from raylance.jobs.shuffle_tasks import Shuffle
+from raylance.jobs.workspace import Workspace
+from raylance.kernels.arrays import GONE
+from raylance.table.location import Location
+from raylance.table.row_array import RowArray, gather, save, shares_of
 from raylance.table.row_ids import with_lineage
 from raylance.table.segments import Segment
-
-_BLOCK_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -34,6 +33,9 @@ class Shuffled:
     places: RowArray
     rounds: int
     built: list[Segment]
+    """Index segments at the old addresses, for rows that the key's index lacked."""
+    unfilled: dict[int, BitMap] = field(default_factory=dict)
+    """By old fragment, rows whose copies lack some values, and so must stay deleted."""
 
 
 def shuffle_rows(job: Job, plan: Plan, workspace: Workspace) -> Shuffled:
@@ -47,125 +49,45 @@ def shuffle_rows(job: Job, plan: Plan, workspace: Workspace) -> Shuffled:
                 lambda: (asdict(lay_out(plan, sizes, keys.sample, row_bits(keys.ranks.space))), [])
             )
         )
-    block_rows = min(max(int(_BLOCK_BYTES / plan.row_bytes), 1), sizes.key_range)
     shuffle = Shuffle(
-        plan.snapshot, plan.key, keys.ranks, workspace, block_rows, plan.request.memory_budget
+        snapshot=plan.snapshot,
+        columns=plan.snapshot.dataset.schema.names,
+        ranks=keys.ranks,
+        row_bits=row_bits(keys.ranks.space),
+        write=partial(write_fragment, plan.key),
+        workspace=workspace,
+        block_rows=sizes.block,
+        memory_budget=plan.request.memory_budget,
     )
-    written = _write_fragments(job, shuffle, layout)
+    written = run_shuffle(job, shuffle, layout)
     check_manifest_size(sum(len(p) // 2 for w in written for p in w["lineage"] or ()), plan.request)
     with job.phase("addresses"):
         places = _address_map(engine, shuffle, [w["places"] for w in written])
     return Shuffled(list(map(_fragment, written)), places, len(layout.rounds), keys.built)
 
 
-def _write_fragments(job: Job, shuffle: Shuffle, layout: Layout) -> list[dict[str, Any]]:
-    engine, cuts = job.engine, np.array(layout.cuts, np.uint64)
-    bounds = [None, *layout.cuts, None]
-    checkpoints = [
-        shuffle.workspace.checkpoint("fragment", number, bounds[ranges.start], bounds[ranges.stop])
-        for number, ranges in enumerate(layout.fragments)
-    ]
-    written = in_parallel(Checkpoint.load, checkpoints)
-    todo = {n: ranges for n, ranges in enumerate(layout.fragments) if written[n] is None}
-    if not todo:
-        return written
-    spilled = _spill_rounds(job, shuffle, layout) if layout.spills else None
-    with job.phase("write", len(todo)) as advance:
-        if spilled is None:
-            inputs = _read_splits(engine, shuffle, layout.rounds[0], cuts, layout.fragments)
-            calls = (
-                (shuffle, n, checkpoints[n], _inner(cuts, ranges), *inputs.pop(n))
-                for n, ranges in todo.items()
-            )
-            results = engine.map(tasks.write_from_memory, calls)
-        else:
-            calls = (
-                (shuffle, n, checkpoints[n], spilled[ranges.start : ranges.stop])
-                for n, ranges in todo.items()
-            )
-            results = engine.map(tasks.write_from_scratch, calls)
-        for number, result in zip(todo, results, strict=True):
-            written[number] = result
-            advance()
-    return written
-
-
-def _inner(cuts: U64, ranges: range) -> U64:
-    return cuts[ranges.start : ranges.stop - 1]
-
-
-def _read_splits(
-    engine: Engine, shuffle: Shuffle, splits: list[Split], cuts: U64, groups: list[range]
-) -> dict[int, list[Handle]]:
-    """For each group of key ranges, its rows from every split."""
-    between = cuts[[group.start - 1 for group in groups[1:]]]
-    outputs = [
-        engine.submit(tasks.read_split, shuffle, split, between, returns=len(groups) + 1)
-        for split in splits
-    ]
-    return {group: [output[group] for output in outputs] for group in range(len(groups))}
-
-
-def _spill_rounds(job: Job, shuffle: Shuffle, layout: Layout) -> list[list[Spilled]]:
-    """Sort each round into scratch files, and tell where each key range's rows lie."""
-    workspace, count = shuffle.workspace, len(layout.cuts) + 1
-    checkpoints = [
-        workspace.checkpoint("round", [asdict(split) for split in splits], layout.cuts)
-        for splits in layout.rounds
-    ]
-    rounds = in_parallel(Checkpoint.load, checkpoints)
-    todo = [number for number, files in enumerate(rounds) if files is None]
-    with job.phase("shuffle", len(todo)) as advance:
-        finished = _run_rounds(job.engine, shuffle, layout, todo)
-        for number, files in zip(todo, finished, strict=True):
-            checkpoints[number].save(files, [workspace.scratch / name for name, _ in files])
-            rounds[number] = files
-            advance()
-    spilled: list[list[Spilled]] = [[] for _ in range(count)]
-    for files in rounds:
-        spans = [(name, a, b - a) for name, bounds in files for a, b in pairwise(bounds)]
-        for shares, span in zip(spilled, spans, strict=True):
-            if span[2]:
-                shares.append(span)
-    return spilled
-
-
-def _run_rounds(
-    engine: Engine, shuffle: Shuffle, layout: Layout, numbers: list[int]
-) -> Iterator[list[tuple[str, list[int]]]]:
-    cuts, count = np.array(layout.cuts, np.uint64), len(layout.cuts) + 1
-
-    def start(splits: list[Split]) -> list[Handle]:
-        parts = np.array_split(np.arange(count), min(len(splits), count))
-        groups = [range(part[0], part[-1] + 1) for part in parts]
-        inputs = _read_splits(engine, shuffle, splits, cuts, groups)
-        return [
-            engine.submit(tasks.spill, shuffle, _inner(cuts, ranges), *inputs[group])[0]
-            for group, ranges in enumerate(groups)
-        ]
-
-    in_flight: deque[list[Handle]] = deque()
-    for number in numbers:
-        if len(in_flight) == layout.rounds_in_flight:
-            yield [engine.get(handle) for handle in in_flight.popleft()]
-        in_flight.append(start(layout.rounds[number]))
-    for handles in in_flight:
-        yield [engine.get(handle) for handle in handles]
-
-
 def _address_map(engine: Engine, shuffle: Shuffle, scattered: list[Any]) -> RowArray:
     ranks = shuffle.ranks
 
-    def gather() -> tuple[list[str], list[Location]]:
+    def gather_all() -> tuple[list[str], list[Location]]:
         calls = (
             (ranks, rows, shares_of(scattered, piece))
             for piece, rows in enumerate(ranks.space.pieces)
         )
-        names = list(engine.map(tasks.gather_places, calls))
+        names = list(engine.map(_gather_places, calls))
         return names, [ranks.folder / name for name in names]
 
     checkpoint = shuffle.workspace.checkpoint("addresses", [name for name, _ in scattered])
-    return RowArray(ranks.folder, ranks.space, checkpoint.get(gather))
+    return RowArray(ranks.folder, ranks.space, checkpoint.get(gather_all))
+
+
+def _gather_places(ranks: RowArray, rows: range, shares: list[tuple[str, int, int]]) -> str:
+    """One piece of the address map, checked to give each live row, and no other, one place."""
+    places, given = gather(ranks.folder, rows, shares)
+    live = ranks.read(rows) != GONE
+    if given != np.count_nonzero(live) or not np.array_equal(places != GONE, live):
+        raise InvariantError("The new fragments do not hold each row once. Nothing was committed.")
+    return save(ranks.folder, places)
 
 
 def _fragment(written: dict[str, Any]) -> lance.FragmentMetadata:

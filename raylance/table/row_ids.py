@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from typing import Any
 
 import lance
 import numpy as np
@@ -24,17 +25,21 @@ def live_row_ids(snapshot: Snapshot, fragment_id: int) -> U64:
 
 def encode_lineage(ids: U64, created: U64, updated: U64) -> list[bytes]:
     """The manifest's form of `LINEAGE_COLUMNS`."""
-    return [_encode_ids(ids), _encode_versions(created), _encode_versions(updated)]
+    return [_encode_ids(ids), encode_versions(created), encode_versions(updated)]
 
 
 def with_lineage(fragment: lance.FragmentMetadata, lineage: list[bytes]) -> lance.FragmentMetadata:
-    ids, created, updated = map(list, lineage)
+    ids, created, updated = lineage
     return replace(
         fragment,
-        row_id_meta=RowIdMeta.from_dict({"Inline": ids}),
-        created_at_version_meta=RowVersionMeta.from_json(json.dumps({"inline": created})),
-        last_updated_at_version_meta=RowVersionMeta.from_json(json.dumps({"inline": updated})),
+        row_id_meta=RowIdMeta.from_dict({"Inline": list(ids)}),
+        created_at_version_meta=version_meta(created),
+        last_updated_at_version_meta=version_meta(updated),
     )
+
+
+def version_meta(encoded: bytes) -> Any:
+    return RowVersionMeta.from_json(json.dumps({"inline": list(encoded)}))
 
 
 def empty_fragment(snapshot: Snapshot, id_: int) -> lance.FragmentMetadata:
@@ -55,7 +60,7 @@ def _encode_ids(ids: U64) -> bytes:
     return bytes(sequence.SerializeToString())
 
 
-def _encode_versions(versions: U64) -> bytes:
+def encode_versions(versions: U64) -> bytes:
     sequence = protos.message("RowVersions")
     bounds = run_bounds(versions)
     for version, length in zip(
