@@ -1,13 +1,8 @@
 import os
-import socket
-import subprocess
-import sys
-import uuid
 from pathlib import Path
-from typing import NamedTuple
 
 import pytest
-import tenacity
+import stores
 
 from raylance import loopback
 
@@ -47,40 +42,15 @@ def ray_cluster(shared_ray):
     return shared_ray
 
 
-class S3(NamedTuple):
-    uri: str
-    """An empty prefix, with no trailing slash."""
-    storage_options: dict
-
-
 @pytest.fixture(scope="session")
 def s3_endpoint():
-    """A moto server, in its own process so that it does not wait for the tests' GIL."""
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
-        try:
-            connect = tenacity.Retrying(
-                wait=tenacity.wait_fixed(0.1), stop=tenacity.stop_after_delay(120), reraise=True
-            )
-            connect(socket.create_connection, ("127.0.0.1", port)).close()
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            server.kill()
+    with stores.moto_server() as endpoint:
+        yield endpoint
 
 
 @pytest.fixture
 def s3(s3_endpoint):
-    import boto3
-
-    keys = {"aws_access_key_id": "test-key-id", "aws_secret_access_key": "test-secret-key"}
-    bucket = f"bucket-{uuid.uuid4().hex[:12]}"
-    client = boto3.client("s3", endpoint_url=s3_endpoint, region_name="us-east-1", **keys)
-    client.create_bucket(Bucket=bucket)
-    options = {**keys, "aws_region": "us-east-1", "aws_endpoint": s3_endpoint, "allow_http": "true"}
-    return S3(f"s3://{bucket}/tables", options)
+    return stores.new_bucket(s3_endpoint)
 
 
 @pytest.fixture(scope="session")
