@@ -54,9 +54,13 @@ class Inputs:
 
     def merged_by_lance(self, builder: Builder) -> Segment:
         listed = builder.snapshot.indices[self.model.name]
-        committed = [segment for segment in self.shares if segment in listed]
+        # Lance cannot merge a full-text segment that a clone or branch has from its parent.
+        here = builder.snapshot.table.uri
+        inherited = [s for s in self.shares if s.kind == "inverted" and s.folder.root != here]
+        tail = FrozenBitMap.union(self.tail, *(self.shares[s] for s in inherited))
+        committed = [s for s in self.shares if s in listed and s not in inherited]
         uncommitted = [segment for segment in self.shares if segment not in listed]
-        return builder.whole(self.model, self.tail, committed, uncommitted)
+        return builder.whole(self.model, tail, committed, uncommitted)
 
     def moves(self, snapshot: Snapshot, share: FrozenBitMap, to: AddressMap | None = None) -> Moves:
         return Moves(snapshot, share, holds_row_ids(snapshot, self.model), to)
