@@ -8,7 +8,6 @@ from typing import Any
 from raylance.errors import InvalidInputError
 from raylance.jobs import merge, recluster_report
 from raylance.jobs import recluster as reclustering
-from raylance.jobs import verify as verifying
 from raylance.jobs.job import Job
 from raylance.jobs.plan import NoWork, Request, plan_recluster
 from raylance.jobs.workspace import Workspace, remove_void_workspaces
@@ -132,4 +131,6 @@ def _timed(flow: Callable[[Job, Any], Report], plan: Any, job: Job) -> Report:
 def _verify(
     snapshot: Snapshot, names: list[str] | None, sample: bool, budget: int, job: Job
 ) -> Verification:
+    from raylance.jobs import verify as verifying  # it loads numba, which is slow
+
     return verifying.verify(job.engine, snapshot, names=names, sample=sample, memory_budget=budget)
