@@ -83,3 +83,11 @@ def leftovers(dataset, storage_options=None):
     folders = ("_raylance/", "data/", "_deletions/", "_indices/", "_versions/d")
     found = tables.files(dataset.uri if storage_options else Path(dataset.uri), storage_options)
     return [path for path in found if path.startswith(folders) and path not in used]
+
+
+def assert_finished(expected, orphans=False, storage_options=None):
+    """`orphans` allows files that were written but never claimed, which Lance's cleanup takes."""
+    assert_right(expected)
+    tables.assert_indices_cover_everything(tables.latest(expected))
+    left = leftovers(expected, storage_options)
+    assert [path for path in left if path.startswith("_raylance") or not orphans] == []

@@ -101,6 +101,7 @@ def test_coverage_survives_a_compaction_of_a_swapped_segments_other_fragments(li
         options = {"target_rows_per_fragment": 100, "materialize_deletions": False}
         dataset.optimize.compact_files(**options, defer_index_remap=not dataset.has_stable_row_ids)
 
+    merge(live_table)
     early = Meddler(live_table, others.index_new_rows, others.index_new_rows).at("write")
     meddler = Meddler(live_table, compact_new_rows)
     late = meddler.at(moment)
@@ -126,7 +127,7 @@ def test_a_recluster_of_rows_that_are_all_deleted_meanwhile_leaves_none(live_tab
 
 @pytest.mark.parametrize("kind", ["Append", "UpdateConfig", "CreateIndex"])
 def test_a_restore_in_the_window_of_a_small_commit_loses_nothing(live_table, kind):
-    merge(live_table)
+    merge(live_table, names=["v_idx", "text_idx"])
     meddler = Meddler(live_table, others.restore)
     with in_commit_window(meddler, kind):
         recluster(live_table)

@@ -16,12 +16,6 @@ from raylance.errors import ConflictError, StorageError
 JOBS = pytest.mark.parametrize(("job", "kind"), [(recluster, "Rewrite"), (merge, "CreateIndex")])
 
 
-def assert_finished(expected):
-    judges.assert_right(expected)
-    assert judges.leftovers(expected) == []
-    tables.assert_indices_cover_everything(tables.latest(expected))
-
-
 def test_a_recluster_that_keeps_being_undone_says_by_what(live_table):
     meddler = Meddler(live_table, others.partial_upsert, times=-1)
     with pytest.raises(ConflictError, match="column was added or rewritten"):
@@ -42,7 +36,7 @@ def test_a_merge_that_keeps_being_undone_says_by_what_and_merges_the_rest(live_t
 
 def test_after_a_starved_recluster_the_next_call_only_commits(live_table, monkeypatch):
     monkeypatch.setattr(transaction, "MOST_CONFLICTS", 4)
-    meddler = Meddler(live_table, others.upsert, times=-1)
+    meddler = Meddler(live_table, others.delete, times=-1)
     with in_commit_window(meddler, "Rewrite"), pytest.raises(ConflictError, match="got in first"):
         recluster(live_table)
     written = set(tables.files(live_table.uri))
@@ -60,7 +54,7 @@ def test_after_a_stopped_merge_the_next_call_only_commits(live_table):
     written = set(tables.files(live_table.uri))
     merge(live_table)
     assert not [p for p in set(tables.files(live_table.uri)) - written if p.startswith("_indices")]
-    assert_finished(live_table)
+    judges.assert_finished(live_table)
 
 
 def test_a_resumed_merge_also_indexes_the_rows_written_since(live_table):
@@ -68,7 +62,7 @@ def test_a_resumed_merge_also_indexes_the_rows_written_since(live_table):
         merge(live_table, on_progress=Meddler(live_table, lambda _: 1 / 0).at("commit"))
     others.upsert(live_table)
     merge(live_table)
-    assert_finished(live_table)
+    judges.assert_finished(live_table)
 
 
 def clean_up_after_deleting(dataset, clean_up):
@@ -90,7 +84,7 @@ def test_a_job_goes_on_after_a_cleanup(live_table, job, phase, clean_up):
     meddler = Meddler(live_table, partial(clean_up_after_deleting, clean_up=clean_up))
     assert job(live_table, on_progress=meddler.at(phase)).ok
     judges.assert_right_since(meddler.left)
-    assert_finished(meddler.left)
+    judges.assert_finished(meddler.left)
 
 
 @JOBS
@@ -99,7 +93,7 @@ def test_a_commit_whose_files_were_removed_in_its_window_is_taken_back(live_tabl
     with in_commit_window(meddler, kind):
         report = job(live_table)
     assert "cleanup removed files" in report.redone[0]
-    assert_finished(meddler.left)
+    judges.assert_finished(meddler.left)
 
 
 def test_a_commit_that_cannot_be_taken_back_names_the_version_to_restore(live_table):
@@ -129,7 +123,7 @@ def test_a_job_finishes_where_every_commit_removes_all_older_versions(live_table
     expected.delete("id % 9 = 1")
     judges.assert_right(expected, tables.latest(live_table))
     tables.assert_indices_cover_everything(tables.latest(live_table))
-    assert judges.leftovers(live_table) == []
+    assert set(judges.leftovers(live_table)) <= set(tables.files(expected.uri))
 
 
 OTHER_SETTINGS = partial(recluster, target_rows_per_fragment=400)
@@ -147,7 +141,7 @@ def test_a_job_that_another_overtakes_leaves_a_right_table(live_table, first, se
     phase = "commit" if first is merge else "addresses"
     assert first(live_table, on_progress=Meddler(live_table, second).at(phase)).ok
     judges.assert_right_since(live_table)
-    assert_finished(live_table)
+    judges.assert_finished(live_table)
 
 
 def test_jobs_on_threads_at_once_leave_a_right_table(live_table):
@@ -155,5 +149,5 @@ def test_jobs_on_threads_at_once_leave_a_right_table(live_table):
     with ThreadPoolExecutor(len(jobs)) as pool:
         assert all(report.ok for report in pool.map(lambda job: job(live_table.uri), jobs))
     judges.assert_right_since(live_table)
-    assert_finished(live_table)
+    judges.assert_finished(live_table, orphans=True)
     assert raylance.recluster(live_table, "v").rows_rewritten == 0

@@ -101,7 +101,8 @@ class Model:
             for kind in [moment for moment in schedule if moment[0].isupper()]:
                 stack.enter_context(others.in_commit_window(lambda kind=kind: reach(kind), kind))
             stack.enter_context(contextlib.suppress(ConflictError))
-            assert getattr(others, job)(self.uri, on_progress=lambda p: reach(p.phase)).ok
+            report = getattr(others, job)(self.uri, on_progress=lambda p: reach(p.phase))
+            assert report.ok, str(report)
 
     def check(self):
         newest = lance.dataset(self.uri)

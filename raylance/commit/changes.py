@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import Any
 
 import lance
@@ -9,7 +10,7 @@ from pyroaring import BitMap, FrozenBitMap
 
 from raylance.table.deletions import deleted_offsets, deletion_file
 from raylance.table.location import in_parallel
-from raylance.table.snapshot import Snapshot
+from raylance.table.snapshot import Snapshot, Table
 
 _MOST_MOVED = 0.05
 
@@ -81,9 +82,28 @@ class Baseline:
         rows = {state.id: state.rows - state.deleted for state in self.fragments}
         gone = sum(rows[id_] for id_ in self.fragment_ids - latest.fragment_ids)
         appeared = latest.live_rows(latest.fragment_ids - self.fragment_ids) if gone else 0
-        if min(gone, appeared) > _MOST_MOVED * sum(rows.values()):
-            return f"a compaction, update or restore moved up to {min(gone, appeared):,} rows"
+        is_much = min(gone, appeared) > _MOST_MOVED * sum(rows.values())
+        if is_much and may_have_happened(self.version, latest, "Rewrite", "Restore"):
+            return f"a compaction or a restore moved up to {min(gone, appeared):,} rows"
         return None
+
+
+def may_have_happened(after: int, latest: Snapshot, *operations: str) -> bool:
+    """Whether a later version came from one of these operations, or can no longer tell."""
+    versions = range(after + 1, latest.version + 1)
+    found = in_parallel(partial(_operation, latest.table), versions)
+    return any(name is None or name in operations for name in found)
+
+
+@lru_cache(maxsize=1 << 16)
+def _operation(table: Table, version: int) -> str | None:
+    try:
+        transaction = table.open(version).read_transaction(version)
+    except (OSError, ValueError):
+        if table.has_version(version):
+            raise
+        return None
+    return type(transaction.operation).__name__ if transaction else None
 
 
 def _files(fragment: lance.FragmentMetadata) -> list[list[Any]]:

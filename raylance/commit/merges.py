@@ -2,15 +2,14 @@
 
 from functools import cache
 
-from lance import LanceOperation
 from pyroaring import FrozenBitMap
 
-from raylance.commit.changes import Baseline, DeletionReader
+from raylance.commit.changes import Baseline, DeletionReader, may_have_happened
 from raylance.commit.steps import swap_segments
 from raylance.commit.transaction import Operation, commit
 from raylance.errors import FILES_GONE, ROWS_RETURNED, VERSION_GONE, StaleIndexError, with_retries
 from raylance.indices.moves import holds_row_ids
-from raylance.table.location import in_parallel, missing
+from raylance.table.location import missing
 from raylance.table.opening import refuse_unknown_features
 from raylance.table.segments import FRAGMENT_REUSE, Segment, coverage_of
 from raylance.table.snapshot import Snapshot, Table
@@ -62,7 +61,6 @@ class _Since:
     def __init__(self, pinned: Snapshot) -> None:
         self._pinned, self._baseline, self._reader = pinned, Baseline.of(pinned), DeletionReader()
         self._deleted = self._reader.read(pinned, pinned.fragment_ids)
-        self._no_restore_until = pinned.version
 
     def rebase(self, merged: Segment, latest: Snapshot) -> tuple[list[Segment], FrozenBitMap]:
         """The segments that `merged` replaces in the latest version, and what it may claim."""
@@ -82,7 +80,7 @@ class _Since:
         moved = coverage_of(s for s in present if s.uuid in sources) & live - pinned.fragment_ids
         follows = bool(moved) and holds_row_ids(pinned, merged)
         if self._reader.rows_returned(self._deleted, latest) or (
-            follows and self._restored(latest)
+            follows and may_have_happened(pinned.version, latest, "Restore")
         ):
             raise StaleIndexError(ROWS_RETURNED)
         if follows:
@@ -90,14 +88,6 @@ class _Since:
         if (coverage_of(replaced) & live) - coverage:
             raise StaleIndexError(f"index {name} came to cover other fragments")
         return replaced, coverage
-
-    def _restored(self, latest: Snapshot) -> bool:
-        versions = range(self._no_restore_until + 1, latest.version + 1)
-        for transaction in in_parallel(latest.dataset.read_transaction, versions):
-            if transaction is None or isinstance(transaction.operation, LanceOperation.Restore):
-                return True
-        self._no_restore_until = latest.version
-        return False
 
 
 def _reuse_index(snapshot: Snapshot) -> list[str]:

@@ -1,6 +1,6 @@
 """The recluster job: sort the rows, carry the indices, and commit both in one version."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -9,6 +9,7 @@ from raylance.commit import steps
 from raylance.commit.changes import Baseline, DeletionReader
 from raylance.commit.rewrite import Rewrite, check_rows, publish
 from raylance.errors import (
+    FILES_GONE,
     ROWS_RETURNED,
     VERSION_GONE,
     ConflictError,
@@ -25,6 +26,7 @@ from raylance.jobs.recluster_report import finished, preview, unchanged
 from raylance.jobs.shuffle import Shuffled, shuffle_rows
 from raylance.jobs.workspace import Workspace, digest, remove_void_workspaces
 from raylance.report import Report
+from raylance.table.location import Location, missing
 from raylance.table.record import Run
 from raylance.table.segments import coverage_of
 from raylance.table.snapshot import Snapshot, Table
@@ -156,11 +158,12 @@ class _Rewriting:
             for id_, fragment in enumerate(shuffled.fragments, address_map.first_fragment)
         ]
         latest, budget = self._latest(), self.plan.request.memory_budget
-        with self._reading(latest, StaleIndexError):
+        rewrite = Rewrite(self.table, baseline, address_map, fragments, [], self.is_last)
+        with self._reading(latest, StaleIndexError, rewrite.files):
             swaps = Carrier(
                 job, workspace, latest, baseline, address_map, fragments, shuffled.built, budget
             ).carry_all()
-        rewrite = Rewrite(self.table, baseline, address_map, fragments, swaps, self.is_last)
+        rewrite = replace(rewrite, swaps=swaps)
         with job.phase("commit"), self._reading(None, StaleIndexError):
             job.engine.commit(self.table.uri, publish, rewrite, workspace.claim)
         return rewrite
@@ -174,7 +177,9 @@ class _Rewriting:
         return latest
 
     @contextmanager
-    def _reading(self, snapshot: Snapshot | None, stale: type[ConflictError]) -> Iterator[None]:
+    def _reading(
+        self, snapshot: Snapshot | None, stale: type[ConflictError], files: Sequence[Location] = ()
+    ) -> Iterator[None]:
         """If a step fails because others removed its inputs, say what they did instead."""
         try:
             yield
@@ -183,8 +188,8 @@ class _Rewriting:
         except Exception as error:
             if reason := self.baseline.why_void(self.table.latest()):
                 raise StaleRowsError(reason) from error
-            if self.workspace.baseline() is None:
-                raise StaleRowsError("somebody removed the job's scratch files") from error
+            if self.workspace.baseline() is None or missing(list(files)):
+                raise StaleRowsError(FILES_GONE) from error
             if snapshot and not self.table.has_version(snapshot.version):
                 raise stale(VERSION_GONE) from error
             raise

@@ -1,0 +1,141 @@
+"""Kills the processes of a job at a given phase. Only descendants of this process are touched.
+
+Run as a script, this is a driver: `processes.py JOB URI ENGINE PHASE` waits at that phase.
+"""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+
+import others
+import psutil
+
+from raylance import loopback
+
+PHASES = {
+    "recluster": [
+        "keys",
+        "shuffle",
+        "write",
+        "addresses",
+        "reserve",
+        "indices",
+        "commit",
+        "cleanup",
+    ],
+    "merge": ["indices", "commit"],
+}
+
+
+def run(job, uri, engine, **options):
+    """A recluster has several rounds, so that it goes through every phase."""
+    options |= {"shuffle_budget": "60KB"} if job == "recluster" else {}
+    return getattr(others, job)(uri, engine=engine, **options)
+
+
+def once_at(actions):
+    """An `on_progress` that does each phase's action once, after its first step if it has many.
+
+    It empties `actions`.
+    """
+
+    def on_progress(progress):
+        if progress.phase in actions and progress.done == (progress.total > 1):
+            actions.pop(progress.phase)()
+
+    return on_progress
+
+
+def _role(process):
+    """Ray titles a worker `ray::IDLE`, `ray::task` or `ray::Actor.method`."""
+    title = "".join(process.cmdline()[:1])
+    name = title.removeprefix("ray::").split(".")[0].strip()
+    if title.startswith("ray::") and not name.endswith("Agent"):
+        return {"Coordinator": "coordinator", "Committer": "committer"}.get(name, "worker")
+    return None
+
+
+def kill(role):
+    """Kill every "worker", the "coordinator" or the "committer", once there is one."""
+    for _ in range(600):
+        victims = []
+        for process in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                victims += [process] * (_role(process) == role)
+        if victims:
+            return _kill_all(victims)
+        time.sleep(0.05)
+    raise AssertionError(f"no {role} is running")
+
+
+def _kill_all(victims):
+    for process in victims:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+@contextlib.contextmanager
+def two_nodes():
+    """A head without CPUs and one node for tasks. Yields a call that kills and replaces it."""
+    import ray
+    from ray.cluster_utils import Cluster
+
+    def replace_node():
+        cluster.remove_node(nodes.pop(), allow_graceful=False)
+        nodes.append(cluster.add_node(num_cpus=2, **store))
+
+    store = {"object_store_memory": 100 << 20}
+    quick = {"health_check_period_ms": 500, "health_check_initial_delay_ms": 0}
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
+        head = {"num_cpus": 0, "include_dashboard": False, "temp_dir": folder, **store}
+        cluster = Cluster(initialize_head=True, head_node_args=head | {"_system_config": quick})
+        try:
+            ray.init(address=cluster.address, logging_level="ERROR", log_to_driver=False)
+            nodes = [cluster.add_node(num_cpus=2, **store)]
+            yield replace_node
+        finally:
+            ray.shutdown()
+            cluster.shutdown()
+
+
+@contextlib.contextmanager
+def driver(job, uri, engine, phase):
+    """Another process, which waits at the phase for a line on its input. It ends with the block."""
+    command = [sys.executable, __file__, job, str(uri), engine, phase]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        started, folders = [], []
+        try:
+            folders = json.loads(next(line for line in process.stdout if line.startswith(b'["')))
+            started = psutil.Process(process.pid).children(recursive=True)
+            yield process
+        finally:
+            process.kill()
+            _kill_all(started)
+            for folder in folders:
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+def _drive(job, uri, engine, phase):
+    def wait():
+        print(json.dumps(folders), flush=True)
+        sys.stdin.readline()
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell ignores it
+    loopback.confine()
+    folders = [os.environ["HOME"]]
+    if engine == "ray":
+        import ray
+
+        loopback.start_ray(num_cpus=2, object_store_memory=100 << 20)
+        folders.append(ray._private.worker.global_worker.node.get_temp_dir_path())
+    assert run(job, uri, engine, on_progress=once_at({phase: wait})).ok
+
+
+if __name__ == "__main__":
+    _drive(*sys.argv[1:])
