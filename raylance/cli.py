@@ -1,6 +1,7 @@
 """The `raylance` command: a thin shell over the API."""
 
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Annotated, Literal, NoReturn
@@ -141,6 +142,8 @@ def run_demo(
 
 
 def main() -> None:
+    # Ray forks only to run other programs at once.
+    warnings.filterwarnings("ignore", "lance is not fork-safe")
     app(prog_name="raylance")
 
 

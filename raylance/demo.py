@@ -1,7 +1,6 @@
 """Build a table, recluster it on a Ray of our own, and show what stock queries gain."""
 
 import tempfile
-import warnings
 from pathlib import Path
 
 from rich.console import Console
@@ -47,8 +46,6 @@ def run(rows: int = ROWS) -> None:
 def _recluster_on_ray(path: Path) -> raylance.Report:
     import ray  # only after `confine`
 
-    # Ray forks only to run other programs at once.
-    warnings.filterwarnings("ignore", "lance is not fork-safe")
     loopback.start_ray()
     try:
         with progress_bars() as on_progress:
