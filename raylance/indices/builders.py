@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pyroaring import AbstractBitMap
 
 from raylance.engine import Engine
-from raylance.errors import InvariantError
+from raylance.errors import InvariantError, UnsupportedTableError
 from raylance.kernels.arrays import pack
 from raylance.table import internals
 from raylance.table.segments import Segment, coverage_of
@@ -51,6 +51,12 @@ class Builder:
         else:
             built = self.engine.run(_build, self.snapshot, model, list(fragments), committed)
         segment = self._adopt(built)
+        if segment.version != model.version:
+            raise UnsupportedTableError(
+                f"Lance would take index {model.name} from format version {model.version} to "
+                f"{segment.version}, which older clients drop. If you have none, build the index "
+                "again with replace=True."
+            )
         wanted = coverage_of([*committed, *uncommitted]) | fragments
         if lacking := (wanted & self.snapshot.fragment_ids) - segment.coverage:
             raise InvariantError(f"Lance left fragment {lacking.min()} out of index {model.name}.")

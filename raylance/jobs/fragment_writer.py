@@ -10,14 +10,14 @@ import pyarrow as pa
 from threadpoolctl import threadpool_limits
 
 from raylance.errors import InvariantError
-from raylance.jobs.plan import VectorKey
+from raylance.jobs.plan import VERSION_SORT_ROWS, VectorKey
 from raylance.jobs.shuffle_tasks import Shuffle
 from raylance.kernels import sorted_runs
 from raylance.kernels.arrays import U64, Array, run_bounds
 from raylance.kernels.locality import as_points, order_points
 from raylance.table.location import Location
 from raylance.table.row_array import scatter
-from raylance.table.row_ids import encode_lineage
+from raylance.table.row_ids import LINEAGE_COLUMNS, encode_lineage
 
 
 def write_fragment(
@@ -80,6 +80,11 @@ def _locality_order(key: VectorKey, shuffle: Shuffle, block: pa.Table) -> Array:
             rows = order[start:stop]
             points = as_points(vectors.take(rows, axis=0), key.metric)
             order[start:stop] = rows[order_points(points)]
+    if shuffle.snapshot.has_stable_row_ids:
+        # The manifest spends bytes on each change of version, and such near rows may trade places.
+        created, updated = (block[name].to_numpy()[order] for name in LINEAGE_COLUMNS[1:])
+        neighbourhoods = np.arange(len(order)) // VERSION_SORT_ROWS
+        order = order[np.lexsort((updated, created, neighbourhoods))]
     return order
 
 

@@ -1,5 +1,6 @@
 """Plans a recluster from one pinned version. Nothing here writes."""
 
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -20,6 +21,8 @@ from raylance.units import format_bytes
 _SAMPLED_RUNS, _SAMPLED_ROWS = 8, 32
 ROWS_IN_A_TASK = 4
 """A task holds this many copies of a row at most: read, sorted, joined to others, and encoded."""
+VERSION_SORT_ROWS = 256
+"""With stable row ids, this many neighbours at a time are put in order of their versions."""
 _BYTES_PER_ROW_ID, _BYTES_PER_VERSION_RUN = 4, 10
 
 
@@ -99,8 +102,11 @@ def plan_recluster(snapshot: Snapshot, request: Request) -> Plan | NoWork:
                 f"{name}={format_bytes(budget)} is too small for one row of about "
                 f"{format_bytes(row_bytes)}. It must be at least {needed:,} bytes."
             )
-    manifest_bytes = _lineage_bytes(snapshot, rows) if snapshot.has_stable_row_ids else 0
-    check_manifest_size(manifest_bytes, request)
+    manifest_bytes = 0
+    if snapshot.has_stable_row_ids:
+        check_manifest_size(rows * _BYTES_PER_ROW_ID, request)  # before counting versions
+        manifest_bytes = _lineage_bytes(snapshot, rows)
+        check_manifest_size(manifest_bytes, request)
     return Plan(request, snapshot, snapshot.fragment_ids, key, rows, row_bytes, manifest_bytes)
 
 
@@ -166,13 +172,12 @@ def sample_row_bytes(snapshot: Snapshot, columns: list[str]) -> float:
 
 
 def _lineage_bytes(snapshot: Snapshot, rows: int) -> int:
-    """A version column takes a run each time it changes, which after a shuffle is by chance."""
-    counts: list[dict[int, int]] = [{}, {}]
+    """Each group of `VERSION_SORT_ROWS` takes two runs for each pair of versions that it draws."""
+    counts: Counter[int] = Counter()
     for batch in snapshot.dataset.to_batches(columns=LINEAGE_COLUMNS[1:], batch_size=1 << 20):
-        for column, count in zip(batch.columns, counts, strict=True):
-            for version, times in zip(
-                *np.unique(column.to_numpy(), return_counts=True), strict=True
-            ):
-                count[version] = count.get(version, 0) + int(times)
-    changes = sum(1 - sum((times / rows) ** 2 for times in count.values()) for count in counts)
-    return int(rows * (_BYTES_PER_ROW_ID + changes * _BYTES_PER_VERSION_RUN))
+        created, updated = (column.to_numpy() for column in batch.columns)
+        pairs, times = np.unique(created << np.uint64(32) ^ updated, return_counts=True)
+        counts.update(dict(zip(pairs.tolist(), times.tolist(), strict=True)))
+    drawn = sum(1 - (1 - times / rows) ** VERSION_SORT_ROWS for times in counts.values())
+    runs = 2 * drawn / VERSION_SORT_ROWS if len(counts) > 1 else 0
+    return int(rows * (_BYTES_PER_ROW_ID + runs * _BYTES_PER_VERSION_RUN))

@@ -24,6 +24,7 @@ _FEATURES = {
     7: "indices with covering fields",
     8: "data files of mixed format versions",
     9: "a fragment-reuse index beside stable row ids",
+    11: "row ids spilled to data files",
     12: "a fragment tree",
     13: "indices with covering fields",
 }
