@@ -67,7 +67,10 @@ class Location:
             with pa.memory_map(self._address) as file:
                 file.seek(offset)
                 return file.read_buffer(length)
-        length = self.size() - offset if length is None else length
+        if length is None:  # in one request, where asking for the size would make two
+            with tempfile.NamedTemporaryFile() as copy:
+                self._session.download_file(self.path, copy.name)
+                return pa.py_buffer(Path(copy.name).read_bytes()).slice(offset)
         return pa.py_buffer(self._session.read_range(self.path, offset, length) if length else b"")
 
     def write(self, data: bytes | pa.Buffer) -> None:

@@ -17,6 +17,7 @@ from raylance.table.segments import FRAGMENT_REUSE, WRITE_AHEAD_LOG, Segment
 # Lance's caches default to gigabytes for each open dataset, and a job reads most things once.
 _CACHE_BYTES = 32 << 20
 _DETACHED = 1 << 63
+_HEAD_BYTES = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -48,12 +49,14 @@ class Table:
     def at(self, version: int) -> "Snapshot":
         return _snapshot(self, version)
 
+    def usual_manifest_file(self, version: int) -> Location:
+        name = f"d{version}" if version & _DETACHED else f"{2**64 - 1 - version:020}"
+        return self.root / "_versions" / f"{name}.manifest"
+
     def manifest_file(self, version: int) -> Location:
-        versions = self.root / "_versions"
-        if version & _DETACHED:
-            return versions / f"d{version}.manifest"
-        descending = versions / f"{2**64 - 1 - version:020}.manifest"
-        return descending if descending.exists() else versions / f"{version}.manifest"
+        usual = self.usual_manifest_file(version)
+        is_usual = version & _DETACHED or usual.exists()
+        return usual if is_usual else self.root / "_versions" / f"{version}.manifest"
 
     def has_version(self, version: int) -> bool:
         return self.manifest_file(version).exists()
@@ -173,9 +176,15 @@ class Snapshot:
     def _index_section(self) -> list[Any]:
         if not self.manifest.HasField("index_section"):
             return []
-        start, file = self.manifest.index_section, self.table.manifest_file(self.version)
-        length = int.from_bytes(file.read(start, 4).to_pybytes(), "little")
-        section = file.read(start + 4, length).to_pybytes()
+        # This is read inside a commit's window, so the usual case takes one request.
+        start = self.manifest.index_section
+        try:
+            head = (file := self.table.usual_manifest_file(self.version)).read(start, _HEAD_BYTES)
+        except (OSError, ValueError):
+            head = (file := self.table.manifest_file(self.version)).read(start, _HEAD_BYTES)
+        length = int.from_bytes(head[:4].to_pybytes(), "little")
+        is_whole = 4 + length <= len(head)
+        section = (head[4 : 4 + length] if is_whole else file.read(start + 4, length)).to_pybytes()
         return list(protos.message("IndexSection", section).indices)
 
 
