@@ -1,4 +1,4 @@
-"""Merge BTREE segments beside stock Lance, query both results, and time `verify`.
+"""Merge BTREE segments beside stock Lance, and query both results.
 
 Each table has 10 million rows in 26 fragments, with a segment for each fragment.
 """
@@ -88,21 +88,9 @@ def time_query(paths, where, backwards):
     return [seconds[path] for path in paths]
 
 
-def verify_row(path, repeat):
-    def check(copy, sample):
-        verification = raylance.verify(copy, sample=sample, engine="local")
-        if not verification.ok:
-            raise RuntimeError(str(verification))
-
-    with benchlib.copy_of(path) as copy:
-        ours("local")(copy)
-        rounds = [[benchlib.timed(check, copy, s)[0] for s in (False, True)] for _ in range(repeat)]
-    return [path.name, *np.median(rounds, axis=0)]
-
-
 def main():
     parser = benchlib.argument_parser(__doc__)
-    parser.add_argument("part", choices=["merge", "queries", "verify"])
+    parser.add_argument("part", choices=["merge", "queries"])
     parser.add_argument("--rows", type=int, default=10_000_000)
     parser.add_argument("--engines", nargs="+", default=["local", "ray"])
     parser.add_argument("--tables", nargs="+", default=TABLES, choices=TABLES)
@@ -116,13 +104,10 @@ def main():
             loopback.start_ray()
         rows = [merge_row(path, args.engines, args.repeat) for path in paths]
         benchlib.print_table("Merge, seconds", ["keys", "stock", *args.engines], rows)
-    elif args.part == "queries":
+    else:
         header = ["keys", "query", "Lance's, cold", "ours, cold", "Lance's, warm", "ours, warm"]
         rows = [row for path in paths for row in query_rows(path)]
         benchlib.print_table("Stock queries on the merged index, milliseconds", header, rows)
-    else:
-        rows = [verify_row(path, args.repeat) for path in paths]
-        benchlib.print_table("verify, seconds", ["keys", "full", "sampled"], rows)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ import tables
 from btree_keys import KEYS, draw
 from damage import folder_of, replace_segments, snapshot_of, with_column
 from index_kinds import NAME, SCALAR
+from lance.query import DocumentGranularity
 from pyroaring import BitMap
 
 import raylance
@@ -94,6 +95,13 @@ def test_vectors_that_an_index_leaves_out_are_not_missing(tmp_path, metric):
     assert_healthy(tables.index_vectors(dataset, metric=metric))
 
 
+@pytest.mark.parametrize("dtype", [np.float16, np.float64, np.uint8])
+def test_no_alarm_on_other_vector_types(tmp_path, dtype):
+    dataset = tables.write(tmp_path, tables.rows(dtype=dtype))
+    tables.index_vectors(dataset, metric="hamming" if dtype == np.uint8 else "l2")
+    assert "probe" in assert_healthy(dataset).indices[0].method
+
+
 def test_no_alarm_on_few_distinct_vectors_or_several_in_a_row(tmp_path):
     same = tables.vector_array(tables.vectors(3)[np.arange(6000) % 3])
     several = pa.ListArray.from_arrays(
@@ -107,10 +115,25 @@ def test_no_alarm_on_few_distinct_vectors_or_several_in_a_row(tmp_path):
 def test_no_alarm_on_odd_texts_and_lists(tmp_path):
     texts = ["a cat", None, "", "the", "?!", "x" * 99]
     lists = [["cat", "cat", "dog"], None, [], ["the"], [None, "dog"], [None]]
-    dataset = lance.write_dataset(pa.table({"text": texts, "list": lists}), tmp_path)
+    docs = pa.array(['{"a": "cat"}', None, "{}", '{"a": "the"}', "[1]", "null"], pa.json_())
+    dataset = lance.write_dataset(pa.table({"text": texts, "list": lists, "doc": docs}), tmp_path)
+    dataset.create_scalar_index("doc", "INVERTED")
+    dataset.create_scalar_index(
+        "list", "INVERTED", "each", document_granularity=DocumentGranularity.LIST_ELEMENT
+    )
     for column, kind in [("text", "INVERTED"), ("list", "INVERTED"), ("list", "LABEL_LIST")]:
         dataset.create_scalar_index(column, kind, f"{column}_{kind}")
     assert_healthy(dataset)
+
+
+def test_no_alarm_on_a_shallow_clone_an_emptied_table_or_one_with_no_index(tmp_path):
+    dataset = tables.index_vectors(indexed(tmp_path / "table", "BTREE"))
+    assert (
+        len(assert_healthy(dataset.shallow_clone(tmp_path / "clone", dataset.version)).indices) == 2
+    )
+    dataset.delete("true")
+    assert [index.rows for index in assert_healthy(dataset).indices] == [0, 0]
+    assert "no index" in str(assert_healthy(tables.write(tmp_path / "plain")))
 
 
 def repointed(column, old, new):

@@ -27,7 +27,7 @@ from raylance.table.location import Location
 
 # A task holds its entries as read, joined and merged, and the sort's and the filter's arrays.
 _COPIES_IN_MEMORY = 8
-_PREFERRED_ROWS = 1 << 20
+_LEAST_ROWS, _PREFERRED_ROWS = 1 << 19, 1 << 21
 _PAGES_A_SOURCE = 8
 _MOST_BYTES = 256 << 20  # far from the 2 GiB that a string array can hold, since it is an estimate
 
@@ -61,7 +61,7 @@ def merged_entries(
     engine: Engine, sources: Sequence[tuple[Pages, Moves]], memory_budget: int
 ) -> Iterator[pa.Table]:
     """The entries that each source keeps, with their new ids, in order."""
-    limit = _rows_per_task(sources, memory_budget)
+    limit = _rows_per_task(sources, memory_budget, engine.cpus)
     ranges = (*_null_ranges(sources, limit), *_key_ranges(sources, limit))
     consumed = [0] * len(sources)
     for entries, taken in engine.map(merge_range, ((shares,) for shares in ranges)):
@@ -137,15 +137,18 @@ def _joined(arrays: list[pa.Array]) -> pa.Array:
     return arrays[0] if len(arrays) == 1 else pa.concat_arrays(arrays)
 
 
-def _rows_per_task(sources: Sequence[tuple[Pages, Moves]], memory_budget: int) -> int:
+def _rows_per_task(sources: Sequence[tuple[Pages, Moves]], memory_budget: int, cpus: int) -> int:
     widest = max((pages.entry_bytes for pages, _ in sources), default=1)
     most = task_bytes(memory_budget) // widest
     # Each task visits every piece of an address map, so a large map calls for few tasks.
     mapped = [moves.address_map.places.space for _, moves in sources if moves.address_map]
     wanted = _PREFERRED_ROWS * max((len(space.pieces) for space in mapped), default=1)
+    # Whole waves of tasks, so that no core idles through the last one.
+    total = sum(pages.rows for pages, _ in sources)
+    even = total // (cpus * (total // (wanted * cpus) + 1))
     # Neighbouring tasks both read a page of each source.
-    wanted = max(wanted, _PAGES_A_SOURCE * sum(pages.page_rows for pages, _ in sources))
-    return max(min(most, wanted), 1)
+    shared = sum(pages.page_rows for pages, _ in sources)
+    return max(min(most, max(even + shared // 4, _PAGES_A_SOURCE * shared, _LEAST_ROWS)), 1)
 
 
 def _null_ranges(sources: Sequence[tuple[Pages, Moves]], limit: int) -> Iterator[list[Share]]:

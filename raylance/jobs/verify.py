@@ -39,7 +39,11 @@ def verify(
     claims = [claim for name in chosen for claim in _claims(snapshot, name)]
     # Each thread only waits for its segment's tasks; several keep the engine busy with small ones.
     with ThreadPoolExecutor(min(engine.cpus + 1, _MOST_SEGMENTS_AT_ONCE)) as pool:
-        found = list(pool.map(lambda claim: _check(engine, claim, sample, memory_budget), claims))
+        try:
+            found = list(pool.map(lambda each: _check(engine, each, sample, memory_budget), claims))
+        except BaseException:
+            engine.cancel()  # or Ctrl-C would wait for the other threads' segments
+            raise
     checks: list[IndexCheck] = []
     problems: list[Problem] = []
     for name in chosen:
