@@ -10,6 +10,7 @@ import typer
 
 import raylance
 from raylance import demo
+from raylance.api import MAX_MANIFEST_BYTES, MEMORY_BUDGET
 from raylance.errors import InvalidInputError, RaylanceError
 from raylance.report import Progress, Report, printable
 from raylance.terminal import progress_bars
@@ -54,14 +55,17 @@ def recluster(
         list[str], typer.Option(metavar="COLUMN", help="A column that has a vector index.")
     ],
     engine: Engine = "auto",
-    memory_budget: MemoryBudget = "1GiB",
+    memory_budget: MemoryBudget = MEMORY_BUDGET,
     shuffle_budget: Annotated[
         str | None,
         typer.Option(metavar="SIZE", help="The bytes of one shuffle round, across the cluster."),
     ] = None,
     target_rows_per_fragment: Annotated[
-        int | None, typer.Option(metavar="ROWS", help="Rows in a new fragment, roughly.")
+        str | None, typer.Option(metavar="ROWS", help="Rows in a new fragment, roughly.")
     ] = None,
+    max_manifest_bytes: Annotated[
+        str, typer.Option(metavar="SIZE", help="Refuse if stable row ids would take more.")
+    ] = MAX_MANIFEST_BYTES,
     storage_options: StorageOptions = None,
     dry_run: DryRun = False,
     json: Json = False,
@@ -76,6 +80,7 @@ def recluster(
             memory_budget=memory_budget,
             shuffle_budget=shuffle_budget,
             target_rows_per_fragment=target_rows_per_fragment,
+            max_manifest_bytes=max_manifest_bytes,
             dry_run=dry_run,
             on_progress=on_progress,
         ),
@@ -88,7 +93,7 @@ def merge_indices(
     uri: Uri,
     names: Names = None,
     engine: Engine = "auto",
-    memory_budget: MemoryBudget = "1GiB",
+    memory_budget: MemoryBudget = MEMORY_BUDGET,
     storage_options: StorageOptions = None,
     dry_run: DryRun = False,
     json: Json = False,
@@ -114,7 +119,7 @@ def verify(
     names: Names = None,
     sample: Annotated[bool, typer.Option("--sample", help="Check a sample, quickly.")] = False,
     engine: Engine = "auto",
-    memory_budget: MemoryBudget = "1GiB",
+    memory_budget: MemoryBudget = MEMORY_BUDGET,
     storage_options: StorageOptions = None,
     json: Json = False,
 ) -> None:

@@ -84,7 +84,8 @@ def own_errors(table: Table) -> Iterator[None]:
         raise
     except Exception as error:
         text = describe(error, table.storage_options)
-        if isinstance(error, OSError) or "LanceError(IO)" in text:
+        # Lance raises OSError for faults of all kinds, and names the kind in the text.
+        if "LanceError(IO)" in text or (isinstance(error, OSError) and "LanceError(" not in text):
             raise StorageError(f"{_storage_advice(text, table)} The store said: {text}") from error
         raise RaylanceError(f"The job on {table.uri} failed: {text}") from error
 

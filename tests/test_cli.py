@@ -72,7 +72,8 @@ def test_every_option_reaches_the_api(monkeypatch):
     calls = []
     monkeypatch.setattr(raylance, "recluster", lambda *a, **k: calls.append((a, k)) or REPORT)
     line = """recluster s3://b/t --by v --engine ray --memory-budget 2GiB --shuffle-budget 3GiB
-        --target-rows-per-fragment 7 --storage-option a=b== --storage-option c= --dry-run"""
+        --target-rows-per-fragment 7k --max-manifest-bytes 1gb --storage-option a=b==
+        --storage-option c= --dry-run"""
     cli(*line.split())
     [(arguments, options)] = calls
     assert callable(options.pop("on_progress"))
@@ -82,7 +83,8 @@ def test_every_option_reaches_the_api(monkeypatch):
         "engine": "ray",
         "memory_budget": "2GiB",
         "shuffle_budget": "3GiB",
-        "target_rows_per_fragment": 7,
+        "target_rows_per_fragment": "7k",
+        "max_manifest_bytes": "1gb",
         "dry_run": True,
     }
 

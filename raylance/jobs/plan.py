@@ -92,6 +92,10 @@ def plan_recluster(snapshot: Snapshot, request: Request) -> Plan | NoWork:
         ) and run.first <= least <= greatest <= run.last:
             return NoWork(f"the rows are already in order of {snapshot.field_paths[field]}")
     refuse_blobs(snapshot)
+    if snapshot.dataset.data_storage_version == "0.1":  # no fragment id can be reserved there
+        raise UnsupportedTableError(
+            "The table has the legacy file format 0.1. Write it anew in format 2.0 or later."
+        )
     row_bytes = max(
         sample_row_bytes(snapshot, snapshot.dataset.schema.names), _stored_bytes(snapshot) / rows
     )
