@@ -59,6 +59,8 @@ class Builder:
             )
         wanted = coverage_of([*committed, *uncommitted]) | fragments
         if lacking := (wanted & self.snapshot.fragment_ids) - segment.coverage:
+            if committed:  # Lance leaves some segments out while a remap is pending
+                return self.whole(model, wanted & self.snapshot.fragment_ids)
             raise InvariantError(f"Lance left fragment {lacking.min()} out of index {model.name}.")
         return segment
 

@@ -1,7 +1,6 @@
 """Which codec reads a segment."""
 
 import importlib
-import threading
 
 from raylance.indices.codec import Codec
 from raylance.table.segments import Segment
@@ -14,7 +13,6 @@ _MODULES = {
     "labellist": "bitmap",
     "vector": "vector",
 }
-_importing = threading.Lock()  # numba is left half imported if two threads load it at once
 
 
 def codec_for(*segments: Segment) -> Codec | None:
@@ -22,6 +20,5 @@ def codec_for(*segments: Segment) -> Codec | None:
     kinds = {segment.kind for segment in segments}
     if len(kinds) != 1 or not kinds <= _MODULES.keys():
         return None
-    with _importing:
-        codec: Codec = importlib.import_module(f"raylance.indices.{_MODULES[kinds.pop()]}").CODEC
+    codec: Codec = importlib.import_module(f"raylance.indices.{_MODULES[kinds.pop()]}").CODEC
     return codec if all(codec.recognizes(segment) for segment in segments) else None

@@ -8,6 +8,7 @@ import math
 from functools import partial
 from typing import Any
 
+import numba  # noqa: F401  (before its submodules, or two importing threads leave it half loaded)
 import numpy as np
 import pyarrow as pa
 from numba.core import cgutils, types
