@@ -116,7 +116,9 @@ def cast_column(dataset):
 
 
 def compact(dataset):
-    dataset.optimize.compact_files(num_threads=1)
+    """Once a remap has been deferred, Lance insists on deferring."""
+    pending = any(index.name == "__lance_frag_reuse" for index in dataset.describe_indices())
+    dataset.optimize.compact_files(defer_index_remap=pending, num_threads=1)
 
 
 def compact_deferred(dataset):

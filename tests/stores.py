@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import multiprocessing
 import socket
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import threading
 import time
 import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from multiprocessing.managers import BaseManager
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -64,29 +66,68 @@ class Request(NamedTuple):
         return self.method == "PUT" and name.endswith(".manifest") and name[0].isdigit()
 
 
-class Proxy(ThreadingHTTPServer):
-    """`fault(request)` may return a status to answer with, LOSE_REPLY or HANG."""
+class AtCommit:
+    """Gives the next commits a fault, and then every other request the fault `then`."""
 
+    def __init__(self, fault, then=None, times=1):
+        self.fault, self.then, self.times, self.hits = fault, then, times, 0
+
+    def __call__(self, request):
+        if request.is_commit and self.hits < self.times:
+            self.hits += 1
+            return self.fault
+        return self.then if self.hits else None
+
+
+class Flaky:
+    """Throttles now and then, and leaves one request unanswered."""
+
+    def __init__(self):
+        self.count = 0
+
+    def __call__(self, request):
+        self.count += 1
+        return HANG if self.count == 30 else 503 if self.count % 23 == 3 else None
+
+
+@contextlib.contextmanager
+def proxy(upstream, delay=0):
+    """Yields a `Proxy` in another process, since Lance holds the GIL during some requests."""
+    with _Manager(ctx=multiprocessing.get_context("spawn")) as manager:
+        yield manager.Proxy(upstream, delay)
+
+
+class Proxy(ThreadingHTTPServer):
     request_queue_size = 256
 
-    def __init__(self, upstream, delay=0):
+    def __init__(self, upstream, delay):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.upstream, self.delay = urlsplit(upstream).netloc, delay
-        self.endpoint = f"http://127.0.0.1:{self.server_port}"
-        self.fault = lambda request: None
         self.committing = threading.Lock()  # moto's conditional put is not atomic
+        self.inject(None)
+        threading.Thread(target=self.serve_forever, daemon=True).start()
 
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
-        return self
+    def endpoint(self):
+        return f"http://127.0.0.1:{self.server_port}"
 
-    def __exit__(self, *_):
-        self.shutdown()
-        self.server_close()
+    def inject(self, fault):
+        """`fault(request)` may return a status to answer with, LOSE_REPLY or HANG."""
+        self.fault, self.log = fault, []
+
+    def requests(self):
+        """The time, the request and its fault, for each since `inject`."""
+        return self.log
 
     def handle_error(self, request, client_address):
         if not isinstance(sys.exception(), ConnectionError):
             super().handle_error(request, client_address)
+
+
+class _Manager(BaseManager):
+    pass
+
+
+_Manager.register("Proxy", Proxy)
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -97,7 +138,8 @@ class _Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         request = Request(self.command, self.path, body)
         time.sleep(self.server.delay)
-        fault = self.server.fault(request)
+        fault = self.server.fault and self.server.fault(request)
+        self.server.log.append((time.monotonic(), request._replace(body=b""), fault))
         if fault == HANG:
             self.rfile.read()  # until the client gives up
         elif fault in _CODES:

@@ -1,14 +1,12 @@
 """A store that throttles, hangs, refuses, or loses its replies."""
 
-import itertools
-import time
-
 import judges
 import lance
 import others
 import pytest
 import stores
 import tables
+from stores import AtCommit
 
 from raylance.errors import CommitFailedError, CommitOutcomeUnknownError
 
@@ -24,27 +22,17 @@ class Store:
         data = tables.rows(300).select(["id", "v", "number", "label"])
         self.dataset = tables.write(s3.uri, data, 1, storage_options=self.direct)
         others.append(tables.index_vectors(self.dataset, num_partitions=2))
-        self.in_main_commit = False
 
-    def run(self, job, **options):
-        def note(progress):
-            self.in_main_commit = progress.phase == "commit" and not progress.done
+    def run(self, job, at_commit=None, **options):
+        def on_progress(progress):
+            if at_commit and (progress.phase, progress.done) == ("commit", 0):
+                self.proxy.inject(at_commit)
 
-        options |= self.direct | {"aws_endpoint": self.proxy.endpoint, "client_max_retries": "0"}
-        return job(self.dataset.uri, storage_options=options, on_progress=note)
+        options |= self.direct | {"aws_endpoint": self.proxy.endpoint(), "client_max_retries": "0"}
+        return job(self.dataset.uri, storage_options=options, on_progress=on_progress)
 
-    def at_commit(self, fault, then=None, times=1):
-        """Give the main commit this fault, and each later request the fault `then`."""
-        hit = []
-
-        def choose(request):
-            if request.is_commit and self.in_main_commit and len(hit) < times:
-                hit.append(request)
-                return fault
-            return then if hit else None
-
-        self.proxy.fault = choose
-        return hit
+    def faults(self):
+        return [fault for *_, fault in self.proxy.requests() if fault]
 
     def assert_committed_once(self, job):
         versions = range(self.dataset.version + 1, self.dataset.latest_version + 1)
@@ -53,35 +41,31 @@ class Store:
         judges.assert_finished(self.dataset, storage_options=self.direct)
 
 
+@pytest.fixture(scope="module")
+def proxy(s3_endpoint):
+    with stores.proxy(s3_endpoint) as started:
+        yield started
+
+
 @pytest.fixture
-def store(s3, s3_endpoint, monkeypatch):
-    sleep = time.sleep
-    monkeypatch.setattr(time, "sleep", lambda seconds: sleep(seconds / 100))  # our back-off
-    with stores.Proxy(s3_endpoint) as proxy:
-        yield Store(s3, proxy)
+def store(s3, proxy):
+    proxy.inject(None)
+    return Store(s3, proxy)
 
 
 @JOBS
 def test_a_job_outlasts_throttling_and_time_outs(store, job):
-    count, faults = itertools.count(), []
-
-    def fault(request):
-        number = next(count)
-        faults.append(stores.HANG if number == 30 else 503 if number % 23 == 3 else None)
-        return faults[-1]
-
-    store.proxy.fault = fault
+    store.proxy.inject(stores.Flaky())
     assert store.run(job, timeout="1s").ok
-    assert {stores.HANG, 503} <= set(faults)
+    assert set(store.faults()) == {stores.HANG, 503}
     judges.assert_right(store.dataset)
     tables.assert_indices_cover_everything(tables.latest(store.dataset))
 
 
 @JOBS
 def test_a_commit_whose_reply_is_lost_is_made_once_and_keeps_its_files(store, job):
-    hit = store.at_commit(stores.LOSE_REPLY)
-    report = store.run(job)
-    assert hit
+    report = store.run(job, AtCommit(stores.LOSE_REPLY))
+    assert store.faults() == [stores.LOSE_REPLY]
     assert report.ok
     assert report.redone == ()
     store.assert_committed_once(job)
@@ -90,12 +74,11 @@ def test_a_commit_whose_reply_is_lost_is_made_once_and_keeps_its_files(store, jo
 @JOBS
 @pytest.mark.parametrize("fault", [stores.LOSE_REPLY, 503], ids=["landed", "did not land"])
 def test_an_unknown_outcome_deletes_nothing_and_a_rerun_settles_it(store, job, fault):
-    store.at_commit(fault, then=403)
     with pytest.raises(CommitOutcomeUnknownError):
-        store.run(job)
+        store.run(job, AtCommit(fault, then=403))
     judges.assert_right(store.dataset)
     kept = set(tables.files(store.dataset.uri, store.direct))
-    store.proxy.fault = lambda request: None
+    store.proxy.inject(None)
     store.run(job)
     new = set(tables.files(store.dataset.uri, store.direct)) - kept
     assert not [path for path in new if path.startswith(("data/", "_indices/"))]
@@ -104,10 +87,9 @@ def test_an_unknown_outcome_deletes_nothing_and_a_rerun_settles_it(store, job, f
 
 @JOBS
 def test_a_refused_commit_fails_and_is_not_tried_again(store, job):
-    hit = store.at_commit(403, times=99)
     with pytest.raises(CommitFailedError):
-        store.run(job)
-    assert len(hit) == 1
+        store.run(job, AtCommit(403, times=99))
+    assert store.faults() == [403]
     after = lance.dataset(store.dataset.uri, storage_options=store.direct)
     assert after.fragment_ids() == store.dataset.fragment_ids()
     judges.assert_right(store.dataset, after)

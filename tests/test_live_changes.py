@@ -95,6 +95,18 @@ def test_a_merge_does_not_claim_rows_that_a_restore_brought_back_and_an_update_m
     finish(merge, Meddler(live_table, *actions), "commit")
 
 
+def test_a_merge_does_not_claim_a_fragment_that_a_restore_brought_back(live_table):
+    others.delete_fragment(live_table)
+    whole = live_table.checkout_version(live_table.version - 1)
+    finish(merge, Meddler(live_table, lambda _: whole.restore()), "commit")
+
+
+def test_a_merge_finishes_where_all_segments_but_one_have_no_rows(live_table):
+    live_table.delete("id >= 600")
+    assert merge(live_table).ok
+    judges.assert_finished(live_table)
+
+
 @pytest.mark.parametrize("moment", ["commit", "window"])
 def test_coverage_survives_a_compaction_of_a_swapped_segments_other_fragments(live_table, moment):
     def compact_new_rows(dataset):

@@ -71,6 +71,10 @@ class _Since:
             raise StaleIndexError(f"index {name} was merged, remapped, replaced or dropped")
         if _reuse_index(pinned) != _reuse_index(latest):
             raise StaleIndexError("a compaction deferred its index remap")
+        # A merge by Lance keeps retired fragments in its coverage, though not their entries.
+        came_back = (merged.coverage & live) - pinned.fragment_ids
+        if came_back or self._reader.rows_returned(self._deleted, latest):
+            raise StaleIndexError(ROWS_RETURNED)
         fields = {id_ for field in merged.fields for id_ in latest.fields[field].family}
         # Fragments that are gone stay in the coverage: Lance then knows to hide their entries.
         coverage = merged.coverage - self._baseline.rewritten(latest, fields)
@@ -78,12 +82,9 @@ class _Since:
         # Lance moves such a segment's coverage along with the rows. They are the rows that we
         # indexed, with the same values, unless a restore came first.
         moved = coverage_of(s for s in present if s.uuid in sources) & live - pinned.fragment_ids
-        follows = bool(moved) and holds_row_ids(pinned, merged)
-        if self._reader.rows_returned(self._deleted, latest) or (
-            follows and may_have_happened(pinned.version, latest, "Restore")
-        ):
-            raise StaleIndexError(ROWS_RETURNED)
-        if follows:
+        if moved and holds_row_ids(pinned, merged):
+            if may_have_happened(pinned.version, latest, "Restore"):
+                raise StaleIndexError(ROWS_RETURNED)
             coverage |= moved
         if (coverage_of(replaced) & live) - coverage:
             raise StaleIndexError(f"index {name} came to cover other fragments")

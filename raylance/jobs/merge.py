@@ -12,6 +12,7 @@ from raylance.indices.builders import Builder
 from raylance.jobs.job import Job
 from raylance.jobs.workspace import Workspace, remove_void_workspaces
 from raylance.report import IndexOutcome, Report
+from raylance.table.location import in_parallel
 from raylance.table.opening import refuse_unknown_features
 from raylance.table.segments import Segment, coverage_of
 from raylance.table.snapshot import Snapshot
@@ -167,10 +168,16 @@ def _write(job: Job, plan: MergePlan, name: str, workspace: Workspace) -> Segmen
     snapshot = plan.snapshot
     builder = Builder(job.engine, snapshot, lambda built: workspace.claim([built.folder]))
     inputs = Inputs.choose(snapshot, name, snapshot.fragment_ids)
-    if inputs.codec is None or not inputs.codec.merges(inputs.model):
+    by_lance = inputs.codec is None or not inputs.codec.merges(inputs.model)
+    if by_lance and (inputs.tail or len(inputs.shares) > 1):
         return inputs.merged_by_lance(builder)
-    target = inputs.model.successor(snapshot.table.root, snapshot.fragment_ids)
+    coverage = inputs.model.coverage if by_lance else snapshot.fragment_ids
+    target = inputs.model.successor(snapshot.table.root, coverage)
     workspace.claim([target.folder])
+    if by_lance:  # the other segments have no rows left, and Lance will not merge just one
+        source = inputs.model.folder
+        in_parallel(lambda file: (target.folder / file).copy_from(source / file), source.files())
+        return target
     written = write_segment(builder, inputs, target, workspace.scratch, plan.memory_budget)
     rows = snapshot.live_rows(snapshot.fragment_ids)
     check_entries(name, written, rows, rows)

@@ -1,0 +1,230 @@
+"""Recluster a table while another process deletes, updates, upserts and appends.
+
+soak    Reclusters of the mixture table under a write every 200 ms, beside stock compact_files.
+limit   Ever faster writes to that table, until reclusters stop finishing.
+s3      The same for a small table on a loopback S3 server, with 20 ms added to each request.
+"""
+
+import contextlib
+import itertools
+import multiprocessing
+import statistics
+import sys
+import time
+import uuid
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+import lance
+import numpy as np
+import pyarrow as pa
+from benchlib import argument_parser, cached, copy_of, loopback, print_table, timed, warm_up
+
+import raylance
+from raylance.errors import ConflictError
+from raylance.mixture import with_payload, write_mixture
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+import stores
+
+WRITES = ["delete", "update", "upsert", "append"]
+ROWS_PER_WRITE = 10
+HEADER = ["job", "write every, ms", "writes/s", "finished", "redone", "median s", "x quiet"]
+HEADER += ["failed writes", "wrong rows"]
+
+
+def build(path, rows, dimensions=256, fragments=20):
+    dataset = write_mixture(path, rows, dimensions, rows // fragments)
+    partitions = min(256, rows // 500)
+    dataset.create_index("v", "IVF_PQ", num_partitions=partitions, num_sub_vectors=dimensions // 8)
+
+
+def write(dataset, kind, ids, text):
+    where = f"id IN ({', '.join(map(str, ids))})"
+    if kind == "delete":
+        return dataset.delete(where)
+    if kind == "update":
+        return dataset.update({"text": f"'{text}'"}, where)
+    shape = len(ids), dataset.schema.field("v").type.list_size
+    vectors = with_payload(np.random.default_rng(ids[0]).random(shape, np.float32), 0)["v"]
+    rows = pa.table([ids, [text] * len(ids), vectors], schema=dataset.schema)
+    if kind == "append":
+        return dataset.insert(rows)
+    merge = dataset.merge_insert("id").when_matched_update_all().when_not_matched_insert_all()
+    return merge.execute(rows)
+
+
+def keep_writing(uri, options, interval, pipe):
+    """Write until told to stop, then send the log. Each write touches rows all over the table."""
+    dataset = lance.dataset(uri, storage_options=options)
+    rows, rng, log = dataset.count_rows(), np.random.default_rng(), []
+    due = time.monotonic()
+    for number, kind in enumerate(itertools.cycle(WRITES)):
+        ids = rng.choice(rows, ROWS_PER_WRITE, replace=False)
+        ids = (ids + (number + 1) * rows * (kind == "append")).tolist()
+        try:
+            dataset.checkout_latest()
+            write(dataset, kind, ids, text := f"write {number}")
+            log.append((time.monotonic(), kind, ids, text))
+        except Exception as error:
+            log.append((time.monotonic(), "failed", [], str(error)))
+        if number == 0:
+            pipe.send("writing")
+        due = max(due + interval, time.monotonic())
+        if pipe.poll(max(due - time.monotonic(), 0)):
+            return pipe.send(log)
+    return None
+
+
+@contextlib.contextmanager
+def writer(uri, options, interval):
+    """Yields a list, which holds the writer's log once the block has ended."""
+    context, log = multiprocessing.get_context("spawn"), []
+    ours, theirs = context.Pipe()
+    process = context.Process(target=keep_writing, args=(uri, options, interval, theirs))
+    process.start()
+    theirs.close()
+    try:
+        ours.recv()
+        yield log
+        ours.send("stop")
+        log += ours.recv()
+    finally:
+        process.kill()
+        process.join()
+
+
+def wrong_rows(before, after, log):
+    """Rows that are lost, doubled, back from deletion, or not as the last write left them."""
+
+    def texts(dataset):
+        return zip(*dataset.to_table(["id", "text"]).to_pydict().values(), strict=True)
+
+    expected = dict(texts(before))
+    for _, kind, ids, text in log:
+        for id_ in ids:
+            if kind == "delete":
+                expected.pop(id_, None)
+            elif kind != "update" or id_ in expected:
+                expected[id_] = text
+    difference = Counter(expected.items())
+    difference.subtract(texts(after))
+    return sum(map(abs, difference.values()))
+
+
+class Run(NamedTuple):
+    finished: bool
+    redone: int
+    seconds: float
+    writes_per_second: float
+    failed_writes: int
+    wrong_rows: int
+
+
+def run_once(job, uri, options, interval):
+    before = lance.dataset(uri, storage_options=options)
+    with writer(uri, options, interval) if interval else contextlib.nullcontext([]) as log:
+        start = time.monotonic()
+        seconds, (finished, redone) = timed(job, uri, options)
+    after = lance.dataset(uri, storage_options=options)
+    assert raylance.verify(after, sample=True, engine="local").ok
+    rate = sum(start <= entry[0] <= start + seconds for entry in log) / seconds
+    failed = sum(entry[1] == "failed" for entry in log)
+    return Run(finished, redone, seconds, rate, failed, wrong_rows(before, after, log))
+
+
+def recluster(uri, options=None):
+    try:
+        return True, len(raylance.recluster(uri, "v", storage_options=options).redone)
+    except ConflictError:
+        return False, 0
+
+
+def compact_files(uri, options):
+    try:
+        lance.dataset(uri, storage_options=options).optimize.compact_files()
+    except (OSError, RuntimeError, lance.commit.CommitConflictError) as error:
+        if "conflict" not in str(error).lower():
+            raise
+        return False, 0
+    return True, 0
+
+
+def measure(job, new_table, intervals, runs):
+    """A row for the quiet table, then one for each interval until no run finishes."""
+    quiet = None
+    for interval in [0, *intervals]:
+        results = []
+        for _ in range(runs if interval else min(runs, 5)):
+            with new_table() as (uri, options):
+                results.append(run_once(job, uri, options, interval / 1000))
+            print(job.__name__, interval, results[-1], file=sys.stderr)
+        finished, redone, seconds, rates, failed, wrong = zip(*results, strict=True)
+        median = statistics.median(seconds)
+        quiet = quiet or median
+        outcome = [f"{sum(finished)} of {len(results)}", sum(redone), median, median / quiet]
+        rate = float(statistics.mean(rates))
+        yield [job.__name__, interval or "never", rate, *outcome, sum(failed), sum(wrong)]
+        if not any(finished):
+            return
+
+
+@contextlib.contextmanager
+def tables_on_s3():
+    """Yields a maker of tables. Jobs and the writer alike go through the slow proxy."""
+    with stores.moto_server() as endpoint, stores.proxy(endpoint, delay=0.02) as proxy:
+        bucket, direct = stores.new_bucket(endpoint)
+
+        @contextlib.contextmanager
+        def new_table(source):
+            uri = f"{bucket}/{uuid.uuid4().hex}"
+            session = lance.file.LanceFileSession(uri, storage_options=direct)
+            for file in filter(Path.is_file, source.rglob("*")):
+                session.upload_file(file, str(file.relative_to(source)))
+            yield uri, direct | {"aws_endpoint": proxy.endpoint()}
+
+        yield new_table
+
+
+@contextlib.contextmanager
+def local_table(source):
+    with copy_of(source) as copy:
+        yield str(copy), None
+
+
+def main():
+    parser = argument_parser(__doc__)
+    parser.add_argument("what", choices=["soak", "limit", "s3"])
+    parser.add_argument("--rows", type=int, default=1_000_000, help="of the local table")
+    parser.add_argument("--intervals", type=int, nargs="+", help="between writes, in ms")
+    parser.add_argument("--engine", choices=["ray", "local"], default="ray")
+    parser.set_defaults(repeat=None)
+    arguments = parser.parse_args()
+    what, rows = arguments.what, arguments.rows
+    usual = {"soak": [200], "limit": [100, 50, 20, 1], "s3": [2000, 1000, 500, 200, 1]}[what]
+    runs = arguments.repeat or (20 if what == "soak" else 3)
+    with contextlib.ExitStack() as stack:
+        if what == "s3":
+            source = cached(arguments.cache / "soak-s3.lance", lambda p: build(p, 8000, 16, 4))
+            new_table = stack.enter_context(tables_on_s3())
+        else:
+            name = "mixture.lance" if rows == 1_000_000 else f"mixture-{rows}.lance"
+            source, new_table = (
+                cached(arguments.cache / name, lambda p: build(p, rows)),
+                local_table,
+            )
+        if arguments.engine == "ray":
+            loopback.start_ray()
+        warm_up(recluster)
+        results = [
+            row
+            for job in ([recluster, compact_files] if what == "soak" else [recluster])
+            for row in measure(job, lambda: new_table(source), arguments.intervals or usual, runs)
+        ]
+    print_table(f"{what}: {source.name}", HEADER, results)
+    return any(row[-1] or row[-2] for row in results if row[0] == "recluster")
+
+
+if __name__ == "__main__":
+    sys.exit(main())
