@@ -28,7 +28,8 @@ class Committer:
 def beside_this_process() -> dict[str, Any]:
     """Options for an actor that must not sit on a node that may be taken away, or keep one."""
     node = ray.get_runtime_context().get_node_id()
-    return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=True)}
+    # Not soft: Ray then places an actor that asks for no resources on any node, at random.
+    return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)}
 
 
 def committer() -> Any:
