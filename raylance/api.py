@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from raylance.errors import InvalidInputError
+from raylance.errors import InvalidInputError, with_retries
 from raylance.jobs import merge, recluster_report
 from raylance.jobs import recluster as reclustering
 from raylance.jobs.job import Job
@@ -63,7 +63,7 @@ def recluster(
     table = locate(uri, storage_options)
     with own_errors(table):
         snapshot = after = open_latest(table)
-        plan = plan_recluster(snapshot, request)
+        plan = with_retries(plan_recluster, snapshot, request)
         if isinstance(plan, NoWork):
             if not dry_run and any(left.is_void(snapshot) for left in Workspace.all_of(table)):
                 after = Runner("local").run(partial(reclustering.tidy, table=table), 0)
@@ -94,7 +94,8 @@ def merge_indices(
     table = locate(uri, storage_options)
     with own_errors(table):
         snapshot = open_latest(table)
-        plan = merge.plan_merge(snapshot, merge.find_indices(snapshot, names), budget)
+        found = with_retries(merge.find_indices, snapshot, names)
+        plan = with_retries(merge.plan_merge, snapshot, found, budget)
         if not dry_run and not plan.names:
             remove_void_workspaces(snapshot)
         if dry_run or not plan.names:

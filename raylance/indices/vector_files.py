@@ -85,7 +85,8 @@ def open_files(folder: Location) -> VectorFiles | None:
         return None
     structure, entries = (folder / STRUCTURE).open_lance(), (folder / ENTRIES).open_lance()
     described, stored = structure.metadata().schema.metadata, entries.metadata()
-    if set(stored.schema.metadata) != {b"distance_type", b"lance:ivf", b"storage_metadata"}:
+    keys = set(stored.schema.metadata) - {b"lance:index"}  # which Lance's compaction repeats here
+    if keys != {b"distance_type", b"lance:ivf", b"storage_metadata"}:
         return None
     index = json.loads(described[b"lance:index"])
     tensor = protos.message("Ivf", structure.read_global_buffer(int(described[b"lance:ivf"])))
