@@ -79,15 +79,15 @@ class AtCommit:
         return self.then if self.hits else None
 
 
-class Flaky:
-    """Throttles now and then, and leaves one request unanswered."""
+class ByNumber:
+    """Gives faults to the requests with these numbers."""
 
-    def __init__(self):
-        self.count = 0
+    def __init__(self, faults):
+        self.faults, self.count = faults, 0
 
     def __call__(self, request):
         self.count += 1
-        return HANG if self.count == 30 else 503 if self.count % 23 == 3 else None
+        return self.faults.get(self.count)
 
 
 @contextlib.contextmanager

@@ -82,6 +82,7 @@ def test_jobs_in_two_processes_leave_a_right_table(dataset):
 
 @pytest.mark.parametrize("phase", processes.PHASES["recluster"])
 def test_after_ctrl_c_a_rerun_does_only_what_is_left(live_table, phase):
+    others.merge(live_table, names=["v_idx", "text_idx"])  # or that would be the first commit
     interrupt = processes.once_at({phase: partial(stop, KeyboardInterrupt)})
     with pytest.raises(KeyboardInterrupt):
         processes.run("recluster", live_table, "local", on_progress=interrupt)

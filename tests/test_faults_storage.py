@@ -55,7 +55,7 @@ def store(s3, proxy):
 
 @JOBS
 def test_a_job_outlasts_throttling_and_time_outs(store, job):
-    store.proxy.inject(stores.Flaky())
+    store.proxy.inject(stores.ByNumber({4: 503, 20: 503, 30: stores.HANG, 50: 503, 120: 503}))
     assert store.run(job, timeout="1s").ok
     assert set(store.faults()) == {stores.HANG, 503}
     judges.assert_right(store.dataset)

@@ -130,6 +130,13 @@ def test_a_graph_index_hides_rows_that_were_deleted_during_the_job(tmp_path, job
     assert finish(job, meddler, "window").redone == ()
 
 
+def test_an_index_that_a_compaction_remapped_still_gives_the_order(live_table):
+    merge(live_table)
+    others.compact(tables.latest(live_table))
+    assert recluster(live_table).rows_rewritten == live_table.count_rows()
+    judges.assert_finished(live_table)
+
+
 def test_a_recluster_of_rows_that_are_all_deleted_meanwhile_leaves_none(live_table):
     meddler = Meddler(live_table, lambda dataset: dataset.delete("id >= 0"))
     recluster(live_table, on_progress=meddler.at("addresses"))

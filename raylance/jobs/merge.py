@@ -3,10 +3,11 @@
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from raylance.commit.changes import Baseline
 from raylance.commit.merges import publish_merges
-from raylance.errors import VERSION_GONE, InvalidInputError, describe
+from raylance.errors import VERSION_GONE, InvalidInputError, describe, with_retries
 from raylance.indices.assembly import Inputs, check_entries, write_segment
 from raylance.indices.builders import Builder
 from raylance.jobs.job import Job
@@ -83,7 +84,7 @@ def merge_indices(job: Job, plan: MergePlan) -> Report:
     first, table, before = plan.snapshot, plan.snapshot.table, preview_merge(plan)
     segments = {index.name: index.segments_before for index in before.indices}
     outcomes: dict[str, IndexOutcome] = {}
-    size, leftovers = 0, Workspace.all_of(table)
+    size, leftovers = 0, with_retries(Workspace.all_of, table)
     for attempt in range(1, _ATTEMPTS + 1):
         merged, errors, stale = _attempt(job, plan, leftovers if attempt == 1 else [])
         job.redone += [f"{name}: {why}" for name, why in stale.items()]
@@ -96,21 +97,24 @@ def merge_indices(job: Job, plan: MergePlan) -> Report:
             size += segment.size
         # A segment that an earlier call left lacks the rows that were written since.
         behind = [name for name, s in merged.items() if s.built_at < first.version]
-        latest = table.latest()
-        again = [name for name in [*stale, *behind] if name in latest.indices]
-        plan = plan_merge(latest, again, plan.memory_budget)
+        plan = with_retries(_plan_again, plan, [*stale, *behind])
         if not plan.names:
             break
-    remove_void_workspaces(latest)
+    remove_void_workspaces(plan.snapshot)
     others = [f"{n}: somebody else merged or dropped it" for n in segments if n not in outcomes]
     return replace(
         before,
-        version_after=latest.version,
+        version_after=plan.snapshot.version,
         bytes_written=size,
         peak_extra_bytes=0,
         indices=tuple(outcomes[name] for name in segments if name in outcomes),
         skipped=(*before.skipped, *others),
     )
+
+
+def _plan_again(plan: MergePlan, names: list[str]) -> MergePlan:
+    latest = plan.snapshot.table.latest()
+    return plan_merge(latest, [n for n in names if n in latest.indices], plan.memory_budget)
 
 
 def _attempt(
@@ -120,10 +124,11 @@ def _attempt(
     table = plan.snapshot.table
     made: dict[str, Segment] = {}
     errors: dict[str, str] = {}
-    outcomes = job.for_each_index(
-        lambda name: _left_earlier(plan.snapshot, name, leftovers) or _merge(job, plan, name),
-        plan.names,
-    )
+
+    def merge(name: str) -> Segment:
+        return _left_earlier(plan.snapshot, name, leftovers) or _merge(job, plan, name)
+
+    outcomes = job.for_each_index(partial(with_retries, merge), plan.names)
     job.engine.abandon_tasks()
     for name, outcome in zip(plan.names, outcomes, strict=True):
         if isinstance(outcome, Exception):

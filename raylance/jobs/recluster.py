@@ -16,6 +16,7 @@ from raylance.errors import (
     RaylanceError,
     StaleIndexError,
     StaleRowsError,
+    with_retries,
 )
 from raylance.indices.moves import AddressMap
 from raylance.jobs.carry import Carrier, must_merge_first
@@ -35,25 +36,29 @@ _ROW_ATTEMPTS, _INDEX_ATTEMPTS = 4, 8
 
 
 def recluster(job: Job, first: Plan) -> Report:
-    table = first.snapshot.table
-    before = preview(first, job.engine.cpus, job.engine.default_shuffle_budget)
+    before = with_retries(preview, first, job.engine.cpus, job.engine.default_shuffle_budget)
     for attempt in range(1, _ROW_ATTEMPTS + 1):
         try:
-            plan = _plan_now(first)
-            resumed = _resume(plan) if isinstance(plan, Plan) else None
-            # Now, so that the keys need not index the same rows, and a failure comes early.
-            if isinstance(plan, Plan) and not resumed and _merge_first(job, plan, plan.snapshot):
-                plan = _plan_now(first)
-            if isinstance(plan, NoWork):
-                return unchanged(first.snapshot, plan, tidy(job, table))
-            run = _Rewriting(job, *resumed or _start(plan), attempt == _ROW_ATTEMPTS)
-            shuffled = run.shuffle()
-            return finished(before, run.commit(shuffled), shuffled.rounds, tidy(job, table))
+            # Each try takes up the checkpoints of the last.
+            return with_retries(_attempt, job, first, before, attempt == _ROW_ATTEMPTS)
         except StaleRowsError as error:
-            job.engine.abandon_tasks()
             job.redone.append(f"the rows: {error}")
-            remove_void_workspaces(table.latest())
+            remove_void_workspaces(with_retries(first.snapshot.table.latest))
     raise _gave_up(job)
+
+
+def _attempt(job: Job, first: Plan, before: Report, is_last: bool) -> Report:
+    table, plan = first.snapshot.table, _plan_now(first)
+    resumed = _resume(plan) if isinstance(plan, Plan) else None
+    # Now, so that the keys need not index the same rows, and a failure comes early.
+    if isinstance(plan, Plan) and not resumed and _merge_first(job, plan, plan.snapshot):
+        plan = _plan_now(first)
+    if isinstance(plan, NoWork):
+        return unchanged(first.snapshot, plan, tidy(job, table))
+    run = _Rewriting(job, *resumed or _start(plan), is_last)
+    shuffled = run.shuffle()
+    rewrite = run.commit(shuffled)
+    return with_retries(lambda: finished(before, rewrite, shuffled.rounds, tidy(job, table)))
 
 
 def _plan_now(first: Plan) -> Plan | NoWork:
@@ -145,7 +150,6 @@ class _Rewriting:
             try:
                 return self._carry_and_commit(shuffled)
             except StaleIndexError as error:
-                self.job.engine.abandon_tasks()
                 self.job.redone.append(f"the indices: {error}")
         raise _gave_up(self.job)
 
@@ -183,9 +187,10 @@ class _Rewriting:
         """If a step fails because others removed its inputs, say what they did instead."""
         try:
             yield
-        except RaylanceError:
-            raise
         except Exception as error:
+            self.job.engine.abandon_tasks()
+            if isinstance(error, RaylanceError):
+                raise
             if reason := self.baseline.why_void(self.table.latest()):
                 raise StaleRowsError(reason) from error
             if self.workspace.baseline() is None or missing(list(files)):

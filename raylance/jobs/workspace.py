@@ -17,7 +17,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from raylance.commit.changes import Baseline
-from raylance.errors import describe
+from raylance.errors import describe, with_retries
 from raylance.table.location import Location, in_parallel, missing
 from raylance.table.segments import Segment
 from raylance.table.snapshot import Snapshot, Table
@@ -119,28 +119,31 @@ class Workspace:
         """Note files or index folders that are to be deleted if no version comes to use them."""
         if files:
             paths = json.dumps([file.path for file in files]).encode()
-            (self.folder / "claims" / f"{uuid.uuid4().hex}.json").write(paths)
+            with_retries((self.folder / "claims" / f"{uuid.uuid4().hex}.json").write, paths)
 
     def remove(self, latest: Snapshot) -> None:
         """Only when no commit in flight can need its files. If this fails, a later job does it."""
-        claims, root = self.folder / "claims", self.table.root
         try:
-            listed = in_parallel(_read_json, [claims / name for name in claims.files()])
-            baseline = self.baseline()
-            _delete_unused(
-                latest,
-                [root / path for paths in listed for path in paths or ()],
-                baseline.version if baseline else None,
-            )
-            self.folder.delete_folder()
+            with_retries(self._remove, latest)
         except (OSError, ValueError) as error:
             reason = describe(error, self.table.storage_options)
             logging.getLogger("raylance").warning("Could not remove %s: %s", self.name, reason)
 
+    def _remove(self, latest: Snapshot) -> None:
+        claims, root = self.folder / "claims", self.table.root
+        listed = in_parallel(_read_json, [claims / name for name in claims.files()])
+        baseline = self.baseline()
+        _delete_unused(
+            latest,
+            [root / path for paths in listed for path in paths or ()],
+            baseline.version if baseline else None,
+        )
+        self.folder.delete_folder()
+
 
 def remove_void_workspaces(latest: Snapshot) -> None:
-    for workspace in Workspace.all_of(latest.table):
-        if workspace.is_void(latest):
+    for workspace in with_retries(Workspace.all_of, latest.table):
+        if with_retries(workspace.is_void, latest):
             workspace.remove(latest)
 
 
