@@ -27,7 +27,7 @@ from raylance.table.location import Location
 
 # A task holds its entries as read, joined and merged, and the sort's and the filter's arrays.
 _COPIES_IN_MEMORY = 8
-_LEAST_ROWS, _PREFERRED_ROWS = 1 << 19, 1 << 21
+_LEAST_ROWS, _PREFERRED_BYTES = 1 << 19, 32 << 20
 _PAGES_A_SOURCE = 8
 _MOST_BYTES = 256 << 20  # far from the 2 GiB that a string array can hold, since it is an estimate
 
@@ -142,7 +142,8 @@ def _rows_per_task(sources: Sequence[tuple[Pages, Moves]], memory_budget: int, c
     most = task_bytes(memory_budget) // widest
     # Each task visits every piece of an address map, so a large map calls for few tasks.
     mapped = [moves.address_map.places.space for _, moves in sources if moves.address_map]
-    wanted = _PREFERRED_ROWS * max((len(space.pieces) for space in mapped), default=1)
+    pieces = max((len(space.pieces) for space in mapped), default=1)
+    wanted = max(pieces * _PREFERRED_BYTES // widest, 1)
     # Whole waves of tasks, so that no core idles through the last one.
     total = sum(pages.rows for pages, _ in sources)
     even = total // (cpus * (total // (wanted * cpus) + 1))
