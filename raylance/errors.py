@@ -57,6 +57,14 @@ class CancelledError(RaylanceError):
     """The job was stopped before it finished."""
 
 
+def files_lost(version: int) -> StorageError:
+    return StorageError(
+        f"A cleanup removed files just as they were committed, so version {version} cannot be read "
+        "in full, and the commit cannot be taken back. Restore the version before raylance's last "
+        "rewrite or index merge, and repeat the writes since."
+    )
+
+
 # Lance reports every storage failure as text, in an OSError or a ValueError.
 _TRANSIENT = re.compile(
     r"slow ?down|throttl|too many requests|service unavailable|internal server error|bad gateway"

@@ -30,7 +30,13 @@ import stores
 
 WRITES = ["delete", "update", "upsert", "append"]
 ROWS_PER_WRITE = 10
-HEADER = ["job", "write every, ms", "writes/s", "finished", "redone", "median s", "x quiet"]
+QUIET = "0x0"
+LOADS = {
+    "soak": ["1x200"],
+    "limit": ["1x100", "1x50", "1x0", "2x0", "4x0"],
+    "s3": ["1x1000", "1x500", "1x0", "2x0", "4x0"],
+}
+HEADER = ["job", "writers x ms", "writes/s", "finished", "redone", "median s", "x quiet"]
 HEADER += ["failed writes", "wrong rows"]
 
 
@@ -55,13 +61,13 @@ def write(dataset, kind, ids, text):
     return merge.execute(rows)
 
 
-def keep_writing(uri, options, interval, pipe):
-    """Write until told to stop, then send the log. Each write touches rows all over the table."""
+def keep_writing(uri, options, interval, share, shares, pipe):
+    """Write until told to stop, then send the log. Writers touch different rows, all over."""
     dataset = lance.dataset(uri, storage_options=options)
     rows, rng, log = dataset.count_rows(), np.random.default_rng(), []
     due = time.monotonic()
     for number, kind in enumerate(itertools.cycle(WRITES)):
-        ids = rng.choice(rows, ROWS_PER_WRITE, replace=False)
+        ids = rng.choice(rows // shares, ROWS_PER_WRITE, replace=False) * shares + share
         ids = (ids + (number + 1) * rows * (kind == "append")).tolist()
         try:
             dataset.checkout_latest()
@@ -78,21 +84,25 @@ def keep_writing(uri, options, interval, pipe):
 
 
 @contextlib.contextmanager
-def writer(uri, options, interval):
-    """Yields a list, which holds the writer's log once the block has ended."""
-    context, log = multiprocessing.get_context("spawn"), []
-    ours, theirs = context.Pipe()
-    process = context.Process(target=keep_writing, args=(uri, options, interval, theirs))
-    process.start()
-    theirs.close()
-    try:
-        ours.recv()
+def writers(uri, options, count, interval):
+    """Yields a list, which holds the writers' logs once the block has ended."""
+    context, log, pipes = multiprocessing.get_context("spawn"), [], []
+    with contextlib.ExitStack() as stack:
+        for share in range(count):
+            ours, theirs = context.Pipe()
+            arguments = uri, options, interval, share, count, theirs
+            process = context.Process(target=keep_writing, args=arguments)
+            process.start()
+            stack.callback(process.kill)
+            theirs.close()
+            pipes.append(ours)
+        for pipe in pipes:
+            pipe.recv()
         yield log
-        ours.send("stop")
-        log += ours.recv()
-    finally:
-        process.kill()
-        process.join()
+        for pipe in pipes:
+            pipe.send("stop")
+        for pipe in pipes:
+            log += pipe.recv()
 
 
 def wrong_rows(before, after, log):
@@ -122,9 +132,10 @@ class Run(NamedTuple):
     wrong_rows: int
 
 
-def run_once(job, uri, options, interval):
+def run_once(job, uri, options, load):
+    count, interval = map(int, load.split("x"))
     before = lance.dataset(uri, storage_options=options)
-    with writer(uri, options, interval) if interval else contextlib.nullcontext([]) as log:
+    with writers(uri, options, count, interval / 1000) as log:
         start = time.monotonic()
         seconds, (finished, redone) = timed(job, uri, options)
     after = lance.dataset(uri, storage_options=options)
@@ -151,21 +162,21 @@ def compact_files(uri, options):
     return True, 0
 
 
-def measure(job, new_table, intervals, runs):
-    """A row for the quiet table, then one for each interval until no run finishes."""
+def measure(job, new_table, loads, runs):
+    """A row for the quiet table, then one for each load until no run finishes."""
     quiet = None
-    for interval in [0, *intervals]:
+    for load in [QUIET, *loads]:
         results = []
-        for _ in range(runs if interval else min(runs, 5)):
+        for _ in range(min(runs, 5) if load == QUIET else runs):
             with new_table() as (uri, options):
-                results.append(run_once(job, uri, options, interval / 1000))
-            print(job.__name__, interval, results[-1], file=sys.stderr)
+                results.append(run_once(job, uri, options, load))
+            print(job.__name__, load, results[-1], file=sys.stderr)
         finished, redone, seconds, rates, failed, wrong = zip(*results, strict=True)
         median = statistics.median(seconds)
         quiet = quiet or median
         outcome = [f"{sum(finished)} of {len(results)}", sum(redone), median, median / quiet]
         rate = float(statistics.mean(rates))
-        yield [job.__name__, interval or "never", rate, *outcome, sum(failed), sum(wrong)]
+        yield [job.__name__, load, rate, *outcome, sum(failed), sum(wrong)]
         if not any(finished):
             return
 
@@ -195,14 +206,13 @@ def local_table(source):
 
 def main():
     parser = argument_parser(__doc__)
-    parser.add_argument("what", choices=["soak", "limit", "s3"])
+    parser.add_argument("what", choices=LOADS)
     parser.add_argument("--rows", type=int, default=1_000_000, help="of the local table")
-    parser.add_argument("--intervals", type=int, nargs="+", help="between writes, in ms")
+    parser.add_argument("--loads", nargs="+", help="2x50 is two writers, each with 50 ms a write")
     parser.add_argument("--engine", choices=["ray", "local"], default="ray")
     parser.set_defaults(repeat=None)
     arguments = parser.parse_args()
     what, rows = arguments.what, arguments.rows
-    usual = {"soak": [200], "limit": [100, 50, 20, 1], "s3": [2000, 1000, 500, 200, 1]}[what]
     runs = arguments.repeat or (20 if what == "soak" else 3)
     with contextlib.ExitStack() as stack:
         if what == "s3":
@@ -220,10 +230,11 @@ def main():
         results = [
             row
             for job in ([recluster, compact_files] if what == "soak" else [recluster])
-            for row in measure(job, lambda: new_table(source), arguments.intervals or usual, runs)
+            for row in measure(job, lambda: new_table(source), arguments.loads or LOADS[what], runs)
         ]
     print_table(f"{what}: {source.name}", HEADER, results)
-    return any(row[-1] or row[-2] for row in results if row[0] == "recluster")
+    # Several writers can make each other fail.
+    return any(row[-1] or (row[-2] and what == "soak") for row in results if row[0] == "recluster")
 
 
 if __name__ == "__main__":

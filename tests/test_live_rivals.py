@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import judges
 import others
@@ -96,7 +97,22 @@ def test_a_commit_whose_files_were_removed_in_its_window_is_taken_back(live_tabl
     judges.assert_finished(meddler.left)
 
 
-def test_a_commit_that_cannot_be_taken_back_names_the_version_to_restore(live_table):
+def test_a_rewrite_that_lost_only_index_files_is_taken_back_and_its_rows_kept(live_table):
+    def remove_unpublished_indices(dataset):
+        for path in judges.leftovers(dataset):
+            if path.startswith("_indices/"):
+                Path(dataset.uri, path).unlink()
+
+    others.delete_fragment(live_table)  # 0, which cannot get its id back
+    meddler = Meddler(live_table, remove_unpublished_indices)
+    with in_commit_window(meddler, "Rewrite"):
+        report = recluster(live_table, on_progress=meddler.at(None))
+    assert "cleanup removed files" in report.redone[0]
+    assert meddler.runs_of("write") == 1
+    judges.assert_finished(live_table)
+
+
+def test_a_commit_that_cannot_be_taken_back_says_how_to_recover(live_table):
     merge(live_table)
     cleaner = Meddler(live_table, others.clean_up_everything)
 
@@ -106,7 +122,7 @@ def test_a_commit_that_cannot_be_taken_back_names_the_version_to_restore(live_ta
     with (
         in_commit_window(cleaner, "Rewrite"),
         in_commit_window(Meddler(live_table, delete_a_new_fragment), "Append", skip=1),
-        pytest.raises(StorageError, match=r"Restore version \d+"),
+        pytest.raises(StorageError, match="Restore the version before"),
     ):
         recluster(live_table)
 

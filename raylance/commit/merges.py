@@ -7,7 +7,14 @@ from pyroaring import FrozenBitMap
 from raylance.commit.changes import Baseline, DeletionReader, may_have_happened
 from raylance.commit.steps import swap_segments
 from raylance.commit.transaction import Operation, commit
-from raylance.errors import FILES_GONE, ROWS_RETURNED, VERSION_GONE, StaleIndexError, with_retries
+from raylance.errors import (
+    FILES_GONE,
+    ROWS_RETURNED,
+    VERSION_GONE,
+    StaleIndexError,
+    files_lost,
+    with_retries,
+)
 from raylance.indices.moves import holds_row_ids
 from raylance.table.location import missing
 from raylance.table.opening import refuse_unknown_features
@@ -47,9 +54,11 @@ def publish_merges(table: Table, merged: list[Segment]) -> dict[str, str]:
         ours = [s for s in latest.segments if s.uuid in {new.uuid for new in broken}]
         return swap_segments([old for new in ours for old in replaced[new.uuid]], ours)
 
-    commit(table, prepare, rehearse=True)
-    committed = [s for s in merged if s.name not in stale and s.uuid in replaced]
-    if broken := [s for s in committed if with_retries(missing, s.files)]:
+    landed = commit(table, prepare, rehearse=True)
+    committed = {segment.uuid for segment in with_retries(lambda: landed.segments)}
+    if broken := [s for s in merged if s.uuid in committed and with_retries(missing, s.files)]:
+        if any(s.uuid not in replaced for s in broken):  # an earlier run of this step committed
+            raise files_lost(landed.version)
         commit(table, undo)
         stale.update({segment.name: FILES_GONE for segment in broken})
     return stale

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from operator import call
 from typing import Any
 
 import lance
@@ -19,11 +20,12 @@ from raylance.errors import (
     ROWS_RETURNED,
     StaleIndexError,
     StaleRowsError,
+    files_lost,
     with_retries,
 )
 from raylance.indices.moves import AddressMap, holds_row_ids
 from raylance.table.deletions import deletion_file
-from raylance.table.location import Location, missing
+from raylance.table.location import Location, in_parallel, missing
 from raylance.table.opening import refuse_unknown_features
 from raylance.table.row_ids import empty_fragment
 from raylance.table.segments import Segment, coverage_of
@@ -116,7 +118,9 @@ def publish(rewrite: Rewrite, claim: Callable[[list[Location]], None]) -> int:
     rebase = _Rebase(rewrite)
     try:
         landed = commit(rewrite.table, rebase.prepare, rehearse=True)
-        if rebase.before and with_retries(missing, rewrite.files_in(landed)):
+        if with_retries(lambda: missing(rewrite.files_in(landed))):
+            if rebase.before is None:  # an earlier run of this step committed
+                raise files_lost(landed.version)
             old = rewrite.baseline.fragment_ids & rebase.before.fragment_ids
             swapped = {swap.segment.name for swap in rewrite.swaps}
             undo_rewrite(rebase.before, landed, old, rewrite.fragments_in(landed), swapped)
@@ -139,10 +143,12 @@ class _Rebase:
         rewrite, address_map = self.rewrite, self.rewrite.address_map
         if rewrite.fragments_in(latest):
             return None
+        old = address_map.old_fragments & latest.fragment_ids
+        # The two reads that the checks need, in one round trip.
+        in_parallel(call, [lambda: latest.segments, lambda: self.reader.read(latest, old)])
         check_rows(rewrite.baseline, latest, rewrite.may_be_wasteful)
         if not is_reserved(latest, address_map.first_fragment, address_map.tombstone):
             raise StaleIndexError("a restore released the reserved fragment ids")
-        old = address_map.old_fragments & latest.fragment_ids
         swaps, anchor = self._match_indices(latest, old)
         if self.before is None and missing(rewrite.files):
             raise StaleRowsError(FILES_GONE)

@@ -14,7 +14,7 @@ from pyroaring import AbstractBitMap
 from raylance.commit.changes import Baseline
 from raylance.commit.steps import reserve_fragment_ids, swap_segments
 from raylance.commit.transaction import Operation, commit
-from raylance.errors import StorageError
+from raylance.errors import files_lost
 from raylance.table.deletions import deleted_offsets, with_deletions
 from raylance.table.location import missing
 from raylance.table.snapshot import Snapshot
@@ -45,11 +45,7 @@ def undo_rewrite(
             return None
         now = [latest.fragments[f.id].to_json() for f in new if f.id in latest.fragment_ids]
         if old_files_are_gone or now != [fragment.to_json() for fragment in new]:
-            raise StorageError(
-                f"A cleanup removed files just as version {landed.version} came to use them, and "
-                f"the table has changed since. Restore version {before.version}, and repeat the "
-                "writes after it."
-            )
+            raise files_lost(landed.version)
         return LanceOperation.Rewrite([LanceOperation.RewriteGroup(new, fragments)], [])
 
     def restore_indices(latest: Snapshot) -> Operation | None:
