@@ -21,8 +21,7 @@ def folder_of(segment):
 
 
 def read(path):
-    reader = LanceFileReader(str(path))
-    return reader.read_all().to_table().replace_schema_metadata(reader.metadata().schema.metadata)
+    return LanceFileReader(str(path)).read_all().to_table()
 
 
 def rewrite(path, change):

@@ -32,9 +32,7 @@ class Pages:
     @staticmethod
     def open(folder: Location) -> "Pages":
         data = (folder / DATA).open_lance().metadata()
-        lookup = (folder / LOOKUP).open_lance()
-        summary = lookup.read_all(batch_size=1 << 16).to_table()
-        summary = summary.replace_schema_metadata(lookup.metadata().schema.metadata)
+        summary = (folder / LOOKUP).open_lance().read_all(batch_size=1 << 16).to_table()
         return Pages(folder, data.schema, format_version(data), data.num_rows, summary)
 
     @property
@@ -120,8 +118,6 @@ def write_pages(target: Location, model: Pages, entries: Iterable[pa.Table]) -> 
         [field.with_nullable(field.name in ("min", "max")) for field in schema], schema.metadata
     )
     with (target / LOOKUP).create_lance(schema, version) as writer:
-        for key, value in (schema.metadata or {}).items():
-            writer.add_schema_metadata(key.decode(), value.decode())
         writer.write_batch(pa.record_batch(summary, schema=schema))
     return rows
 

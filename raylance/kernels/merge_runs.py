@@ -123,39 +123,47 @@ def _sort_bytes(offsets: Array, data: Array, work: Any, count: int) -> bool:
     """Sort by the first digit that differs, then each group that ties on it in the same way."""
     digits, order = work[0][0], work[1][0]
     moved = False
-    groups = [(0, count, 0)]
-    while groups:
-        start, stop, depth = groups.pop()
-        depth = _common_prefix(offsets, data, order, start, stop, depth)
-        in_order = True
+    # A stack of (start, stop, bytes known to be equal). Its groups are apart, and of two or more.
+    groups, waiting = np.empty((count // 2 + 1, 3), np.int64), _ONE
+    groups[0] = 0, count, 0
+    while waiting:
+        waiting -= _ONE
+        start, stop, depth = groups[waiting, 0], groups[waiting, 1], groups[waiting, 2]
+        if stop - start > _FEW:
+            depth = _common_prefix(offsets, data, order, start, stop, depth)
         for slot in range(_u(start), _u(stop)):
             row = _u(order[slot])
             left = min(offsets[row + _ONE] - offsets[row] - depth, _DIGIT_BYTES + 1)
             head = _word(data, offsets[row] + depth, min(left, _DIGIT_BYTES))
             digits[slot] = np.int64(head >> _u(8 - _LENGTH_BITS)) | left
-            in_order &= (slot == _u(start)) or digits[slot - _ONE] <= digits[slot]
-        moved |= not in_order
-        if stop - start <= _FEW:
-            _insert_each(digits, order, _u(start), _u(stop))
-        elif not in_order:
-            _sort_span(work, start, stop)
+        if stop - start > _FEW:
+            moved |= _sort_span(work, start, stop)
+        else:
+            moved |= _insert_each(digits, order, _u(start), _u(stop))
+        # Whether a key ties with the next is a toss-up, so list the groups with no branch.
         tied = start
         for slot in range(start + 1, stop + 1):
-            if slot == stop or digits[_u(slot)] != digits[_u(tied)]:
-                if slot - tied > 1 and digits[tied] % (1 << _LENGTH_BITS) > _DIGIT_BYTES:
-                    groups.append((tied, slot, depth + _DIGIT_BYTES))
-                tied = slot
+            last = digits[_u(slot - 1)]
+            ends = _one_if((slot == stop) | (digits[_u(min(slot, stop - 1))] != last))
+            goes_on = _one_if((slot - tied > 1) & (last % (1 << _LENGTH_BITS) > _DIGIT_BYTES))
+            groups[waiting, 0], groups[waiting, 1] = tied, slot
+            groups[waiting, 2] = depth + _DIGIT_BYTES
+            waiting += ends & goes_on
+            tied += (slot - tied) * np.int64(ends)
     return moved
 
 
 @compiled
-def _insert_each(digits: Array, order: Array, start: Any, stop: Any) -> None:
+def _insert_each(digits: Array, order: Array, start: Any, stop: Any) -> bool:
+    moved = False
     for unsorted in range(start + _ONE, stop):
         slot, digit, row = unsorted, digits[unsorted], order[unsorted]
         while slot > start and digits[slot - _ONE] > digit:
             digits[slot], order[slot] = digits[slot - _ONE], order[slot - _ONE]
             slot -= _ONE
         digits[slot], order[slot] = digit, row
+        moved |= slot != unsorted
+    return moved
 
 
 @compiled
