@@ -11,7 +11,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from benchlib import loopback, print_table
+from benchlib import loopback, print_table, warm_up
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import judges
@@ -34,6 +34,7 @@ def striker(victim):
 
         loopback.start_ray(num_cpus=2, object_store_memory=200 << 20, log_to_driver=False)
         try:
+            warm_up(partial(others.recluster, engine="ray"))  # so that there are workers to kill
             yield partial(kill_within, partial(processes.kill, victim))
         finally:
             ray.shutdown()

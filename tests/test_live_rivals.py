@@ -25,6 +25,15 @@ def test_a_recluster_that_keeps_being_undone_says_by_what(live_table):
     assert judges.leftovers(live_table) == []
 
 
+def test_a_recluster_whose_indices_keep_being_replaced_says_so_and_keeps_its_rows(live_table):
+    meddler = Meddler(live_table, others.replace_index, times=-1)
+    with in_commit_window(meddler, "Rewrite"), pytest.raises(ConflictError, match="number_idx"):
+        recluster(live_table)
+    recluster(live_table, on_progress=meddler.at(None))
+    assert meddler.runs_of("write") == 0
+    judges.assert_finished(live_table)
+
+
 def test_a_merge_that_keeps_being_undone_says_by_what_and_merges_the_rest(live_table):
     meddler = Meddler(live_table, others.replace_index, others.append, times=-1)
     report = merge(live_table, on_progress=meddler.at("commit"))

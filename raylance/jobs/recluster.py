@@ -92,16 +92,13 @@ def _resume(plan: Plan) -> tuple[Plan, Workspace] | None:
     latest, table, signature = plan.snapshot, plan.snapshot.table, _signature(plan)
     for workspace in Workspace.all_of(table):
         baseline = workspace.baseline() if workspace.name.startswith(signature) else None
-        if (
-            baseline
-            and not (baseline.why_void(latest) or baseline.why_wasteful(latest))
-            and table.has_version(baseline.version)
-            and Baseline.of(table.at(baseline.version)) == baseline
-            and not _rows_returned(table.at(baseline.version), latest, DeletionReader())
-            and isinstance(
-                earlier := plan_recluster(table.at(baseline.version), plan.request), Plan
-            )
-        ):
+        if not baseline or baseline.why_void(latest) or not table.has_version(baseline.version):
+            continue
+        pinned = table.at(baseline.version)
+        if Baseline.of(pinned) != baseline or baseline.why_wasteful(latest):
+            continue
+        earlier = plan_recluster(pinned, plan.request)
+        if isinstance(earlier, Plan) and not _rows_returned(pinned, latest, DeletionReader()):
             return earlier, workspace
     return None
 
