@@ -41,6 +41,10 @@ class StaleIndexError(ConflictError):
     """Others changed what a job built its index segments from. It builds those again."""
 
 
+class StaleColumnsError(ConflictError):
+    """Others added or rewrote columns of the rows that a job rewrote. It patches those in."""
+
+
 class CommitFailedError(RaylanceError):
     """A commit was refused, and is certainly not in the table."""
 

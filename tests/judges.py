@@ -77,10 +77,10 @@ def assert_right(expected, dataset=None):
 
 
 def leftovers(dataset, storage_options=None):
-    """Scratch, and data, deletion, index and detached files that no version refers to."""
+    """Scratch, and data, deletion and index files that no version refers to."""
     batches = tables.latest(dataset).tracked_files()
     used = {path for batch in batches for path in batch["path"].to_pylist()}
-    folders = ("_raylance/", "data/", "_deletions/", "_indices/", "_versions/d")
+    folders = ("_raylance/", "data/", "_deletions/", "_indices/")
     found = tables.files(dataset.uri if storage_options else Path(dataset.uri), storage_options)
     return [path for path in found if path.startswith(folders) and path not in used]
 

@@ -1,13 +1,14 @@
 """What others have done to some fragments since a job read them."""
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from typing import Any
 
 import lance
 from pyroaring import BitMap, FrozenBitMap
 
+from raylance.errors import ROWS_RETURNED
 from raylance.table.deletions import deleted_offsets, deletion_file
 from raylance.table.location import in_parallel
 from raylance.table.snapshot import Snapshot, Table
@@ -32,19 +33,33 @@ class Baseline:
     types: dict[str, str]
     """By field id."""
     fragments: list[FragmentState]
+    key_fields: list[int] = field(default_factory=list)
+    unfilled: dict[int, BitMap] = field(default_factory=dict)
+    """After a patch, by fragment: rows that were deleted by then, so that it has no values for."""
 
     @staticmethod
-    def of(snapshot: Snapshot) -> "Baseline":
+    def of(snapshot: Snapshot, key: int | None = None) -> "Baseline":
         fragments = [
             FragmentState(id_, _files(f), f.physical_rows, f.physical_rows - f.num_rows)
             for id_, f in sorted(snapshot.fragments.items())
         ]
-        return Baseline(snapshot.version, _types(snapshot), fragments)
+        key_fields = sorted(snapshot.fields[key].family) if key is not None else []
+        return Baseline(snapshot.version, _types(snapshot), fragments, key_fields)
 
     @staticmethod
     def from_json(saved: dict[str, Any]) -> "Baseline":
         fragments = [FragmentState(**state) for state in saved["fragments"]]
-        return Baseline(saved["version"], saved["types"], fragments)
+        return Baseline(saved["version"], saved["types"], fragments, saved["key_fields"])
+
+    def patched(self, latest: Snapshot, reader: "DeletionReader") -> "Baseline":
+        """What a copy of the rows stands for once it has the `changed_columns` of `latest`."""
+        unfilled, fragments = reader.read(latest, self.fragment_ids & latest.fragment_ids), []
+        for state in self.fragments:
+            now = latest.fragments.get(state.id)
+            fragments.append(replace(state, files=_files(now)) if now else state)
+            if not now:
+                unfilled[state.id] = BitMap(range(state.rows))
+        return replace(self, types=_types(latest), fragments=fragments, unfilled=unfilled)
 
     @property
     def fragment_ids(self) -> FrozenBitMap:
@@ -67,11 +82,28 @@ class Baseline:
         """Why a copy of these rows can no longer be committed, if it cannot."""
         if not self.fragment_ids & latest.fragment_ids:
             return "every fragment was compacted, overwritten or deleted"
-        if any(self.types.get(id_, type_) != type_ for id_, type_ in _types(latest).items()):
-            return "a column's type changed"
-        if changed := self.rewritten(latest, latest.fields):
-            return f"a column was added or rewritten in {len(changed)} fragment(s)"
+        if changed := self.rewritten(latest, self.key_fields & latest.fields.keys()):
+            return f"the key's column was rewritten in {len(changed)} fragment(s)"
         return None
+
+    def changed_columns(self, latest: Snapshot) -> list[str]:
+        """The top-level columns for which a copy of these rows has wrong values, or none."""
+        retyped = {
+            int(id_) for id_, now in _types(latest).items() if self.types.get(id_, now) != now
+        }
+        if not retyped and not self.rewritten(latest, latest.fields):
+            return []
+        return [
+            field.names[0]
+            for field in latest.fields.values()
+            if len(field.names) == 1
+            and (retyped & field.family or self.rewritten(latest, field.family))
+        ]
+
+    def why_patch(self, latest: Snapshot, reader: "DeletionReader") -> str | None:
+        if columns := self.changed_columns(latest):
+            return f"added or rewritten: {', '.join(columns)}"
+        return ROWS_RETURNED if reader.rows_returned(self.unfilled, latest) else None
 
     def why_wasteful(self, latest: Snapshot) -> str | None:
         """Why committing a copy of these rows would be right, but leave much unsorted.

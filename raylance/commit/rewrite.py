@@ -18,6 +18,7 @@ from raylance.commit.undo import undo_rewrite
 from raylance.errors import (
     FILES_GONE,
     ROWS_RETURNED,
+    StaleColumnsError,
     StaleIndexError,
     StaleRowsError,
     files_lost,
@@ -85,7 +86,7 @@ class Rewrite:
 
     @property
     def files(self) -> list[Location]:
-        data = [self.table.root / "data" / f.files[0].path for f in self.fragments]
+        data = [self.table.root / "data" / file.path for f in self.fragments for file in f.files]
         return [*data, *(file for swap in self.swaps for file in swap.segment.files)]
 
     def fragments_in(self, snapshot: Snapshot) -> list[lance.FragmentMetadata]:
@@ -147,6 +148,8 @@ class _Rebase:
         # The two reads that the checks need, in one round trip.
         in_parallel(call, [lambda: latest.segments, lambda: self.reader.read(latest, old)])
         check_rows(rewrite.baseline, latest, rewrite.may_be_wasteful)
+        if reason := rewrite.baseline.why_patch(latest, self.reader):
+            raise StaleColumnsError(reason)
         if not is_reserved(latest, address_map.first_fragment, address_map.tombstone):
             raise StaleIndexError("a restore released the reserved fragment ids")
         swaps, anchor = self._match_indices(latest, old)

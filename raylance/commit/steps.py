@@ -5,9 +5,7 @@ from lance import LanceOperation
 from pyroaring import AbstractBitMap
 
 from raylance.commit.transaction import Operation, commit
-from raylance.indices.moves import AddressMap
 from raylance.table import record
-from raylance.table.location import Location
 from raylance.table.row_ids import empty_fragment
 from raylance.table.segments import Segment
 from raylance.table.snapshot import Snapshot, Table
@@ -68,20 +66,3 @@ def remove_superseded_segments(table: Table) -> int:
         return swap_segments([], removed)
 
     return commit(table, prepare).version
-
-
-def commit_detached(
-    snapshot: Snapshot, address_map: AddressMap, fragments: list[lance.FragmentMetadata]
-) -> tuple[int, list[Location]]:
-    """A private version with the new fragments, for Lance's builders to read, and its files."""
-    table, old = snapshot.table, address_map.old_fragments & snapshot.fragment_ids
-    dataset = lance.LanceDataset.commit(
-        snapshot.dataset,
-        LanceOperation.Rewrite(rewrite_groups(snapshot, old, old.min(), fragments), []),
-        read_version=snapshot.version,
-        storage_options=table.storage_options,
-        detached=True,
-    )
-    transaction = Snapshot(table, dataset).manifest.transaction_file
-    files = [table.root / "_transactions" / transaction] if transaction else []
-    return dataset.version, [table.manifest_file(dataset.version), *files]

@@ -8,12 +8,12 @@ from pyroaring import BitMap, FrozenBitMap
 
 from raylance.commit.changes import Baseline, DeletionReader
 from raylance.commit.rewrite import Swap, follows_rewrite
-from raylance.commit.steps import commit_detached
 from raylance.errors import StaleIndexError
 from raylance.indices.assembly import Inputs, check_entries, write_segment
 from raylance.indices.builders import Builder
 from raylance.indices.moves import AddressMap, holds_row_ids
 from raylance.jobs.job import Job
+from raylance.jobs.staging import copy_files, stage
 from raylance.jobs.workspace import Workspace
 from raylance.table.location import missing
 from raylance.table.segments import Segment, coverage_of
@@ -64,7 +64,7 @@ class Carrier:
     fragments: list[lance.FragmentMetadata]
     spare: list[Segment]
     memory_budget: int
-    _detached: Snapshot | None = None
+    _staged: Snapshot | None = None
     _deletions: DeletionReader = field(default_factory=DeletionReader)
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
@@ -94,8 +94,10 @@ class Carrier:
 
     def _swap_for(self, heir: Segment) -> Swap:
         snapshot, address_map, reader = self.snapshot, self.address_map, self._deletions
+        fields = {id_ for indexed in heir.fields for id_ in snapshot.fields[indexed].family}
+        values = [file.path for f in self.fragments for file in f.files if fields & {*file.fields}]
         checkpoint = self.workspace.checkpoint(
-            "index", heir.uuid, address_map.first_fragment, address_map.places.files
+            "index", heir.uuid, address_map.first_fragment, address_map.places.files, values
         )
         if saved := checkpoint.load():
             swap = Swap.from_json(saved, snapshot.table)
@@ -115,7 +117,7 @@ class Carrier:
         inputs = Inputs.choose(snapshot, name, old | outside, spare)
         coverage = BitMap(fragment.id for fragment in self.fragments) | outside
         if inputs.codec is None:
-            return self._builder(self._with_new_fragments()).whole(inputs.model, coverage), False
+            return self._build_anew(inputs.model, coverage), False
         target = inputs.model.successor(snapshot.table.root, coverage)
         self.workspace.claim([target.folder])
         written = write_segment(
@@ -136,16 +138,15 @@ class Carrier:
             self.job.engine, snapshot, lambda built: self.workspace.claim([built.folder])
         )
 
-    def _with_new_fragments(self) -> Snapshot:
+    def _build_anew(self, model: Segment, coverage: BitMap) -> Segment:
         with self._lock:
-            if self._detached is None:
-                version, files = self.job.engine.commit(
-                    self.snapshot.table.uri,
-                    commit_detached,
-                    self.snapshot,
-                    self.address_map,
-                    self.fragments,
-                )
-                self.workspace.claim(files)
-                self._detached = self.snapshot.table.at(version)
-            return self._detached
+            if self._staged is None:
+                staging = (self.snapshot, self.address_map, self.fragments, self.workspace.scratch)
+                self._staged = self.job.engine.run(stage, *staging)
+        (cloned,) = (s for s in self._staged.segments if s.uuid == model.uuid)
+        # What it builds lies in the scratch folder, and goes with that.
+        built = Builder(self.job.engine, self._staged, lambda _: None).whole(cloned, coverage)
+        target = built.successor(self.snapshot.table.root, coverage)
+        self.workspace.claim([target.folder])
+        self.job.engine.run(copy_files, built, target)
+        return target

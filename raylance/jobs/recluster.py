@@ -14,6 +14,7 @@ from raylance.errors import (
     VERSION_GONE,
     ConflictError,
     RaylanceError,
+    StaleColumnsError,
     StaleIndexError,
     StaleRowsError,
     with_retries,
@@ -22,6 +23,7 @@ from raylance.indices.moves import AddressMap
 from raylance.jobs.carry import Carrier, must_merge_first
 from raylance.jobs.job import Job
 from raylance.jobs.merge import merge_indices, plan_merge
+from raylance.jobs.patch import patch_columns
 from raylance.jobs.plan import NoWork, Plan, plan_recluster
 from raylance.jobs.recluster_report import finished, preview, unchanged
 from raylance.jobs.shuffle import Shuffled, shuffle_rows
@@ -84,7 +86,9 @@ def _signature(plan: Plan) -> str:
 
 
 def _start(plan: Plan) -> tuple[Plan, Workspace]:
-    return plan, Workspace.create(Baseline.of(plan.snapshot), plan.snapshot.table, _signature(plan))
+    return plan, Workspace.create(
+        Baseline.of(plan.snapshot, plan.key.field), plan.snapshot.table, _signature(plan)
+    )
 
 
 def _resume(plan: Plan) -> tuple[Plan, Workspace] | None:
@@ -95,7 +99,7 @@ def _resume(plan: Plan) -> tuple[Plan, Workspace] | None:
         if not baseline or baseline.why_void(latest) or not table.has_version(baseline.version):
             continue
         pinned = table.at(baseline.version)
-        if Baseline.of(pinned) != baseline or baseline.why_wasteful(latest):
+        if Baseline.of(pinned, plan.key.field) != baseline or baseline.why_wasteful(latest):
             continue
         earlier = plan_recluster(pinned, plan.request)
         if isinstance(earlier, Plan) and not _rows_returned(pinned, latest, DeletionReader()):
@@ -130,7 +134,7 @@ class _Rewriting:
 
     @cached_property
     def baseline(self) -> Baseline:
-        return Baseline.of(self.plan.snapshot)
+        return Baseline.of(self.plan.snapshot, self.plan.key.field)
 
     @property
     def table(self) -> Table:
@@ -143,15 +147,32 @@ class _Rewriting:
             return shuffle_rows(self.job, self.plan, self.workspace)
 
     def commit(self, shuffled: Shuffled) -> Rewrite:
+        current, baseline = shuffled, self.baseline
         for _ in range(_INDEX_ATTEMPTS):
             try:
-                return self._carry_and_commit(shuffled)
+                latest = self._latest()
+                if reason := baseline.why_patch(latest, self.deletions):
+                    self.job.redone.append(f"the columns: {reason}")
+                    current, baseline = self._patch(shuffled, latest)
+                return self._carry_and_commit(current, baseline)
+            except StaleColumnsError:
+                self.job.engine.abandon_tasks()
             except StaleIndexError as error:
+                self.job.engine.abandon_tasks()
                 self.job.redone.append(f"the indices: {error}")
         raise _gave_up(self.job)
 
-    def _carry_and_commit(self, shuffled: Shuffled) -> Rewrite:
-        job, workspace, baseline = self.job, self.workspace, self.baseline
+    def _patch(self, shuffled: Shuffled, latest: Snapshot) -> tuple[Shuffled, Baseline]:
+        """Always from the first shuffle, so that patches do not pile up."""
+        if not (columns := self.baseline.changed_columns(latest)):
+            return shuffled, self.baseline
+        with self._reading(latest, StaleColumnsError):
+            baseline = self.baseline.patched(latest, self.deletions)
+            job, plan, workspace = self.job, self.plan, self.workspace
+            return patch_columns(job, plan, workspace, shuffled, latest, columns), baseline
+
+    def _carry_and_commit(self, shuffled: Shuffled, baseline: Baseline) -> Rewrite:
+        job, workspace = self.job, self.workspace
         _merge_first(job, self.plan, self._latest())
         address_map = self._reserve(shuffled)
         fragments = [
@@ -159,6 +180,8 @@ class _Rewriting:
             for id_, fragment in enumerate(shuffled.fragments, address_map.first_fragment)
         ]
         latest, budget = self._latest(), self.plan.request.memory_budget
+        if reason := baseline.why_patch(latest, self.deletions):
+            raise StaleColumnsError(reason)
         rewrite = Rewrite(self.table, baseline, address_map, fragments, [], self.is_last)
         with self._reading(latest, StaleIndexError, rewrite.files):
             swaps = Carrier(

@@ -1,13 +1,12 @@
 """Reorders rows: old fragments in; new fragments, and where each row went, out."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
 import lance
 import numpy as np
-from pyroaring import BitMap
 
 from raylance.engine import Engine
 from raylance.errors import InvariantError
@@ -34,8 +33,6 @@ class Shuffled:
     rounds: int
     built: list[Segment]
     """Index segments at the old addresses, for rows that the key's index lacked."""
-    unfilled: dict[int, BitMap] = field(default_factory=dict)
-    """By old fragment, rows whose copies lack some values, and so must stay deleted."""
 
 
 def shuffle_rows(job: Job, plan: Plan, workspace: Workspace) -> Shuffled:

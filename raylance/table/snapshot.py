@@ -16,7 +16,6 @@ from raylance.table.segments import FRAGMENT_REUSE, WRITE_AHEAD_LOG, Segment
 
 # Lance's caches default to gigabytes for each open dataset, and a job reads most things once.
 _CACHE_BYTES = 32 << 20
-_DETACHED = 1 << 63
 _HEAD_BYTES = 1 << 18
 
 
@@ -50,13 +49,11 @@ class Table:
         return _snapshot(self, version)
 
     def usual_manifest_file(self, version: int) -> Location:
-        name = f"d{version}" if version & _DETACHED else f"{2**64 - 1 - version:020}"
-        return self.root / "_versions" / f"{name}.manifest"
+        return self.root / "_versions" / f"{2**64 - 1 - version:020}.manifest"
 
     def manifest_file(self, version: int) -> Location:
         usual = self.usual_manifest_file(version)
-        is_usual = version & _DETACHED or usual.exists()
-        return usual if is_usual else self.root / "_versions" / f"{version}.manifest"
+        return usual if usual.exists() else self.root / "_versions" / f"{version}.manifest"
 
     def has_version(self, version: int) -> bool:
         return self.manifest_file(version).exists()
