@@ -74,7 +74,8 @@ def keep_writing(uri, options, interval, share, shares, pipe):
             write(dataset, kind, ids, text := f"write {number}")
             log.append((time.monotonic(), kind, ids, text))
         except Exception as error:
-            log.append((time.monotonic(), "failed", [], str(error)))
+            print(f"An outside {kind} failed: {error}", file=sys.stderr)
+            log.append((time.monotonic(), "failed", [], ""))
         if number == 0:
             pipe.send("writing")
         due = max(due + interval, time.monotonic())
