@@ -145,3 +145,13 @@ def test_answers_hold_over_rounds_of_updates_appends_and_merges(tmp_path):
         dataset = lance.dataset(tmp_path)
         assert tables.ids(dataset, f"number = {value}") == []
         assert tables.ids(dataset, f"number = {1000 + value}") == moved
+
+
+def test_a_merge_on_s3_answers_as_a_scan(s3):
+    dataset = tables.write(s3.uri, storage_options=s3.storage_options)
+    tables.append(index_in_segments(dataset, ["label"], [[0, 1], [2, 3]]))
+    options = {"storage_options": s3.storage_options, "engine": "local"}
+    assert raylance.merge_indices(s3.uri, **options).ok
+    assert tables.segment_counts(tables.latest(dataset)) == {"label_idx": 1}
+    tables.assert_filters_match_scan(tables.latest(dataset), filters("label", ["'cedar'"]))
+    assert raylance.verify(s3.uri, **options).ok
