@@ -1,15 +1,16 @@
 """Time raylance.merge_indices beside stock optimize_indices, for BITMAP and LABEL_LIST.
 
-python scripts/bench_merge.py                      # every case
-python scripts/bench_merge.py 'merge-BITMAP-1000-*' 'large-*'
+python scripts/bench_merge.py --cache /tmp/bench
+python scripts/bench_merge.py --cache /tmp/bench 'merge-BITMAP-1000-*' 'large-*'
 """
 
-import argparse
 import fnmatch
 import statistics
 import sys
 import tempfile
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from pathlib import Path
 
@@ -25,7 +26,9 @@ from raylance import loopback
 SEGMENTS = 26
 ENGINES = ("ray", "local")
 KEY_COUNTS = (16, 1_000, 100_000, 1_000_000)
-QUERIES = 40
+QUERIES = 10
+SHORT, LONG = 0.6, 5
+"""Seconds. A merge is repeated for at least the first, and not again after the second."""
 
 
 @dataclass(frozen=True)
@@ -76,56 +79,64 @@ class Case:
 FORMS = list(product(("uniform", "skewed"), ("int", "string")))
 TWO_FORMS = [("uniform", "int"), ("skewed", "string")]
 CASES = [
+    # First, while this process holds no memory from stock Lance's merges.
+    Case("large", "BITMAP", 16, "uniform", "int", 500_000_020),
+    Case("large", "BITMAP", 1_000, "skewed", "int", 500_000_020),
     *(Case("merge", "BITMAP", keys, *form) for keys in KEY_COUNTS for form in FORMS),
     *(Case("merge", "LABEL_LIST", keys, *form) for keys in KEY_COUNTS for form in TWO_FORMS),
     *(Case("tail", "BITMAP", keys, *form) for keys in KEY_COUNTS for form in TWO_FORMS),
-    Case("large", "BITMAP", 16, "uniform", "int", 500_000_020),
-    Case("large", "BITMAP", 1_000, "skewed", "int", 500_000_020),
 ]
 
 
 def merge(path, engine):
-    if engine == "stock":
-        lance.dataset(path).optimize.optimize_indices(num_indices_to_merge=SEGMENTS)
-    else:
-        raylance.merge_indices(path, engine=engine)
+    """Seconds, from opening the table to the end of the commit."""
+    if engine != "stock":
+        return benchlib.timed(raylance.merge_indices, path, engine=engine)[0]
+    return benchlib.timed(
+        lambda: lance.dataset(path).optimize.optimize_indices(num_indices_to_merge=SEGMENTS)
+    )[0]
 
 
-def query(path, filters):
-    """Stock Lance's counts on a table just opened, and the seconds that they all took."""
+def count(path, filters):
     dataset = lance.dataset(path)
     (index,) = dataset.describe_indices()
     assert len(index.segments) == 1
-    return benchlib.timed(lambda: [dataset.count_rows(where) for where in filters])
+    return [dataset.count_rows(where) for where in filters]
 
 
-def measure(case, table):
-    """One row of results. A short merge is repeated, and its median counts."""
-    seconds, queries, counts, peaks = {}, {}, {}, {}
-    for engine in (*ENGINES, "stock"):
-        times, query_times = [], []
-        while len(times) < 5 and sum(times) < 2:
-            with benchlib.copy_of(table) as copy:
-                if case.work == "large":  # sampling would disturb the short runs
-                    with benchlib.PeakMemory(0.1) as memory:
-                        times.append(benchlib.timed(merge, copy, engine)[0])
-                    peaks[engine] = memory.largest >> 20
-                else:
-                    times.append(benchlib.timed(merge, copy, engine)[0])
-                if engine != "ray":  # the same file as the local engine's
-                    elapsed, counts[engine] = query(copy, case.filters())
-                    query_times.append(elapsed)
-        seconds[engine], queries[engine] = statistics.median(times), query_times
-    assert counts["local"] == counts["stock"], f"{case}: the two indices disagree"
+def compare_queries(paths, filters, repeat):
+    """The median seconds of stock queries on each table, opened afresh and taken in turn."""
+    runs = [[benchlib.timed(count, path, filters) for path in paths] for _ in range(repeat)]
+    assert all(counts == runs[0][0][1] for run in runs for _, counts in run), "answers differ"
+    return np.median([[seconds for seconds, _ in run] for run in runs], axis=0)
+
+
+def measure(case, table, repeat):
+    """One row of results."""
+    is_large = case.work == "large"
+    apart = benchlib.in_new_process if is_large else lambda function, *args: function(*args)
+    seconds, merged, peaks = {}, {}, []
+    with ExitStack() as copies:
+        for engine in (*ENGINES, "stock"):
+            times = []
+            # Sampling memory would disturb the short runs.
+            with benchlib.PeakMemory(0.1) if is_large else nullcontext() as memory:
+                while sum(times) < SHORT or (len(times) < repeat and sum(times) < LONG):
+                    path = merged[engine] = copies.enter_context(benchlib.copy_of(table))
+                    run = partial(merge, path, engine)
+                    times.append(apart(run) if engine == "stock" else run())
+            seconds[engine] = statistics.median(times)
+            if memory and engine != "stock":
+                peaks.append(memory.largest >> 20)
+        paths = [merged["stock"], merged["local"]]
+        queries = apart(compare_queries, paths, case.filters(), repeat)
+    stock = seconds.pop("stock")
     return [
         case,
-        f"{seconds['stock']:.3f}",
-        *(
-            f"{seconds[engine]:.3f} ({seconds['stock'] / seconds[engine]:.1f}x)"
-            for engine in ENGINES
-        ),
-        " / ".join(f"{statistics.median(queries[e]) * 1000:.0f}" for e in ("stock", "local")),
-        " / ".join(str(peaks[engine]) for engine in ENGINES) if peaks else "",
+        f"{stock:.3f}",
+        *(f"{ours:.3f} ({stock / ours:.1f}x)" for ours in seconds.values()),
+        " / ".join(f"{1000 * elapsed:.0f}" for elapsed in queries),
+        " / ".join(map(str, peaks)),
     ]
 
 
@@ -134,28 +145,27 @@ def warm_up():
     loopback.start_ray()
     with tempfile.TemporaryDirectory() as folder:
         table = Path(folder, "table")
-        replace(CASES[0], work="tail", keys=100_000, rows=2_600_000).build(table)
-        for engine in (*ENGINES, "ray", "ray", "stock"):
+        Case("tail", "BITMAP", 1_000_000, "uniform", "string", 1_300_000).build(table)
+        for engine in (*ENGINES, "ray", "ray"):
             with benchlib.copy_of(table) as copy:
                 merge(copy, engine)
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = benchlib.argument_parser(__doc__)
     parser.add_argument("patterns", nargs="*", default=["*"], help="the cases to run, as globs")
-    parser.add_argument("--tables", type=Path, default=Path(tempfile.gettempdir(), "bench-bitmap"))
     parser.add_argument("--build-only", action="store_true", help="write the tables, time nothing")
     arguments = parser.parse_args()
     cases = [c for c in CASES if any(fnmatch.fnmatch(str(c), p) for p in arguments.patterns)]
     if not cases:
         parser.error(f"no case matches; they are {', '.join(map(str, CASES))}")
-    tables = [benchlib.cached(arguments.tables / str(case), case.build) for case in cases]
+    tables = [benchlib.cached(arguments.cache / str(case), case.build) for case in cases]
     if arguments.build_only:
         return
     warm_up()
     rows = []
     for case, table in zip(cases, tables, strict=True):
-        rows.append(measure(case, table))
+        rows.append(measure(case, table, arguments.repeat))
         print(*rows[-1], sep=" | ", file=sys.stderr)
     benchlib.print_table(
         "Seconds for one call, commit included",

@@ -4,6 +4,8 @@ Tasks first turn the tail into bitmap files of its own, which then are inputs li
 Tasks merge each key range of all inputs, and the coordinator writes the results in order.
 """
 
+import ctypes
+import sys
 from collections.abc import Iterator
 from contextlib import closing
 from itertools import pairwise
@@ -144,6 +146,14 @@ def _merge_ranges(
             yield from _merge_ranges(engine, bitmap_ranges.split(key_range), limits)
         else:
             yield merged
+        if len(ranges) > 1:
+            _return_freed_memory()
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps what each of Lance's many threads has freed: 400 MB more over a long merge."""
+    if trim := sys.platform == "linux" and getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 CODEC = BitmapCodec()

@@ -65,7 +65,7 @@ def read_null_lists(file: Location) -> pa.Array:
     """The one posting of the rows whose list is null, and not merely empty."""
     reader = file.open_lance()
     buffer = int(reader.metadata().schema.metadata[_NULL_LISTS.encode()])
-    return pa.array([reader.read_global_buffer(buffer)], pa.binary())
+    return pa.array([file.global_buffer(reader, buffer)], pa.binary())
 
 
 def page_bounds(file: Location, size: int) -> tuple[Array, Array]:
@@ -92,7 +92,10 @@ def write_postings(
     with file.create_lance(schema, layout.version) as writer:
         for keys, postings in batches:
             order.check(keys)
-            batch = pa.record_batch([keys, postings], schema=schema)
+            # Copies that Arrow owns. To free Python's memory, Lance's threads would need the GIL,
+            # which some pylance calls hold while they wait for those threads.
+            owned = [pa.concat_arrays([column]) for column in (keys, postings)]
+            batch = pa.record_batch(owned, schema=schema)
             has_rows = pc.not_equal(postings, pa.scalar(EMPTY_POSTING))
             if has_rows.false_count:
                 batch = batch.filter(has_rows)

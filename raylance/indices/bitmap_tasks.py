@@ -23,6 +23,7 @@ from raylance.kernels.postings import Pieces, Rule, merge
 from raylance.table.location import Location
 
 _READS_AT_ONCE = 4
+_MOST_READ_BYTES = 64 << 20  # larger ranges are no faster
 
 
 @dataclass(frozen=True)
@@ -39,12 +40,12 @@ class Limits:
     @property
     def read_bytes(self) -> int:
         """Of several keys' postings. A merge holds them as read, end to end, and joined."""
-        return max(self.budget // 8, 1)
+        return min(max(self.budget // 8, 1), _MOST_READ_BYTES)
 
     @property
     def planned_bytes(self) -> int:
-        """Of a range. Sizes are estimates, and larger ranges are no faster."""
-        return max(min(self.read_bytes // 4, 32 << 20), 1)
+        """Of a range. It leaves room, since sizes are estimates."""
+        return max(self.read_bytes // 2, 1)
 
 
 def merge_range(key_range: KeyRange, limits: Limits) -> tuple[pa.Table, int] | None:
@@ -58,7 +59,7 @@ def merge_range(key_range: KeyRange, limits: Limits) -> tuple[pa.Table, int] | N
             pieces = parse(batch[POSTINGS], input_.moves)
             keys.append(batch[KEYS])
             sources.append((pieces, rule))
-            held += pieces.nbytes + (BYTES_PER_ID * pieces.id_count if callable(rule) else 0)
+            held += max(len(pieces.data), BYTES_PER_ID * pieces.id_count if callable(rule) else 0)
         if held > limits.read_bytes and len(rank(pa.concat_arrays(keys))[0]) > 1:
             return None
     distinct, ranks = rank(pa.concat_arrays(keys))
@@ -122,7 +123,7 @@ def _scan(
         ids.append(batch[id_column].to_numpy())
         entries += max(len(column), len(column.flatten()) if column.type.num_fields else 0)
         size += column.nbytes
-        if entries >= limits.ids or size >= min(limits.read_bytes, 1 << 30):
+        if entries >= limits.ids or size >= limits.read_bytes:
             yield pa.concat_arrays(values), np.concatenate(ids)
             values, ids, entries, size = [], [], 0, 0
     if values:

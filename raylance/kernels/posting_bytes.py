@@ -89,10 +89,15 @@ def _set_row(table: Array, row: int, key: int, high: int, at: int, size: int, co
     table[row, SIZE], table[row, COUNT] = size, count
 
 
-@compiled
 def join(data: Array, table: Array, key_count: int) -> tuple[Array, Array]:
     """The bytes and offsets of one posting for each key, from a table in key order."""
-    out = np.empty(4 * key_count + 8 * len(table) + np.int64(table[:, SIZE].sum()), np.uint8)
+    # numpy asks for huge pages, which halves the time; numba's own allocator does not.
+    out = np.empty(4 * key_count + 8 * len(table) + int(table[:, SIZE].sum()), np.uint8)
+    return out, _join(data, table, key_count, out)
+
+
+@compiled
+def _join(data: Array, table: Array, key_count: int, out: Array) -> Array:
     offsets = np.empty(key_count + 1, np.int64)
     at = row = 0
     for key in range(key_count):
@@ -108,7 +113,7 @@ def join(data: Array, table: Array, key_count: int) -> tuple[Array, Array]:
     if row != len(table):
         raise ValueError("Pieces are not in key order.")
     offsets[key_count] = at
-    return out, offsets
+    return offsets
 
 
 @compiled
