@@ -89,8 +89,10 @@ def open_files(folder: Location) -> VectorFiles | None:
     if keys != {b"distance_type", b"lance:ivf", b"storage_metadata"}:
         return None
     index = json.loads(described[b"lance:index"])
-    tensor = protos.message("Ivf", structure.read_global_buffer(int(described[b"lance:ivf"])))
-    partitions = protos.message("Ivf", entries.read_global_buffer(1))
+    tensor = protos.message(
+        "Ivf", (folder / STRUCTURE).global_buffer(structure, int(described[b"lance:ivf"]))
+    )
+    partitions = protos.message("Ivf", (folder / ENTRIES).global_buffer(entries, 1))
     quantizers = [
         json.loads(text) for text in json.loads(stored.schema.metadata[b"storage_metadata"])
     ]
@@ -115,7 +117,8 @@ def open_files(folder: Location) -> VectorFiles | None:
         schema=stored.schema,
         quantizer=quantizers[0],
         quantizer_buffers=tuple(
-            entries.read_global_buffer(number) for number in range(2, len(stored.global_buffers))
+            (folder / ENTRIES).global_buffer(entries, number)
+            for number in range(2, len(stored.global_buffers))
         ),
         bounds=bounds,
     )

@@ -125,6 +125,11 @@ class Location:
         """A reader that keeps its pages' dictionaries and chunk offsets from read to read."""
         return _session(self.root, self.options, caches=True).open_reader(self.path)
 
+    def global_buffer(self, reader: LanceFileReader, number: int) -> bytes:
+        """The reader's own call holds the GIL, and can deadlock with Lance's threads."""
+        buffer = reader.metadata().global_buffers[number]
+        return bytes(self.read(buffer.position, buffer.size).to_pybytes())
+
     def lance_version(self) -> str:
         return format_version(self.open_lance().metadata())
 
