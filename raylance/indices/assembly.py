@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import compress
 
 from pyroaring import AbstractBitMap, BitMap, FrozenBitMap
 
@@ -10,7 +12,7 @@ from raylance.indices.builders import Builder
 from raylance.indices.codec import Codec, SegmentSpec, Source, Written
 from raylance.indices.moves import AddressMap, Moves, holds_row_ids
 from raylance.indices.registry import codec_for
-from raylance.table.location import Location
+from raylance.table.location import Location, in_parallel
 from raylance.table.segments import Segment
 from raylance.table.snapshot import Snapshot
 
@@ -37,10 +39,15 @@ class Inputs:
         """`spare` are uncommitted segments that may save indexing some fragments again."""
         model = largest(snapshot, snapshot.indices[name])
         codec = codec_for(model)
+        others = [
+            s for s in [*snapshot.indices[name], *spare] if s is not model and s.coverage & wanted
+        ]
+        # Each answer takes a few requests, which add up on a remote store only.
+        mixes = partial(_mixes, codec, model)
+        usable = list(map(mixes, others)) if model.folder.is_local else in_parallel(mixes, others)
         shares, tail = {}, BitMap(wanted)
-        for segment in [model, *snapshot.indices[name], *spare]:
-            share = tail & segment.coverage
-            if share and (segment is model or _mixes(codec, model, segment)):
+        for segment in [model, *compress(others, usable)]:
+            if share := tail & segment.coverage:
                 shares[segment] = FrozenBitMap(share)
                 tail -= share
         return Inputs(model, codec, shares, FrozenBitMap(tail))

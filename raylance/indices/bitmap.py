@@ -25,8 +25,7 @@ from raylance.kernels.arrays import U64, pack
 from raylance.table.location import Location
 from raylance.table.segments import Segment
 
-# LABEL_LIST segments of version 0 do not record their null lists.
-_VERSIONS = {"bitmap": (0, 1), "labellist": (1, 2)}
+_VERSIONS = {"bitmap": (0, 1), "labellist": (0, 1, 2)}
 # The least work that repays a task of its own.
 _LEAST_COPIED_BYTES = 16 << 20
 _LEAST_TRANSLATED_BYTES = 2 << 20
@@ -51,10 +50,11 @@ class BitmapCodec(Codec):
         ranges = bitmap_ranges.plan(inputs, limits.planned_bytes, least, engine.cpus)
         file = spec.target / FILE_NAME
         if translates or len(ranges) > 1:
-            return _merge_into(file, layout, engine, inputs, ranges, limits)
-        # One small range merges sooner here than a worker can open the table and send it back.
-        with closing(LocalEngine(cpus=2)) as here:
-            return _merge_into(file, layout, here, inputs, ranges, limits)
+            entries = _merge_into(file, layout, engine, inputs, ranges, limits)
+        else:  # one small range merges sooner here than a worker can open the table and reply
+            with closing(LocalEngine(cpus=2)) as here:
+                entries = _merge_into(file, layout, here, inputs, ranges, limits)
+        return Written(entries if spec.model.kind == "bitmap" else None)
 
     def parts(self, segment: Segment, memory_budget: int) -> list[range]:
         most = Limits(memory_budget).planned_bytes
@@ -79,13 +79,17 @@ class BitmapCodec(Codec):
         return (ids for _, ids in bitmap_tasks.parse(posting, None).pairs(_ENTRIES_AT_ONCE))
 
 
+def records_null_lists(segment: Segment) -> bool:
+    return segment.kind == "labellist" and segment.version > 0
+
+
 def _known_layout(segment: Segment) -> Layout | None:
     if segment.version not in _VERSIONS.get(segment.kind, ()):
         return None
     if segment.details or len(segment.fields) != 1 or segment.folder.files() != [FILE_NAME]:
         return None
     layout = bitmap_file.layout_of(segment.folder / FILE_NAME)
-    return layout if layout and layout.has_null_lists == (segment.kind == "labellist") else None
+    return layout if layout and layout.has_null_lists == records_null_lists(segment) else None
 
 
 def _source_inputs(spec: SegmentSpec) -> list[Input]:
@@ -120,7 +124,7 @@ def _merge_into(
     inputs: list[Input],
     ranges: list[KeyRange],
     limits: Limits,
-) -> Written:
+) -> int:
     null_lists = None
     if layout.has_null_lists:
         (null_lists,) = engine.submit(bitmap_tasks.merge_null_lists, inputs, limits)
@@ -132,7 +136,7 @@ def _merge_into(
             yield from ((batch[KEYS], batch[POSTINGS]) for batch in merged.to_batches())
 
     bitmap_file.write_postings(file, layout, batches(), lambda: engine.get(null_lists))
-    return Written(None if layout.has_null_lists else sum(counts))
+    return sum(counts)
 
 
 def _merge_ranges(

@@ -96,7 +96,7 @@ def index_fragments(
         if tail.address_map is not None:
             ids = tail(ids)
         null_lists = ids[:0]
-        if layout.has_null_lists:
+        if pa.types.is_nested(values.type):
             null_lists = ids[values.is_null().to_numpy(zero_copy_only=False)]
             ids = ids.repeat(pc.list_value_length(values).fill_null(0).to_numpy())
             values = values.flatten()

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from pyroaring import FrozenBitMap
 
 from raylance.engine import Engine
-from raylance.indices.bitmap import BitmapCodec
+from raylance.indices.bitmap import BitmapCodec, records_null_lists
 from raylance.indices.codec import Codec
 from raylance.jobs.verify_claims import Claim, reading_index
 from raylance.jobs.verify_values import lengths_of
@@ -40,7 +40,7 @@ _BYTES_PER_COMPARED_ENTRY = 64
 def compare_entries(
     engine: Engine, claim: Claim, codec: Codec, spans: list[range], memory_budget: int
 ) -> Iterator[Problem]:
-    parts: list[Part] = [*spans, None] if claim.segment.kind == "labellist" else [*spans]
+    parts: list[Part] = [*spans, None] if records_null_lists(claim.segment) else [*spans]
     found, wanted = np.zeros((2, 2, len(claim.fragments)), np.uint64)
     for prints in engine.map(_index_prints, ((claim, codec, part) for part in parts)):
         found += prints
@@ -114,18 +114,19 @@ def _table_entries(claim: Claim, fragments: list[int]) -> Iterator[Hashed]:
     for batch in claim.snapshot.read_column(claim.field, fragments):
         addresses, values = batch["_rowaddr"].to_numpy(), batch["value"]
         if claim.segment.kind == "labellist":
-            yield from _label_entries(addresses, values)
+            yield _label_entries(addresses, values)
+            if records_null_lists(claim.segment):
+                null_rows = addresses[values.is_null().to_numpy(zero_copy_only=False)]
+                yield _hashed(null_rows, np.full(len(null_rows), NULL_LIST))
         else:
             yield _hashed(addresses, hash_values(values))
 
 
-def _label_entries(addresses: U64, lists: pa.Array) -> Iterator[Hashed]:
+def _label_entries(addresses: U64, lists: pa.Array) -> Hashed:
     labels = hash_values(pc.list_flatten(lists))
     rows, hashes = _hashed(np.repeat(addresses, lengths_of(lists)), labels)
     distinct, firsts = np.unique(hashes, return_index=True)  # a list may repeat a label
-    yield rows[firsts], distinct
-    null_rows = addresses[lists.is_null().to_numpy(zero_copy_only=False)]
-    yield _hashed(null_rows, np.full(len(null_rows), NULL_LIST))
+    return rows[firsts], distinct
 
 
 def _hashed(addresses: U64, value_hashes: U64) -> Hashed:
