@@ -19,7 +19,7 @@ JOBS = pytest.mark.parametrize(("job", "kind"), [(recluster, "Rewrite"), (merge,
 
 def test_a_recluster_that_keeps_being_undone_says_by_what(live_table):
     meddler = Meddler(live_table, others.partial_upsert, times=-1)
-    with pytest.raises(ConflictError, match="key.s column was rewritten"):
+    with pytest.raises(ConflictError, match="key's column was rewritten"):
         recluster(live_table, on_progress=meddler.at("addresses"))
     judges.assert_right(meddler.left)
     assert judges.leftovers(live_table) == []
