@@ -1,5 +1,6 @@
 """Lance's own index builders and mergers, run as tasks."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -31,7 +32,7 @@ class Builder:
         ids = list(fragments)
         rows = [self.snapshot.fragments[id_].physical_rows for id_ in ids]
         share = min(max(1.25 * sum(rows) / self.engine.cpus, _LEAST_PART_ROWS), _MOST_PART_ROWS)
-        spans = pack(rows, int(share) if model.kind in _DIVISIBLE else sum(rows))
+        spans = pack(rows, int(share) if self._divides(model) else sum(rows))
         calls = ((self.snapshot, model, ids[span.start : span.stop], ()) for span in spans)
         return [self._adopt(built) for built in self.engine.map(_build, calls)]
 
@@ -43,11 +44,15 @@ class Builder:
         uncommitted: Sequence[Segment] = (),
     ) -> Segment:
         """One segment for the fragments, and for all that the given segments cover."""
-        if model.kind in _DIVISIBLE:
+        wanted = (coverage_of([*committed, *uncommitted]) | fragments) & self.snapshot.fragment_ids
+        if self._divides(model):
             parts = [*uncommitted, *self.parts(model, fragments)]
             if len(parts) == 1 and not committed:
                 return parts[0]
             built = self.engine.run(_merge, self.snapshot, committed, parts)
+        elif self.snapshot.has_pending_remap or model.kind == "json":
+            # Lance would copy entries without their remap, and cannot extend most JSON indices.
+            built = self.engine.run(_build, self.snapshot, model, list(wanted), ())
         else:
             built = self.engine.run(_build, self.snapshot, model, list(fragments), committed)
         segment = self._adopt(built)
@@ -57,12 +62,17 @@ class Builder:
                 f"{segment.version}, which older clients drop. If you have none, build the index "
                 "again with replace=True."
             )
-        wanted = coverage_of([*committed, *uncommitted]) | fragments
-        if lacking := (wanted & self.snapshot.fragment_ids) - segment.coverage:
+        if lacking := wanted - segment.coverage:
             if committed:  # Lance leaves some segments out while a remap is pending
-                return self.whole(model, wanted & self.snapshot.fragment_ids)
+                return self.whole(model, wanted)
             raise InvariantError(f"Lance left fragment {lacking.min()} out of index {model.name}.")
         return segment
+
+    def _divides(self, model: Segment) -> bool:
+        """Lance's merge step cannot read the JSON column of a full-text index."""
+        column = self.snapshot.fields[model.fields[0]].arrow
+        marks = f"{column.type} {column.metadata}"
+        return model.kind in _DIVISIBLE and not re.search(r"(arrow|lance)\.json", marks)
 
     def _adopt(self, metadata: bytes) -> Segment:
         segment = Segment.parse(metadata, self.snapshot.table.root / "_indices")

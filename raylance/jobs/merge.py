@@ -176,6 +176,8 @@ def _write(job: Job, plan: MergePlan, name: str, workspace: Workspace) -> Segmen
     by_lance = inputs.codec is None or not inputs.codec.merges(inputs.model)
     if by_lance and (inputs.tail or len(inputs.shares) > 1):
         return inputs.merged_by_lance(builder)
+    if by_lance and snapshot.has_pending_remap:  # a copy would pass old addresses off as current
+        return builder.whole(inputs.model, snapshot.fragment_ids)
     coverage = inputs.model.coverage if by_lance else snapshot.fragment_ids
     target = inputs.model.successor(snapshot.table.root, coverage)
     workspace.claim([target.folder])
