@@ -1,12 +1,18 @@
 """A column that others add or rewrite during a recluster is patched in, with no second shuffle."""
 
+from pathlib import Path
+
 import judges
 import lance
+import numpy as np
 import others
 import pyarrow as pa
 import pytest
 import tables
+from lance.file import LanceFileReader
 from others import Meddler, in_commit_window, recluster
+
+from raylance.jobs import fragment_writer
 
 
 @pytest.fixture
@@ -127,3 +133,62 @@ def test_a_stopped_job_is_resumed_though_a_column_was_added_since(merged_table):
     fragments = tables.latest(left).get_fragments()
     assert {f"data/{fragment.data_files()[0].path}" for fragment in fragments} == written
     judges.assert_finished(left)
+
+
+@pytest.mark.parametrize("added_at", ["addresses", "commit"])
+def test_a_column_that_is_added_and_dropped_again_leaves_a_valid_table(merged_table, added_at):
+    dropper = Meddler(merged_table, others.drop_column)
+    early, late = Meddler(merged_table, others.add_column).at(added_at), dropper.at("commit")
+    recluster(merged_table, on_progress=lambda event: (early(event), late(event)))
+    tables.latest(merged_table).validate()
+    assert_rows_kept(dropper.left, tables.latest(merged_table))
+
+
+def test_a_column_that_takes_a_dropped_list_items_id_is_all_null(merged_table):
+    merged_table.add_columns(pa.field("lists", pa.list_(pa.int64())))
+
+    def replace_list(dataset):
+        dataset.drop_columns(["lists"])
+        dataset.add_columns([pa.field("x", pa.int64()), pa.field("y", pa.int64())])
+
+    meddler = Meddler(merged_table, replace_list)
+    recluster(merged_table, on_progress=meddler.at("addresses"))
+    assert_rows_kept(meddler.left, tables.latest(merged_table))
+
+
+def test_a_column_that_became_non_nullable_keeps_no_null_even_in_a_deleted_row(tmp_path):
+    rows = tables.rows(900).select(["id", "v"])
+    sparse = pa.array([None if id_ < 300 else id_ for id_ in range(900)])
+    dataset = tables.write(tmp_path, rows.append_column("sparse", sparse), 3)
+    tables.index_vectors(dataset)
+
+    def forbid_nulls(dataset):
+        dataset.delete("sparse IS NULL")
+        dataset.alter_columns({"path": "sparse", "nullable": False})
+
+    meddler = Meddler(dataset, forbid_nulls)
+    recluster(dataset, on_progress=meddler.at("addresses"))
+    tables.latest(dataset).add_columns({"twice": "sparse * 2"})
+    assert tables.ids(tables.latest(dataset), "twice = 2 * id") == list(range(300, 900))
+
+
+def test_a_patch_is_not_reused_for_rows_that_were_shuffled_anew(merged_table, monkeypatch):
+    def stop_after_patch(progress):
+        if progress.phase == "reserve":
+            raise KeyboardInterrupt
+        early(progress)
+
+    meddler = Meddler(merged_table, others.add_column)
+    early = meddler.at("addresses")
+    with pytest.raises(KeyboardInterrupt):
+        recluster(merged_table, on_progress=stop_after_patch)
+    for path in judges.leftovers(merged_table):
+        file = Path(merged_table.uri, path)
+        if path.startswith("data/") and "v" in LanceFileReader(str(file)).metadata().schema.names:
+            file.unlink()
+    # Another kind of processor may round otherwise, and so order rows otherwise.
+    monkeypatch.setattr(
+        fragment_writer, "order_points", lambda points: np.arange(len(points))[::-1]
+    )
+    recluster(merged_table)
+    assert_rows_kept(meddler.left, tables.latest(merged_table))

@@ -5,13 +5,14 @@ from functools import partial
 from pathlib import Path
 
 import judges
+import lance
 import others
 import pytest
 import tables
 from others import Meddler, in_commit_window, merge, recluster
 
 import raylance
-from raylance.commit import transaction
+from raylance.commit import rewrite, transaction
 from raylance.errors import ConflictError, StorageError
 
 JOBS = pytest.mark.parametrize(("job", "kind"), [(recluster, "Rewrite"), (merge, "CreateIndex")])
@@ -134,6 +135,24 @@ def test_a_commit_that_cannot_be_taken_back_says_how_to_recover(live_table):
         pytest.raises(StorageError, match="Restore the version before"),
     ):
         recluster(live_table)
+
+
+def test_another_drivers_commit_is_not_taken_back_over_later_deletes(live_table, monkeypatch):
+    merge(live_table)
+    prepare = rewrite._Rebase.prepare
+
+    def let_a_twin_commit(rebase, latest):
+        monkeypatch.undo()
+        operation = prepare(rebase, latest)
+        rebase.rewrite.swaps[0].segment.files[0].delete()
+        lance.LanceDataset.commit(latest.dataset, operation, read_version=latest.version)
+        tables.latest(live_table).delete("_rowaddr % 2 = 0")
+        return operation
+
+    monkeypatch.setattr(rewrite._Rebase, "prepare", let_a_twin_commit)
+    with pytest.raises(StorageError, match="Restore the version before"):
+        recluster(live_table)
+    assert tables.latest(live_table).count_rows() < live_table.count_rows()
 
 
 @JOBS

@@ -8,6 +8,7 @@ import lance._arrow.bf16  # registers the type; its public module needs pandas
 import numpy as np
 import pyarrow as pa
 import pytest
+import tables
 from lance.lance import bfloat16_array
 
 import raylance
@@ -117,3 +118,15 @@ def test_the_legacy_file_format_is_refused_by_name(tmp_path):
     with pytest.raises(raylance.UnsupportedTableError, match="legacy file format"):
         raylance.recluster(tmp_path, "v")
     assert lance.dataset(tmp_path).version == before.version
+
+
+@pytest.mark.parametrize("stable", [False, True])
+@pytest.mark.parametrize("kind", ["IVF_FLAT", "IVF_HNSW_FLAT"])
+def test_non_nullable_columns_are_no_obstacle(tmp_path, stable, kind):
+    rows = tables.rows(ROWS).select(["id", "v"])
+    rows = rows.cast(pa.schema([field.with_nullable(False) for field in rows.schema]))
+    before = tables.write(tmp_path, rows, enable_stable_row_ids=stable)
+    tables.index_vectors(before, kind=kind)
+    before.create_scalar_index("id", "ZONEMAP")
+    before.delete("id % 11 = 0")
+    assert_unchanged_by_recluster(before)

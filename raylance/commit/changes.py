@@ -1,5 +1,6 @@
 """What others have done to some fragments since a job read them."""
 
+import zlib
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
@@ -23,6 +24,8 @@ class FragmentState:
     """Each data file's path, field ids and column numbers."""
     rows: int
     deleted: int
+    updates: int
+    """With stable row ids, a checksum of the versions at which its rows were last updated."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,9 @@ class Baseline:
     @staticmethod
     def of(snapshot: Snapshot, key: int | None = None) -> "Baseline":
         fragments = [
-            FragmentState(id_, _files(f), f.physical_rows, f.physical_rows - f.num_rows)
+            FragmentState(
+                id_, _files(f), f.physical_rows, f.physical_rows - f.num_rows, _updates(f)
+            )
             for id_, f in sorted(snapshot.fragments.items())
         ]
         key_fields = sorted(snapshot.fields[key].family) if key is not None else []
@@ -56,7 +61,9 @@ class Baseline:
         unfilled, fragments = reader.read(latest, self.fragment_ids & latest.fragment_ids), []
         for state in self.fragments:
             now = latest.fragments.get(state.id)
-            fragments.append(replace(state, files=_files(now)) if now else state)
+            fragments.append(
+                replace(state, files=_files(now), updates=_updates(now)) if now else state
+            )
             if not now:
                 unfilled[state.id] = BitMap(range(state.rows))
         return replace(self, types=_types(latest), fragments=fragments, unfilled=unfilled)
@@ -92,7 +99,11 @@ class Baseline:
             int(id_) for id_, now in _types(latest).items() if self.types.get(id_, now) != now
         }
         if not retyped and not self.rewritten(latest, latest.fields):
-            return []
+            # A column that was added and dropped again leaves only its mark on the rows' versions.
+            # A patch of any column brings those along.
+            now = latest.fragments
+            marked = any(s.id in now and _updates(now[s.id]) != s.updates for s in self.fragments)
+            return latest.dataset.schema.names[:1] if marked else []
         return [
             field.names[0]
             for field in latest.fields.values()
@@ -147,11 +158,21 @@ def _columns(files: list[list[Any]], fields: Collection[int]) -> dict[int, str]:
 
 
 def _types(snapshot: Snapshot) -> dict[str, str]:
-    """A parent's type leaves its children out, so that dropping one of them changes nothing."""
+    """A parent's type leaves its children out, so that dropping one of them changes nothing.
+
+    A new field can take a dropped one's id, so a field's place belongs to its type.
+    """
+    ids = {field.names: id_ for id_, field in snapshot.fields.items()}
     return {
-        str(id_): str(field.arrow.type if len(field.family) == 1 else field.arrow.type.id)
+        str(id_): f"{field.arrow.type if len(field.family) == 1 else field.arrow.type.id}, "
+        f"nullable: {field.arrow.nullable}, parent: {ids.get(field.names[:-1])}"
         for id_, field in snapshot.fields.items()
     }
+
+
+def _updates(fragment: lance.FragmentMetadata) -> int:
+    versions = fragment.last_updated_at_version_meta
+    return zlib.crc32(versions.json().encode()) if versions else 0
 
 
 class DeletionReader:

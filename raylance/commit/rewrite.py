@@ -91,9 +91,9 @@ class Rewrite:
 
     def fragments_in(self, snapshot: Snapshot) -> list[lance.FragmentMetadata]:
         """The new fragments that this version has. They identify the commit."""
-        ours = {fragment.id: fragment.files[0].path for fragment in self.fragments}
+        ours = {f.id: {file.path for file in f.files} for f in self.fragments}
         found = [snapshot.fragments[id_] for id_ in ours if id_ in snapshot.fragment_ids]
-        return [f for f in found if any(file.path == ours[f.id] for file in f.files)]
+        return [f for f in found if any(file.path in ours[f.id] for file in f.files)]
 
     def files_in(self, snapshot: Snapshot) -> list[Location]:
         fragments = self.fragments_in(snapshot)
@@ -143,6 +143,7 @@ class _Rebase:
     def prepare(self, latest: Snapshot) -> Operation | None:
         rewrite, address_map = self.rewrite, self.rewrite.address_map
         if rewrite.fragments_in(latest):
+            self.before = None  # we no longer know which version it was made from
             return None
         old = address_map.old_fragments & latest.fragment_ids
         # The two reads that the checks need, in one round trip.
@@ -156,6 +157,10 @@ class _Rebase:
         if self.before is None and missing(rewrite.files):
             raise StaleRowsError(FILES_GONE)
         fragments, self.before = self.deletions.apply(latest), latest
+        fragments = [  # Lance calls a file corrupt once all its columns are dropped
+            replace(f, files=[file for file in f.files if latest.fields.keys() & file.fields])
+            for f in fragments
+        ]
         buries = any(swap.has_tombstones for swap in swaps)
         tombstone = [empty_fragment(latest, address_map.tombstone)] if buries else []
         groups = rewrite_groups(latest, old, anchor, [*fragments, *tombstone])

@@ -1,5 +1,7 @@
 """The small commits around a rewrite, each of which may be repeated, and their parts."""
 
+from dataclasses import replace
+
 import lance
 from lance import LanceOperation
 from pyroaring import AbstractBitMap
@@ -13,9 +15,13 @@ from raylance.table.snapshot import Snapshot, Table
 
 def reserve_fragment_ids(table: Table, count: int) -> int:
     """Take `count` consecutive ids, by appending that many empty fragments, and give the first."""
-    landed = commit(
-        table, lambda latest: LanceOperation.Append([empty_fragment(latest, 0)] * count)
-    )
+
+    def prepare(latest: Snapshot) -> Operation:
+        # Lance wants to see files for non-nullable columns, though it keeps no empty fragment.
+        files = next((fragment.files for fragment in latest.fragments.values()), [])
+        return LanceOperation.Append([replace(empty_fragment(latest, 0), files=files)] * count)
+
+    landed = commit(table, prepare)
     return int(landed.manifest.max_fragment_id) - count + 1
 
 

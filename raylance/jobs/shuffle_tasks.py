@@ -39,7 +39,8 @@ class Shuffle:
     memory_budget: int
 
     def checkpoint(self, step: str, *inputs: Any) -> Checkpoint:
-        return self.workspace.checkpoint(step, self.snapshot.version, self.columns, *inputs)
+        source = self.snapshot.version, self.columns, self.ranks.files
+        return self.workspace.checkpoint(step, source, *inputs)
 
 
 def read_split(shuffle: Shuffle, split: Split, cuts: U64) -> list[pa.Table | int | None]:

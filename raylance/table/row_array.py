@@ -23,7 +23,7 @@ from raylance.kernels.arrays import (
     spans_of,
     stable_order,
 )
-from raylance.table.location import Location
+from raylance.table.location import Location, in_parallel
 
 PIECE_ROWS = 1 << 22
 
@@ -60,12 +60,6 @@ class RowSpace:
         numbers += low_halves(addresses)
         return numbers
 
-    def addresses(self, numbers: Array) -> U64:
-        slot = np.searchsorted(self.starts, numbers, "right") - 1
-        high = self.fragments[slot].astype(np.uint64) << np.uint64(32)
-        addresses: U64 = high | (numbers - self.starts[slot]).astype(np.uint64)
-        return addresses
-
     def spans(self, rows: range) -> Iterator[tuple[int, range]]:
         """The fragments that these row numbers fall in, with the offsets in each."""
         first = int(np.searchsorted(self.starts, rows.start, "right")) - 1
@@ -97,9 +91,13 @@ def shares_of(scattered: list[Scattered], piece: int) -> list[tuple[str, int, in
 def gather(folder: Location, rows: range, shares: list[tuple[str, int, int]]) -> tuple[U64, int]:
     """A piece's values, GONE where none was given, and how many were given."""
     values = np.full(len(rows), GONE)
-    for name, start, stop in shares:
+
+    def place(share: tuple[str, int, int]) -> None:
+        name, start, stop = share
         pairs = _read(folder / name, 2 * start, 2 * stop).reshape(-1, 2)
         values[pairs[:, 0].view(np.int64) - rows.start] = pairs[:, 1]
+
+    in_parallel(place, shares)
     return values, sum(stop - start for _, start, stop in shares)
 
 
