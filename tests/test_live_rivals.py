@@ -142,11 +142,10 @@ def test_another_drivers_commit_is_not_taken_back_over_later_deletes(live_table,
     prepare = rewrite._Rebase.prepare
 
     def let_a_twin_commit(rebase, latest):
-        monkeypatch.undo()
-        operation = prepare(rebase, latest)
-        rebase.rewrite.swaps[0].segment.files[0].delete()
-        lance.LanceDataset.commit(latest.dataset, operation, read_version=latest.version)
-        tables.latest(live_table).delete("_rowaddr % 2 = 0")
+        if operation := prepare(rebase, latest):
+            rebase.rewrite.swaps[0].segment.files[0].delete()
+            lance.LanceDataset.commit(latest.dataset, operation, read_version=latest.version)
+            tables.latest(live_table).delete("_rowaddr % 2 = 0")
         return operation
 
     monkeypatch.setattr(rewrite._Rebase, "prepare", let_a_twin_commit)

@@ -18,7 +18,7 @@ def reserve_fragment_ids(table: Table, count: int) -> int:
 
     def prepare(latest: Snapshot) -> Operation:
         # Lance wants to see files for non-nullable columns, though it keeps no empty fragment.
-        files = next((fragment.files for fragment in latest.fragments.values()), [])
+        files = [file for f in list(latest.fragments.values())[:1] for file in f.files]
         return LanceOperation.Append([replace(empty_fragment(latest, 0), files=files)] * count)
 
     landed = commit(table, prepare)
