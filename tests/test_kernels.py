@@ -22,7 +22,7 @@ def random_keys(rng, count):
     return ranks << np.uint64(ROW_BITS) | rng.permutation(count).astype(np.uint64)
 
 
-@pytest.mark.parametrize("count", [0, 1, 2, 256, 257, 1000, 4099])
+@pytest.mark.parametrize("count", [0, 1, 2, 257, 4099, 70_001])
 @pytest.mark.parametrize("dimensions", [1, 16, 17, 100])
 @pytest.mark.parametrize("fill", [None, 0.0, np.nan, np.inf, 3e38])
 def test_any_points_get_a_permutation(count, dimensions, fill):
@@ -38,8 +38,8 @@ def test_points_on_a_line_stay_near_their_neighbours():
     rng = np.random.default_rng(0)
     along = rng.random(8192)
     points = along[:, None] * rng.normal(size=64) + 1e-4 * rng.normal(size=(8192, 64))
-    steps = np.abs(np.diff(along[order_points(points.astype(np.float32))]))
-    assert steps.sum() < 1.5  # one pass along the line; a random order walks 2,700
+    sixteenths = along[order_points(points.astype(np.float32))].reshape(16, -1).mean(axis=1)
+    assert np.abs(np.diff(sixteenths)) == pytest.approx(1 / 16, abs=0.01)
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 300, 2500])

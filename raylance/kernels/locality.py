@@ -4,7 +4,8 @@ import numpy as np
 
 from raylance.kernels.arrays import Array
 
-_LEAF_ROWS = 128  # reads hardly change from 64 to 256; smaller leaves only cost time
+# Lance merges reads across gaps of 64 KiB, so an order within twice that saves none.
+_LEAF_BYTES, _LEAST_LEAF_ROWS = 128 << 10, 64
 _DIMENSIONS = 16
 _SAMPLE_ROWS = 256
 _WARD_POINTS = 2048  # Ward's linkage needs memory quadratic in this
@@ -23,10 +24,10 @@ def as_points(vectors: Array, metric: str) -> Array:
 
 def order_points(points: Array) -> Array:
     """Halve the points along their principal direction, again and again, a level at a time."""
-    count = len(points)
-    if count <= 2 * _LEAF_ROWS:
+    count, leaf = len(points), max(_LEAF_BYTES // (4 * points.shape[1]), _LEAST_LEAF_ROWS)
+    if count <= 2 * leaf:
         return np.arange(count)
-    levels = int(np.log2(count / _LEAF_ROWS))
+    levels = int(np.log2(count / leaf))
     # Repeating a few points makes all nodes of a level one size, and so one array.
     padded = np.arange(count + -count % (1 << levels))
     order = padded % count
@@ -34,7 +35,7 @@ def order_points(points: Array) -> Array:
         reduced = _reduce(points).take(order, axis=0)
         for level in range(levels):
             nodes = reduced.reshape(1 << level, -1, reduced.shape[1])
-            within = np.argsort(_positions(nodes), axis=1)
+            within = np.argpartition(_positions(nodes), nodes.shape[1] // 2, axis=1)
             step = (within + np.arange(0, len(order), nodes.shape[1])[:, None]).ravel()
             reduced, padded = reduced.take(step, axis=0), padded[step]
     return padded[padded < count]
