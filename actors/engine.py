@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from typing import Any, TypeVar
 
 import ray
@@ -15,6 +16,8 @@ from raylance.errors import with_retries
 
 T = TypeVar("T")
 _TASK_OPTIONS = {"max_retries": 8, "scheduling_strategy": "SPREAD"}
+# With a heap for each of Lance's threads, and Arrow's own, freed memory doubles a worker's size.
+_WORKER_VARIABLES = {"MALLOC_ARENA_MAX": "1", "ARROW_DEFAULT_MEMORY_POOL": "system"}
 _LEAST_WINDOW = 32  # queued tasks are what makes an autoscaler add nodes
 _OBJECT_STORE_SHARE = 0.5
 _POLL_SECONDS = 0.2
@@ -30,7 +33,12 @@ class RayEngine(Engine):
 
     def __init__(self, remote_args: dict[str, Any]) -> None:
         super().__init__()
-        self._options = {**_TASK_OPTIONS, **remote_args}
+        environment = dict(remote_args.get("runtime_env") or {})
+        environment["env_vars"] = _WORKER_VARIABLES | environment.get("env_vars", {})
+        options = {**_TASK_OPTIONS, **remote_args, "runtime_env": environment}
+        self._remote = cache(
+            lambda name, n: _run.options(**options | {"name": name, "num_returns": n})
+        )
         self._unfinished: set[Handle] = set()
         self._lock = threading.Lock()
         resources = ray.cluster_resources()
@@ -40,8 +48,7 @@ class RayEngine(Engine):
 
     def submit(self, task: Callable[..., Any], *args: Any, returns: int = 1) -> list[Handle]:
         self.raise_if_cancelled()
-        options = {**self._options, "name": task.__name__.lstrip("_"), "num_returns": returns}
-        submitted: Any = _run.options(**options).remote(task, *args)
+        submitted = self._remote(task.__name__.lstrip("_"), returns).remote(task, *args)
         handles: list[Handle] = submitted if returns > 1 else [submitted]
         with self._lock:
             self._unfinished.add(handles[-1])  # of several results, the last is the small one

@@ -4,8 +4,6 @@ Tasks first turn the tail into bitmap files of its own, which then are inputs li
 Tasks merge each key range of all inputs, and the coordinator writes the results in order.
 """
 
-import ctypes
-import sys
 from collections.abc import Iterator
 from contextlib import closing
 from itertools import pairwise
@@ -22,6 +20,7 @@ from raylance.indices.bitmap_ranges import Input, KeyRange, Survey
 from raylance.indices.bitmap_tasks import Limits
 from raylance.indices.codec import Codec, Entries, SegmentSpec, Written
 from raylance.kernels.arrays import U64, pack
+from raylance.memory import return_freed_memory
 from raylance.table.location import Location
 from raylance.table.segments import Segment
 
@@ -151,13 +150,7 @@ def _merge_ranges(
         else:
             yield merged
         if len(ranges) > 1:
-            _return_freed_memory()
-
-
-def _return_freed_memory() -> None:
-    """glibc keeps what each of Lance's many threads has freed: 400 MB more over a long merge."""
-    if trim := sys.platform == "linux" and getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+            return_freed_memory()
 
 
 CODEC = BitmapCodec()

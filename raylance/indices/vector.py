@@ -24,7 +24,7 @@ from raylance.table.location import Location
 from raylance.table.row_array import RowArray, RowSpace, save
 from raylance.table.segments import Segment
 
-_BYTES_PER_TRANSLATED_ID = 64
+_BYTES_PER_TRANSLATED_ID = 96
 _WINDOW_BYTES = 16 << 20
 Layout = Callable[[Array], Array]
 

@@ -14,6 +14,7 @@ from raylance.jobs.layout import Split
 from raylance.jobs.workspace import Checkpoint, Workspace
 from raylance.kernels import sorted_runs
 from raylance.kernels.arrays import GONE, U64, stable_order
+from raylance.memory import return_freed_memory
 from raylance.table import internals
 from raylance.table.location import Location, in_parallel
 from raylance.table.row_array import RowArray
@@ -123,5 +124,9 @@ def write_from_scratch(
         content = (shuffle.workspace.scratch / name).read(offset, length)
         return pa.ipc.open_stream(content).read_all()
 
-    ranges = (in_parallel(read, shares) for shares in spilled)
-    return checkpoint.get(lambda: shuffle.write(shuffle, number, ranges))
+    def ranges() -> Iterator[list[pa.Table]]:
+        for shares in spilled:
+            return_freed_memory()
+            yield in_parallel(read, shares)
+
+    return checkpoint.get(lambda: shuffle.write(shuffle, number, ranges()))
