@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 from benchlib import argument_parser, cached, compact, copy_of, median_seconds, print_table, warm_up
 
 import raylance
-from raylance import loopback
+import raylance.jobs.job
 
 FRAGMENTS = 26
 
@@ -77,12 +77,11 @@ def main():
     parser = argument_parser(__doc__)
     parser.add_argument("--index", nargs="+", choices=KINDS, default=list(KINDS))
     parser.add_argument("--rows", type=int, default=10_400_000)
-    parser.add_argument("--engine", choices=["ray", "local"], default="ray")
     args = parser.parse_args()
 
-    recluster = partial(raylance.recluster, by=["v"], engine=args.engine)
-    if args.engine == "ray":
-        loopback.start_ray()
+    # Side by side, the second index would hide behind the key's, on a core that that leaves idle.
+    raylance.jobs.job.INDICES_AT_ONCE = 1
+    recluster = partial(raylance.recluster, by=["v"], engine="local")
     warm_up(recluster)
     results = []
     for kind in args.index:
@@ -99,7 +98,7 @@ def main():
         faster = f"{added[0] / added[1]:.1f}x" if min(added) > 0 else "within noise"
         results.append([kind, f"{rows:,}", cells[0], added[0], cells[1], added[1], faster])
     print_table(
-        f"Median seconds without -> with the index, on a warm engine ({args.engine})",
+        "Median seconds without -> with the index, on threads",
         [
             "index",
             "rows",

@@ -12,6 +12,7 @@ from raylance.report import Progress
 
 T = TypeVar("T")
 R = TypeVar("R")
+INDICES_AT_ONCE = 4
 
 
 @dataclass
@@ -45,7 +46,10 @@ class Job:
     def for_each_index(self, work: Callable[[T], R], indices: Sequence[T]) -> list[R | Exception]:
         """Work on a few indices at a time. One that fails gives its error, and the others go on."""
         outcomes: list[R | Exception] = []
-        with self.phase("indices", len(indices)) as advance, ThreadPoolExecutor(4) as pool:
+        with (
+            self.phase("indices", len(indices)) as advance,
+            ThreadPoolExecutor(INDICES_AT_ONCE) as pool,
+        ):
             try:
                 for future in [pool.submit(work, index) for index in indices]:
                     error = future.exception()
