@@ -25,6 +25,7 @@ from raylance.table.row_array import RowArray, RowSpace, save
 from raylance.table.segments import Segment
 
 _BYTES_PER_TRANSLATED_ID = 96
+_LEAST_TRANSLATED_IDS = 1 << 20
 _WINDOW_BYTES = 16 << 20
 Layout = Callable[[Array], Array]
 
@@ -40,7 +41,9 @@ class VectorCodec(Codec):
         return f"{segment.version} {known_files(segment.folder).model}"
 
     def write(self, engine: Engine, spec: SegmentSpec) -> Written:
-        piece = max(spec.memory_budget // _BYTES_PER_TRANSLATED_ID, 1)
+        entries = sum(int(known_files(s.segment.folder).bounds[-1]) for s in spec.sources)
+        share = max(-(-entries // engine.cpus), _LEAST_TRANSLATED_IDS)
+        piece = max(min(spec.memory_budget // _BYTES_PER_TRANSLATED_ID, share), 1)
         spaces = [
             RowSpace(np.zeros(1, np.int64), known_files(source.segment.folder).bounds[-1:], piece)
             for source in spec.sources
@@ -48,9 +51,9 @@ class VectorCodec(Codec):
         saved = engine.map(
             _translate,
             (
-                (source.segment.folder, entries, source.moves, spec.scratch)
+                (source.segment.folder, span, source.moves, spec.scratch)
                 for source, space in zip(spec.sources, spaces, strict=True)
-                for entries in space.pieces
+                for span in space.pieces
             ),
         )
         new_ids = [

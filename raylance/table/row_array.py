@@ -26,6 +26,7 @@ from raylance.kernels.arrays import (
 from raylance.table.location import Location, in_parallel
 
 PIECE_ROWS = 1 << 22
+_PIECES_HELD = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,8 +129,8 @@ class RowArray:
 
     def take(self, numbers: Array) -> U64:
         """Look rows up, visiting one piece at a time."""
-        if len(self.files) == 1:
-            return _piece(self.folder / self.files[0]).take(numbers)
+        if len(self.files) <= _PIECES_HELD:  # sorting by piece would cost more than the lookup
+            return _joined(self.folder, tuple(self.files)).take(numbers)
         pieces, offsets = np.divmod(numbers, self.space.piece_rows)
         order = stable_order(pieces)
         values = np.empty(len(numbers), np.uint64)
@@ -147,6 +148,11 @@ def _read(file: Location, start: int, stop: int) -> U64:
     return values
 
 
-@lru_cache(maxsize=4)
+@lru_cache(maxsize=1)
+def _joined(folder: Location, files: tuple[str, ...]) -> U64:
+    return np.concatenate([np.frombuffer((folder / name).read(), np.uint64) for name in files])
+
+
+@lru_cache(maxsize=_PIECES_HELD)
 def _piece(file: Location) -> U64:
     return np.frombuffer(file.read(), np.uint64)
