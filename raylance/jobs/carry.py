@@ -13,9 +13,9 @@ from raylance.indices.assembly import Inputs, check_entries, write_segment
 from raylance.indices.builders import Builder
 from raylance.indices.moves import AddressMap, holds_row_ids
 from raylance.jobs.job import Job
-from raylance.jobs.staging import copy_files, stage
+from raylance.jobs.staging import stage
 from raylance.jobs.workspace import Workspace
-from raylance.table.location import missing
+from raylance.table.location import Location, missing
 from raylance.table.segments import Segment, coverage_of
 from raylance.table.snapshot import Snapshot
 
@@ -121,7 +121,7 @@ class Carrier:
         target = inputs.model.successor(snapshot.table.root, coverage)
         self.workspace.claim([target.folder])
         written = write_segment(
-            self._builder(snapshot),
+            Builder(self.job.engine, snapshot, lambda built: self.workspace.claim([built.folder])),
             inputs,
             target,
             self.workspace.scratch,
@@ -133,11 +133,6 @@ class Carrier:
         check_entries(name, written, snapshot.live_rows(old | outside), most)
         return target, written.has_tombstones
 
-    def _builder(self, snapshot: Snapshot) -> Builder:
-        return Builder(
-            self.job.engine, snapshot, lambda built: self.workspace.claim([built.folder])
-        )
-
     def _build_anew(self, model: Segment, coverage: BitMap) -> Segment:
         with self._lock:
             if self._staged is None:
@@ -148,5 +143,5 @@ class Carrier:
         built = Builder(self.job.engine, self._staged, lambda _: None).whole(cloned, coverage)
         target = built.successor(self.snapshot.table.root, coverage)
         self.workspace.claim([target.folder])
-        self.job.engine.run(copy_files, built, target)
+        self.job.engine.run(Location.copy_folder_from, target.folder, built.folder)
         return target

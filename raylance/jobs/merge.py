@@ -13,7 +13,6 @@ from raylance.indices.builders import Builder
 from raylance.jobs.job import Job
 from raylance.jobs.workspace import Workspace, remove_void_workspaces
 from raylance.report import IndexOutcome, Report
-from raylance.table.location import in_parallel
 from raylance.table.opening import refuse_unknown_features
 from raylance.table.segments import Segment, coverage_of
 from raylance.table.snapshot import Snapshot
@@ -182,8 +181,7 @@ def _write(job: Job, plan: MergePlan, name: str, workspace: Workspace) -> Segmen
     target = inputs.model.successor(snapshot.table.root, coverage)
     workspace.claim([target.folder])
     if by_lance:  # the other segments have no rows left, and Lance will not merge just one
-        source = inputs.model.folder
-        in_parallel(lambda file: (target.folder / file).copy_from(source / file), source.files())
+        target.folder.copy_folder_from(inputs.model.folder)
         return target
     written = write_segment(builder, inputs, target, workspace.scratch, plan.memory_budget)
     rows = snapshot.live_rows(snapshot.fragment_ids)

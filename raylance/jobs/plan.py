@@ -86,13 +86,11 @@ def plan_recluster(snapshot: Snapshot, request: Request) -> Plan | NoWork:
     key = _vector_key(snapshot, field)
     least, greatest = snapshot.fragment_ids.min(), snapshot.fragment_ids.max()
     for run in record.runs(snapshot):
-        if (run.fields, run.model) == (
-            [field],
-            key.model,
-        ) and run.first <= least <= greatest <= run.last:
+        has_our_order = run.fields == [field] and run.model == key.model
+        if has_our_order and run.first <= least and greatest <= run.last:
             return NoWork(f"the rows are already in order of {snapshot.field_paths[field]}")
     refuse_blobs(snapshot)
-    if snapshot.dataset.data_storage_version == "0.1":  # no fragment id can be reserved there
+    if snapshot.dataset.data_storage_version == "0.1":
         raise UnsupportedTableError(
             "The table has the legacy file format 0.1. Write it anew in format 2.0 or later."
         )

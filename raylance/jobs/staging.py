@@ -10,7 +10,6 @@ from lance import LanceOperation
 from raylance.commit.steps import rewrite_groups
 from raylance.indices.moves import AddressMap
 from raylance.table.location import Location
-from raylance.table.segments import Segment
 from raylance.table.snapshot import Snapshot, Table
 
 
@@ -34,8 +33,3 @@ def stage(
     operation = LanceOperation.Rewrite(rewrite_groups(clone, old, old.min(), borrowed), [])
     staged = lance.LanceDataset.commit(cloned, operation, clone.version, storage_options=options)
     return Snapshot(clone.table, staged)
-
-
-def copy_files(built: Segment, target: Segment) -> None:
-    for name in built.folder.files():
-        (target.folder / name).copy_from(built.folder / name)

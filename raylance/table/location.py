@@ -107,6 +107,9 @@ class Location:
             else:
                 source._session.download_file(source.path, staged)
 
+    def copy_folder_from(self, source: "Location") -> None:
+        in_parallel(lambda name: (self / name).copy_from(source / name), source.files())
+
     def delete(self) -> None:
         """Delete this file, if it is there."""
         if self.exists():
