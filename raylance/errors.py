@@ -1,9 +1,10 @@
 """Every error that raylance raises, and which foreign errors are worth another try."""
 
+import errno
 import os
 import re
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar
 from urllib.parse import quote
 
@@ -80,12 +81,33 @@ _TRANSIENT = re.compile(
     re.IGNORECASE,
 )
 
+_RUST_ERRNO = re.compile(r"\(os error (\d+)\)|Os \{ code: (\d+),")
+
 
 def is_transient(error: BaseException) -> bool:
     """Whether the store was only busy or out of reach."""
     if isinstance(error, RaylanceError):
         return False
     return isinstance(error, TimeoutError | ConnectionError) or bool(_TRANSIENT.search(str(error)))
+
+
+def is_out_of_space(error: BaseException) -> bool:
+    """Whether the error, or one that caused it, is a full disk or a spent quota."""
+    return any(_errnos(link) & {errno.ENOSPC, errno.EDQUOT} for link in _causes(error))
+
+
+def _errnos(error: BaseException) -> set[int]:
+    if isinstance(error, OSError) and error.errno:
+        return {error.errno}
+    return {int(shown or debugged) for shown, debugged in _RUST_ERRNO.findall(str(error))}
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    seen: list[BaseException] = []
+    while error is not None and error not in seen:
+        seen.append(error)
+        yield error
+        error = error.__cause__
 
 
 def with_retries(action: Callable[..., T], *args: object) -> T:
