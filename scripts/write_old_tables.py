@@ -1,0 +1,103 @@
+"""Writes the tables in tests/old_tables with the releases that they are named after.
+
+python scripts/write_old_tables.py write [RELEASE ...]
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tarfile
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import uv
+
+ARCHIVES = Path(__file__).parents[1] / "tests/old_tables"
+CLIENT = Path(__file__).with_name("old_client.py")
+SCALAR = ["BTREE", "BITMAP", "LABEL_LIST", "NGRAM", "ZONEMAP", "BLOOMFILTER", "JSON", "RTREE", "FM"]
+VECTOR = ["IVF_PQ", "IVF_HNSW_SQ", "IVF_HNSW_PQ", "IVF_FLAT", "IVF_HNSW_FLAT", "IVF_SQ", "IVF_RQ"]
+
+
+@dataclass(frozen=True)
+class Release:
+    requirements: str
+    scalar: list[str]
+    vector: list[str]
+    has_full_text: bool = True
+    has_stable_row_ids: bool = False
+
+    @property
+    def tables(self):
+        """Index kinds by table. Those that may need an upgrade have a table each."""
+        tables = {"scalar": self.scalar} if self.scalar else {"plain": []}
+        tables |= {"fts": ["INVERTED"]} if self.has_full_text else {}
+        tables |= {kind.lower(): [kind] for kind in self.vector}
+        if self.has_stable_row_ids:
+            allowed = [kind for kind in self.scalar if kind != "JSON"]
+            tables["all_stable"] = [*allowed, "INVERTED", "IVF_PQ"]
+        return tables
+
+
+RELEASES = {
+    "pylance-0.7": Release("pylance==0.7.* pyarrow<14 numpy<2 pandas<2.2", [], VECTOR[:1], False),
+    "pylance-0.8": Release("pylance==0.8.1 pyarrow<15 numpy<2 pandas<2.2", [], VECTOR[:1], False),
+    "pylance-0.16": Release("pylance==0.16.* pyarrow<16 numpy<2", SCALAR[:3], VECTOR[:3]),
+    "pylance-0.20": Release("pylance==0.20.* pyarrow<19 numpy<2", SCALAR[:3], VECTOR[:3]),
+    "pylance-0.25": Release("pylance==0.25.2 pyarrow<20", SCALAR[:4], []),
+    "pylance-0.28": Release("pylance==0.28.* pyarrow<21", SCALAR[:4], VECTOR[:1]),
+    "pylance-0.30": Release("pylance==0.30.* pyarrow<21", SCALAR[:4], VECTOR[:4]),
+    "pylance-0.38": Release("pylance==0.38.*", SCALAR[:7], VECTOR, has_stable_row_ids=True),
+    "pylance-4": Release("pylance==4.*", SCALAR[:8], VECTOR, has_stable_row_ids=True),
+    "pylance-7": Release("pylance==7.*", SCALAR[:8], VECTOR, has_stable_row_ids=True),
+    "pylance-12": Release("pylance==12.*", SCALAR, VECTOR, has_stable_row_ids=True),
+    "pylance-14": Release("pylance==14.*", SCALAR, VECTOR, has_stable_row_ids=True),
+    "lancedb-0.24": Release("lancedb==0.24.* pyarrow<22", SCALAR[:3], VECTOR[:4]),
+    "lancedb-0.25.0": Release("lancedb==0.25.0 pyarrow<22", SCALAR[:3], VECTOR[:4]),
+}
+
+
+def install(release, environments):
+    """The Python of an environment that has the release."""
+    python = environments / release / "bin/python"
+    create = ["venv", "--allow-existing", "--python", sys.executable, environments / release]
+    add = ["pip", "install", "--python", python, *RELEASES[release].requirements.split()]
+    for step in (create, add):
+        subprocess.run([uv.find_uv_bin(), "--quiet", *step], check=True)
+    return python
+
+
+def run_client(python, command, folder, *arguments):
+    subprocess.run([python, CLIENT, command, folder, *arguments], check=True)
+    return json.loads((folder / "results.json").read_text())
+
+
+def write(release, python, folder):
+    """Write the release's archive, and return what went wrong."""
+    errors = run_client(python, "write", folder, json.dumps(RELEASES[release].tables))
+    ARCHIVES.mkdir(exist_ok=True)
+    with tarfile.open(ARCHIVES / f"{release}.tar.xz", "w:xz") as archive:
+        for name in (name for name, error in errors.items() if not error):
+            archive.add(folder / f"{name}.lance", f"{name}.lance")
+    return [f"{name}: {error}" for name, error in errors.items() if error]
+
+
+def main():
+    commands = {"write": write}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("command", choices=commands)
+    parser.add_argument("releases", nargs="*", default=list(RELEASES))
+    parser.add_argument("--environments", type=Path, help="a folder that keeps the installs")
+    arguments, failed = parser.parse_args(), False
+    for release in arguments.releases:
+        with tempfile.TemporaryDirectory() as folder:
+            python = install(release, arguments.environments or Path(folder))
+            failures = commands[arguments.command](release, python, Path(folder))
+        print(release, *failures or ["ok"], sep="\n  ", flush=True)
+        failed |= bool(failures)
+    return failed
+
+
+if __name__ == "__main__":
+    sys.exit(main())
