@@ -33,6 +33,7 @@ _FEATURES = {
     11: "row ids spilled to data files",
     12: "a fragment tree",
     13: "indices with covering fields",
+    17: "per-fragment metadata",
 }
 
 
@@ -115,6 +116,12 @@ def refuse_unknown_features(snapshot: Snapshot) -> None:
             f"{snapshot.table.uri} has {found[0]}, which raylance has not shown to be safe. "
             "Nothing was changed."
         )
+
+
+def declared_clustering_key(snapshot: Snapshot) -> list[str]:
+    """The columns by which the schema says that the rows are ordered. Lance does not enforce it."""
+    declared = snapshot.dataset.lance_schema.unenforced_clustering_key()
+    return [snapshot.field_paths[field.id()] for field in declared]
 
 
 def find_field(snapshot: Snapshot, text: str, candidates: Sequence[str] | None = None) -> int:

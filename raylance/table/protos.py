@@ -12,8 +12,10 @@ _MESSAGES: dict[str, dict[str, tuple[int, str | list[str]]]] = {
         "writer_flags": (10, "uint64"),
         "max_fragment_id": (11, "uint32"),
         "transaction_file": (12, "string"),
+        "writer_version": (13, "WriterVersion"),
         "transaction_section": (23, "uint64"),
     },
+    "WriterVersion": {"library": (1, "string"), "version": (2, "string")},
     "IndexSection": {"indices": (1, ["IndexMetadata"])},
     "IndexMetadata": {
         "uuid": (1, "Uuid"),
@@ -23,6 +25,7 @@ _MESSAGES: dict[str, dict[str, tuple[int, str | list[str]]]] = {
         "fragment_bitmap": (5, "bytes"),
         "details": (6, "Details"),
         "index_version": (7, "int32"),
+        "created_at": (8, "uint64"),
         "base_id": (9, "uint32"),
         "files": (10, ["IndexFile"]),
     },

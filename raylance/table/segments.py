@@ -1,8 +1,10 @@
 """Indices and their segments, as the manifest lists them."""
 
+import time
 import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 
 import lance
 from pyroaring import AbstractBitMap, BitMap, FrozenBitMap
@@ -69,6 +71,7 @@ class Segment:
         parsed = protos.message("IndexMetadata", self.metadata)
         parsed.uuid.value = uuid.uuid4().bytes
         parsed.fragment_bitmap = coverage.serialize()
+        parsed.created_at = time.time_ns() // 1_000_000
         parsed.ClearField("base_id")
         parsed.ClearField("files")
         return Segment.parse(parsed.SerializeToString(), root / "_indices")
@@ -96,6 +99,7 @@ class Segment:
 
     def to_lance(self, built_at: int | None = None) -> lance.Index:
         parsed = protos.message("IndexMetadata", self.metadata)
+        created_at = datetime.fromtimestamp(parsed.created_at / 1000, UTC)
         return lance.Index(
             uuid=self.uuid,
             name=self.name,
@@ -103,6 +107,7 @@ class Segment:
             dataset_version=built_at or self.built_at,
             fragment_ids=set(self.coverage),
             index_version=self.version,
+            created_at=created_at if parsed.created_at else None,
             base_id=parsed.base_id if parsed.HasField("base_id") else None,
             files=[lance.IndexFile(file.path, file.size) for file in parsed.files] or None,
             index_details=(self.type_url, self.details) if self.type_url else None,

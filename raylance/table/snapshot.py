@@ -11,7 +11,7 @@ import pyarrow as pa
 from lance.commit import CommitLock
 from pyroaring import AbstractBitMap, BitMap, FrozenBitMap
 
-from raylance.table import internals, protos
+from raylance.table import internals, old_manifests, protos
 from raylance.table.location import Location, as_root
 from raylance.table.segments import FRAGMENT_REUSE, WRITE_AHEAD_LOG, Segment
 
@@ -96,9 +96,16 @@ class Snapshot:
 
     @cached_property
     def fragments(self) -> dict[int, lance.FragmentMetadata]:
+        is_trusted = not self.is_legacy or self.manifest.HasField("writer_version")
         return {
-            fragment.fragment_id: fragment.metadata for fragment in self.dataset.get_fragments()
+            fragment.fragment_id: old_manifests.counted(fragment, is_trusted)
+            for fragment in self.dataset.get_fragments()
         }
+
+    @property
+    def needs_migration(self) -> bool:
+        """Whether the next commit will work out row counts and index coverage from the files."""
+        return old_manifests.needs_migration(self.manifest)
 
     @cached_property
     def fragment_ids(self) -> FrozenBitMap:
@@ -148,13 +155,7 @@ class Snapshot:
     @cached_property
     def segments(self) -> list[Segment]:
         """Every segment in the manifest, Lance's own bookkeeping entries included."""
-        segments = [
-            Segment.parse(
-                entry.SerializeToString(),
-                self.folder("_indices", entry.base_id if entry.HasField("base_id") else None),
-            )
-            for entry in self._index_section()
-        ]
+        segments = [self._segment(entry) for entry in self._index_section()]
         if not any(segment.name == FRAGMENT_REUSE for segment in segments):
             return segments
         # Stored coverage predates the deferred compactions. Lance translates it on loading.
@@ -191,6 +192,18 @@ class Snapshot:
         address = as_root(base.path).rstrip("/")
         root = Location(address, self.table.root.options, base_id=base_id)
         return root / name if base.is_dataset_root else root
+
+    def _segment(self, entry: Any) -> Segment:
+        folder = self.folder("_indices", entry.base_id if entry.HasField("base_id") else None)
+        if not entry.details.type_url and entry.fields and entry.fields[0] in self.fields:
+            files = folder / str(uuid.UUID(bytes=entry.uuid.value))
+            column = self.fields[entry.fields[0]].arrow.type
+            entry.details.type_url = old_manifests.infer_type_url(files, column)
+        # Before release 0.8, an index covered the version that it was built from.
+        is_unknown = entry.fields and not entry.fragment_bitmap
+        if is_unknown and self.table.has_version(entry.dataset_version):
+            entry.fragment_bitmap = self.table.at(entry.dataset_version).fragment_ids.serialize()
+        return Segment.parse(entry.SerializeToString(), folder)
 
     def _index_section(self) -> list[Any]:
         if not self.manifest.HasField("index_section"):
