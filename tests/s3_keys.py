@@ -54,7 +54,7 @@ class _Gate(BaseHTTPRequestHandler):
         key = re.search("Credential=([^/]+)", self.headers["Authorization"])[1]
         token, file = self.headers.get("X-Amz-Security-Token", ""), Path(sys.argv[2], key)
         is_valid = file.exists() and file.read_text() == token
-        client = "s3fs" if "botocore" in self.headers["User-Agent"].lower() else "lance"
+        client = "copy" if "X-Amz-Copy-Source" in self.headers else "lance"
         with Path(sys.argv[2], "log").open("a") as log:
             log.write(f"{key} {client} {'passed' if is_valid else 'refused'}\n")
         if is_valid:

@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import multiprocessing
 import socket
+import ssl
 import subprocess
 import sys
 import threading
@@ -17,7 +18,8 @@ from urllib.parse import urlsplit
 import tenacity
 
 LOSE_REPLY, HANG = "lose the reply", "never answer"
-_CODES = {403: "AccessDenied", 503: "SlowDown"}
+_CODES = {403: "AccessDenied", 500: "InternalError", 501: "NotImplemented", 503: "SlowDown"}
+_CODES[200] = _CODES[500]  # S3 reports so a copy that fails late
 
 
 class S3(NamedTuple):
@@ -44,11 +46,11 @@ def moto_server():
             server.kill()
 
 
-def new_bucket(endpoint):
+def new_bucket(endpoint, prefix="bucket"):
     import boto3
 
     keys = {"aws_access_key_id": "test-key-id", "aws_secret_access_key": "test-secret-key"}
-    bucket = f"bucket-{uuid.uuid4().hex[:12]}"
+    bucket = f"{prefix}-{uuid.uuid4().hex[:12]}"
     client = boto3.client("s3", endpoint_url=endpoint, region_name="us-east-1", **keys)
     client.create_bucket(Bucket=bucket)
     options = {**keys, "aws_region": "us-east-1", "aws_endpoint": endpoint, "allow_http": "true"}
@@ -59,6 +61,12 @@ class Request(NamedTuple):
     method: str
     path: str
     body: bytes
+    headers: dict
+    """By lower-case name."""
+
+    @property
+    def is_copy(self):
+        return "x-amz-copy-source" in self.headers
 
     @property
     def is_commit(self):
@@ -79,6 +87,16 @@ class AtCommit:
         return self.then if self.hits else None
 
 
+class AtCopy:
+    """Gives every server-side copy a fault."""
+
+    def __init__(self, fault):
+        self.fault = fault
+
+    def __call__(self, request):
+        return self.fault if request.is_copy else None
+
+
 class ByNumber:
     """Gives faults to the requests with these numbers."""
 
@@ -91,24 +109,29 @@ class ByNumber:
 
 
 @contextlib.contextmanager
-def proxy(upstream, delay=0):
+def proxy(upstream, delay=0, certificate=None):
     """Yields a `Proxy` in another process, since Lance holds the GIL during some requests."""
     with _Manager(ctx=multiprocessing.get_context("spawn")) as manager:
-        yield manager.Proxy(upstream, delay)
+        yield manager.Proxy(upstream, delay, certificate)
 
 
 class Proxy(ThreadingHTTPServer):
     request_queue_size = 256
 
-    def __init__(self, upstream, delay):
+    def __init__(self, upstream, delay, certificate):
         super().__init__(("127.0.0.1", 0), _Handler)
+        self.scheme = "https" if certificate else "http"
+        if certificate:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(certificate)
+            self.socket = context.wrap_socket(self.socket, server_side=True)
         self.upstream, self.delay = urlsplit(upstream).netloc, delay
         self.committing = threading.Lock()  # moto's conditional put is not atomic
         self.inject(None)
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def endpoint(self):
-        return f"http://127.0.0.1:{self.server_port}"
+        return f"{self.scheme}://127.0.0.1:{self.server_port}"
 
     def inject(self, fault):
         """`fault(request)` may return a status to answer with, LOSE_REPLY or HANG."""
@@ -136,7 +159,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _serve(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        request = Request(self.command, self.path, body)
+        headers = {name.lower(): text for name, text in self.headers.items()}
+        request = Request(self.command, self.path, body, headers)
         time.sleep(self.server.delay)
         fault = self.server.fault and self.server.fault(request)
         self.server.log.append((time.monotonic(), request._replace(body=b""), fault))
@@ -158,7 +182,7 @@ class _Handler(BaseHTTPRequestHandler):
     def _forward(self, request):
         headers = {name: text for name, text in self.headers.items() if name.lower() != "expect"}
         with contextlib.closing(http.client.HTTPConnection(self.server.upstream)) as upstream:
-            upstream.request(*request, headers)
+            upstream.request(request.method, request.path, request.body, headers)
             reply = upstream.getresponse()
             return reply.status, reply.getheaders(), reply.read()
 

@@ -72,7 +72,7 @@ def assert_reclustered(table):
 
 
 @pytest.mark.parametrize("way", ["options", "dataset", "environment", "profile", "profile option"])
-def test_lance_and_s3fs_are_the_same_user(table, keys, set_variables, set_profile, way):
+def test_lance_and_our_copies_are_the_same_user(table, keys, set_variables, set_profile, way):
     ann, source, options = keys.issue("ann"), table.uri, None
     if way not in ("environment", "profile"):
         set_variables(keys.place | keys.issue("bob"))
@@ -90,7 +90,7 @@ def test_lance_and_s3fs_are_the_same_user(table, keys, set_variables, set_profil
         options = {"profile": "work"}
     found = locate(source, options)
     (found.root / "copy").copy_from(found.manifest_file(found.latest().version))
-    assert keys.seen() == {("ann", "lance", "passed"), ("ann", "s3fs", "passed")}
+    assert keys.seen() == {("ann", "lance", "passed"), ("ann", "copy", "passed")}
 
 
 def test_keys_with_no_token_do_not_get_the_environments(table, keys, set_variables):
@@ -100,7 +100,7 @@ def test_keys_with_no_token_do_not_get_the_environments(table, keys, set_variabl
         table.uri, keys.place | {"access_key_id": "key-of-ann", "secret_access_key": "s"}
     )
     (found.root / "copy").copy_from(found.manifest_file(1))
-    assert keys.seen() == {("ann", "lance", "passed"), ("ann", "s3fs", "passed")}
+    assert keys.seen() == {("ann", "lance", "passed"), ("ann", "copy", "passed")}
 
 
 @pytest.mark.parametrize("config", ["", "not a config file"])
@@ -145,7 +145,7 @@ class Rotation:
             ("ann", "passed"),
             ("bob", "passed"),
         }
-        assert ("bob", "s3fs", "passed") in self.keys.seen()
+        assert ("bob", "copy", "passed") in self.keys.seen()
 
 
 def test_a_profiles_credentials_are_renewed_in_mid_job(table, keys, set_profile, tmp_path):
@@ -211,7 +211,7 @@ def test_every_task_has_the_drivers_variables(ray_cluster, table, keys, set_vari
     """The workers started before these were set, and have none of their own."""
     set_variables(keys.place | keys.issue("ann"))
     others.recluster(table.uri, engine="ray")
-    assert keys.seen() == {("ann", "lance", "passed"), ("ann", "s3fs", "passed")}
+    assert keys.seen() == {("ann", "lance", "passed"), ("ann", "copy", "passed")}
     assert_reclustered(table)
 
 

@@ -36,12 +36,13 @@ def namespace(dataset: lance.LanceDataset) -> tuple[Any, list[str] | None]:
 
 
 def storage_options(dataset: lance.LanceDataset) -> dict[str, str]:
-    """Those that it was opened with. The options of other bases get Lance's `base_<id>.` prefix."""
-    options = dict(dataset._storage_options or dataset.initial_storage_options or {})
-    for id_, base in dataset.base_paths().items():
-        own = (dataset._base_store_params or {}).get(base.path, {})
-        options |= {f"base_{id_}.{name}": value for name, value in own.items()}
-    return options
+    """The storage options that the dataset was opened with."""
+    return dict(dataset._storage_options or dataset.initial_storage_options or {})
+
+
+def base_store_params(dataset: lance.LanceDataset) -> dict[str, dict[str, str]]:
+    """By path, the options of the bases that the dataset was given separate ones for."""
+    return dict(dataset._base_store_params or {})
 
 
 def data_file_names(fragment: lance.FragmentMetadata) -> list[str]:

@@ -1,8 +1,8 @@
 """Storage options with credentials that expire, and are renewed while a job runs.
 
 Lance can renew through a namespace client itself, but its clients cannot travel to a worker, and a
-Python one would be called back while some of Lance's reads hold the GIL. So Lance and s3fs only
-ever get plain options, and whatever was opened with them is opened again after a renewal.
+Python one would be called back while some of Lance's reads hold the GIL. So Lance only ever
+gets plain options, and whatever was opened with them is opened again after a renewal.
 """
 
 import logging

@@ -20,6 +20,7 @@ from lance.file import LanceFileMetadata, LanceFileReader, LanceFileSession, Lan
 from raylance.errors import remember_secrets
 from raylance.table import s3
 from raylance.table.lease import Lease, Options
+from raylance.table.s3_copy import copy_object
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -36,10 +37,21 @@ class Location:
     path: str = ""
     base_id: int | None = None
     """If the root is another base of a table, the options named `base_<id>.*` apply to it."""
+    bases: tuple[tuple[str, Options | Lease], ...] = field(default=(), repr=False)
+    """By path, the table's other bases that have options of their own, and inherit none."""
 
     def __truediv__(self, name: str) -> "Location":
         path = f"{self.path}/{name}" if self.path else name
-        return Location(self.root, self.options, path, self.base_id)
+        return Location(self.root, self.options, path, self.base_id, self.bases)
+
+    def base(self, base_id: int, path: str) -> "Location":
+        """The root of another base of this table, with the options that Lance gives it."""
+        root, own = as_root(path).rstrip("/"), dict(self.bases).get(path)
+        return Location(root, self.options, base_id=base_id) if own is None else Location(root, own)
+
+    def as_table_root(self) -> "Location":
+        """This folder as the root of a shallow clone, which has the same bases."""
+        return Location(f"{self.root}/{self.path}", self.options, bases=self.bases)
 
     @property
     def name(self) -> str:
@@ -52,8 +64,11 @@ class Location:
     @property
     def current_options(self) -> Options:
         """Ask at each use, since credentials may have been renewed."""
-        options = self.options.current() if isinstance(self.options, Lease) else self.options
-        return s3.without_foreign_token(_scoped(options, self.base_id))
+        return _current(self.options, self.base_id)
+
+    @property
+    def base_store_params(self) -> dict[str, dict[str, str]]:
+        return {path: dict(_current(options, None)) for path, options in self.bases}
 
     @property
     def _address(self) -> str:
@@ -116,8 +131,8 @@ class Location:
     def copy_from(self, source: "Location") -> None:
         options = self.current_options
         is_one_store = s3.serves(self.root) and s3.serves(source.root)
-        if is_one_store and options == source.current_options and s3.can_copy(options):
-            s3.filesystem(options).cp_file(source._address, self._address)
+        is_one_store = is_one_store and options == source.current_options
+        if is_one_store and copy_object(options, source._address, self._address):
             return
         with self._staged() as staged:
             if source.is_local:
@@ -184,6 +199,11 @@ def in_parallel(request: Callable[[T], R], items: Iterable[T]) -> list[R]:
 def missing(files: list[Location]) -> list[Location]:
     found = in_parallel(Location.exists, files)
     return [file for file, exists in zip(files, found, strict=True) if not exists]
+
+
+def _current(options: Options | Lease, base_id: int | None) -> Options:
+    current = options.current() if isinstance(options, Lease) else options
+    return s3.without_foreign_token(_scoped(current, base_id))
 
 
 @lru_cache(maxsize=16)

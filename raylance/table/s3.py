@@ -1,21 +1,22 @@
-"""One reading of a user's S3 settings, for Lance and for s3fs, which copies within S3 for it.
+"""One reading of a user's S3 settings, for Lance and for our own copies within S3.
 
 The driver settles them from the options, its environment and its profile. They then travel with
 each task, so that every process is the same user at the same endpoint.
 """
 
 import os
+import re
 import time
 from collections.abc import Iterable, Mapping
-from functools import lru_cache
 from typing import Any
 
 from raylance.errors import InvalidInputError, RaylanceError, StorageError, describe
 from raylance.table.lease import EXPIRY, Options
 
-_KEYS = ("aws_access_key_id", "aws_secret_access_key", "aws_session_token")
+_KEY_ID, _TOKEN = "aws_access_key_id", "aws_session_token"
+KEYS = (_KEY_ID, "aws_secret_access_key", _TOKEN)
 _SETTINGS = (
-    *_KEYS,
+    *KEYS,
     "aws_default_region",
     "aws_disable_tagging",
     "aws_endpoint",
@@ -31,18 +32,13 @@ _SETTINGS = (
     "aws_virtual_hosted_style_request",
 )
 # Lance takes any of these spellings, and picks at random if it meets two for one setting.
-_SPELLINGS = {name.removeprefix("aws_"): name for name in _SETTINGS} | {
+SPELLINGS = {name.removeprefix("aws_"): name for name in _SETTINGS} | {
     "allow_http": "allow_http",
     "endpoint_url": "aws_endpoint",
     "token": "aws_session_token",
 }
-_FINE_FOR_S3FS = {*_SPELLINGS.values(), EXPIRY, "client_max_retries", "timeout"} - {
-    "aws_skip_signature",
-    "aws_sse_customer_key_base64",
-}
+_SCOPED = re.compile(r"(base_\d+\.)(.+)")
 _MACHINE_ROLES = ("assume-role-with-web-identity", "container-role", "iam-role")
-# botocore fails on a profile that this machine lacks, even if it has been given keys.
-_NO_PROFILE = {"profile": (None, None, None, None), "config_file": (None, None, os.devnull, None)}
 _UNDATED_TOKEN_SECONDS = 120  # other programs rewrite such tokens in the credentials file
 
 
@@ -53,15 +49,15 @@ def serves(root: str) -> bool:
 def settle(*layers: Mapping[str, str]) -> dict[str, str]:
     """The options that stand for the environment and these layers, of which later ones win."""
     variables = _respelled(item for item in os.environ.items() if item[0].startswith("AWS_"))
-    settled = {name: text for name, text in variables.items() if name in _SPELLINGS.values()}
+    settled = {name: text for name, text in variables.items() if name in SPELLINGS.values()}
     for layer in (_respelled(layer.items()) for layer in layers):
         key = settled.get("aws_access_key_id")
         if key and (layer.get("aws_access_key_id", key) != key or "aws_profile" in layer):
             # Another user: the token of the last one must not go with these keys.
-            settled = {name: text for name, text in settled.items() if name not in (*_KEYS, EXPIRY)}
+            settled = {name: text for name, text in settled.items() if name not in (*KEYS, EXPIRY)}
         settled |= layer
     is_named = "aws_access_key_id" in settled or "aws_provider_scheme" in settled
-    wants_keys = not is_named and not _is_on(settled, "aws_skip_signature")
+    wants_keys = not is_named and not is_on(settled, "aws_skip_signature")
     if not wants_keys and "aws_profile" not in settled:
         return settled
     try:
@@ -73,21 +69,50 @@ def settle(*layers: Mapping[str, str]) -> dict[str, str]:
         return settled
 
 
+def settle_base(own: Mapping[str, str]) -> dict[str, str]:
+    """The options of a base that has its own. A token in the environment is not for other keys."""
+    settled, named = settle(own), _respelled(own.items())
+    is_other_user = named.get(_KEY_ID) not in (None, os.environ.get("AWS_ACCESS_KEY_ID"))
+    if is_other_user and _TOKEN in settled and _TOKEN not in named:
+        settled[_TOKEN] = ""
+    return settled
+
+
+def settle_scoped(options: dict[str, str]) -> dict[str, str]:
+    """Make each `base_<id>.*` option win over the shared one that Lance lays it on.
+
+    Lance would prefer the shared option's longer spelling, and send the shared session token with
+    the base's keys. The given spellings stay too, since the base may be no S3 store.
+    """
+    scopes: dict[str, dict[str, str]] = {}
+    for name, text in options.items():
+        if match := _SCOPED.fullmatch(name):
+            scopes.setdefault(match[1], {})[match[2]] = text
+    settled, shared = dict(options), _respelled(options.items())
+    for prefix, given in scopes.items():
+        own = _respelled(given.items())
+        if "aws_profile" in own:
+            own = _with_profile(own, wants_keys=_KEY_ID not in own)
+        if own.get(_KEY_ID) not in (None, shared.get(_KEY_ID, os.environ.get("AWS_ACCESS_KEY_ID"))):
+            own.setdefault(_TOKEN, "")
+        if EXPIRY in own:  # the lease is renewed by the first of all
+            settled[EXPIRY] = min(own[EXPIRY], settled.get(EXPIRY, own[EXPIRY]), key=float)
+        settled |= {prefix + name: text for name, text in own.items()}
+    return settled
+
+
 def without_foreign_token(options: Options) -> Options:
     """Lance would send this process's own session token along with another user's keys."""
-    settings = dict(options)
-    key = settings.get("aws_access_key_id")
-    if (
-        key
-        and "AWS_SESSION_TOKEN" in os.environ
-        and os.environ.get("AWS_ACCESS_KEY_ID", key) != key
-    ):
-        return tuple(({"aws_session_token": ""} | settings).items())
-    return options
+    if "AWS_SESSION_TOKEN" not in os.environ:
+        return options
+    settings = _respelled(options)
+    key = settings.get(_KEY_ID)
+    is_foreign = key and os.environ.get("AWS_ACCESS_KEY_ID", key) != key
+    return (*options, (_TOKEN, "")) if is_foreign and _TOKEN not in settings else options
 
 
 def _respelled(settings: Iterable[tuple[str, str]]) -> dict[str, str]:
-    return {_SPELLINGS.get(name.lower().removeprefix("aws_"), name): v for name, v in settings}
+    return {SPELLINGS.get(name.lower().removeprefix("aws_"), name): v for name, v in settings}
 
 
 def _with_profile(settled: dict[str, str], wants_keys: bool) -> dict[str, str]:
@@ -108,7 +133,7 @@ def _with_profile(settled: dict[str, str], wants_keys: bool) -> dict[str, str]:
     # As Lance does: only a named profile gives an endpoint, and AWS's buckets tell their region.
     if session.profile and "endpoint_url" in profile:
         settled.setdefault("aws_endpoint", profile["endpoint_url"])
-    if _endpoint(settled) and "region" in profile:
+    if endpoint_of(settled) and "region" in profile:
         settled.setdefault("aws_region", profile["region"])
     return settled
 
@@ -121,7 +146,7 @@ def _profile_keys(session: Any) -> dict[str, str]:
     if (credentials := session.get_credentials()) is None:
         return {}
     frozen = credentials.get_frozen_credentials()
-    keys = {name: text for name, text in zip(_KEYS, frozen[:3], strict=True) if text}
+    keys = {name: text for name, text in zip(KEYS, frozen[:3], strict=True) if text}
     if expiry := getattr(credentials, "_expiry_time", None):
         keys[EXPIRY] = str(int(expiry.timestamp() * 1000))
     elif frozen.token:
@@ -129,47 +154,9 @@ def _profile_keys(session: Any) -> dict[str, str]:
     return keys
 
 
-def _endpoint(settings: Mapping[str, str]) -> str | None:
+def endpoint_of(settings: Mapping[str, str]) -> str | None:
     return settings.get("aws_endpoint_url_s3") or settings.get("aws_endpoint")
 
 
-def _is_on(settings: Mapping[str, str], name: str) -> bool:
+def is_on(settings: Mapping[str, str], name: str) -> bool:
     return settings.get(name, "").lower() in ("1", "true", "on", "yes", "y")
-
-
-def can_copy(options: Options) -> bool:
-    """Whether s3fs would act as Lance does: it is not told of proxies, certificates or SSE-C."""
-    return all(name in _FINE_FOR_S3FS for name, _ in options)
-
-
-@lru_cache(maxsize=16)
-def filesystem(options: Options) -> Any:
-    import s3fs  # slow to import, and most jobs never get here
-    from aiobotocore.session import AioSession
-
-    settings = dict(options)
-    endpoint, is_virtual = _endpoint(settings), _is_on(settings, "aws_virtual_hosted_style_request")
-    if endpoint and is_virtual:
-        # Lance wants the bucket in such an endpoint, and botocore adds it.
-        scheme, _, host = endpoint.partition("://")
-        endpoint = f"{scheme}://{host.partition('.')[2]}"
-    encryption = {
-        "ServerSideEncryption": settings.get("aws_server_side_encryption"),
-        "SSEKMSKeyId": settings.get("aws_sse_kms_key_id"),
-        "BucketKeyEnabled": _is_on(settings, "aws_sse_bucket_key_enabled"),
-    }
-    key, secret, token = (settings.get(name) or None for name in _KEYS)
-    region = settings.get("aws_region") or settings.get("aws_default_region")
-    return s3fs.S3FileSystem(
-        session=AioSession(_NO_PROFILE if key else None),
-        key=key,
-        secret=secret,
-        token=token,
-        endpoint_url=endpoint,
-        requester_pays=_is_on(settings, "aws_request_payer"),
-        client_kwargs={"region_name": region},
-        config_kwargs={"s3": {"addressing_style": "virtual" if is_virtual else "path"}},
-        s3_additional_kwargs={name: value for name, value in encryption.items() if value},
-        use_listings_cache=False,
-        skip_instance_cache=True,  # it would keep one for each renewal
-    )

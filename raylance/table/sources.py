@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import lance
@@ -17,8 +18,9 @@ from raylance.errors import (
     describe,
     with_retries,
 )
-from raylance.table import internals
-from raylance.table.lease import Fetch
+from raylance.table import internals, s3
+from raylance.table.lease import Fetch, leased
+from raylance.table.location import Location
 
 
 @runtime_checkable
@@ -38,6 +40,20 @@ class Source:
     """Those that it was opened with."""
     vend: Fetch = dict
     """Gives the options that its namespace hands out just now."""
+    base_store_params: Mapping[str, Mapping[str, str]] = field(default_factory=dict, repr=False)
+
+    def root(self, uri: str, given: Mapping[str, str]) -> Location:
+        """The table's folder, with the options of each of its stores."""
+        bases = tuple(
+            (path, leased(partial(s3.settle_base, own) if s3.serves(path) else partial(dict, own)))
+            for path, own in self.base_store_params.items()
+        )
+        return Location(uri, leased(partial(self._options, uri, given)), bases=bases)
+
+    def _options(self, uri: str, given: Mapping[str, str]) -> dict[str, str]:
+        layers = self.options, given, self.vend()
+        options = s3.settle(*layers) if s3.serves(uri) else {**layers[0], **given, **layers[2]}
+        return s3.settle_scoped(options)
 
 
 def resolve(source: TableLike | None, client: Any, table_id: str | Sequence[str] | None) -> Source:
@@ -84,7 +100,8 @@ def _awaited(result: Any) -> Any:
 def _of_dataset(dataset: lance.LanceDataset) -> Source:
     client, table_id = internals.namespace(dataset)
     vend = dict if client is None else _in_namespace(client, table_id).vend
-    return Source(_branch_address(dataset), internals.storage_options(dataset), vend)
+    options, of_bases = internals.storage_options(dataset), internals.base_store_params(dataset)
+    return Source(_branch_address(dataset), options, vend, of_bases)
 
 
 def _branch_address(dataset: lance.LanceDataset) -> str:
