@@ -127,14 +127,18 @@ def publish(rewrite: Rewrite, claim: Callable[[list[Location]], None]) -> int:
     `claim` is told of the deletion files, since those of attempts that lost must be deleted later.
     """
     rebase = _Rebase(rewrite)
+
+    def undo(landed: Snapshot) -> None:
+        if rebase.before is None:  # an earlier run of this step committed
+            raise files_lost(landed.version)
+        old = rewrite.baseline.fragment_ids & rebase.before.fragment_ids
+        swapped = {swap.segment.name for swap in rewrite.swaps}
+        undo_rewrite(rebase.before, landed, old, rewrite.fragments_in(landed), swapped)
+
     try:
-        landed = commit(rewrite.table, rebase.prepare, rehearse=True)
+        landed = commit(rewrite.table, rebase.prepare, rehearse=True, undo=undo)
         if with_retries(lambda: missing(rewrite.files_in(landed))):
-            if rebase.before is None:  # an earlier run of this step committed
-                raise files_lost(landed.version)
-            old = rewrite.baseline.fragment_ids & rebase.before.fragment_ids
-            swapped = {swap.segment.name for swap in rewrite.swaps}
-            undo_rewrite(rebase.before, landed, old, rewrite.fragments_in(landed), swapped)
+            undo(landed)
             raise StaleRowsError(FILES_GONE)
     finally:
         with suppress(OSError):  # an orphan is better than hiding how the commit ended

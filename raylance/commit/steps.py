@@ -18,12 +18,32 @@ def reserve_fragment_ids(table: Table, count: int) -> int:
     """Take `count` consecutive ids, by appending that many empty fragments, and give the first."""
 
     def prepare(latest: Snapshot) -> Operation:
-        # Lance wants to see files for non-nullable columns, though it keeps no empty fragment.
-        files = [file for f in list(latest.fragments.values())[:1] for file in f.files]
-        return LanceOperation.Append([replace(empty_fragment(latest, 0), files=files)] * count)
+        empty = replace(empty_fragment(latest, 0), files=_placeholder_files(latest))
+        return LanceOperation.Append([empty] * count)
 
     landed = commit(table, prepare)
     return int(landed.manifest.max_fragment_id) - count + 1
+
+
+def _placeholder_files(latest: Snapshot) -> list[lance.fragment.DataFile]:
+    """Lance wants some columns listed even in an empty fragment. No real file may stand for them.
+
+    Whoever follows the table's appends would read that file's rows a second time.
+    """
+    if not latest.is_legacy and all(field.arrow.nullable for field in latest.fields.values()):
+        return []
+    first = latest.dataset.get_fragment(latest.fragment_ids.min()) if latest.fragment_ids else None
+    return [
+        lance.fragment.DataFile(
+            f"no-rows-{number}.lance",
+            file.fields,
+            file.column_indices,
+            file.file_major_version,
+            file.file_minor_version,
+            file_size_bytes=1,  # or Lance asks the store
+        )
+        for number, file in enumerate(first.metadata.files if first else ())
+    ]
 
 
 def is_reserved(latest: Snapshot, first: int, last: int) -> bool:

@@ -12,10 +12,17 @@ from typing import TypeAlias
 import lance
 from lance.commit import CommitConflictError
 
+from raylance.commit.row_counts import (
+    drop_added_fragments,
+    have_same_row_count,
+    keeping_row_count,
+    version_before,
+)
 from raylance.errors import (
     CommitFailedError,
     CommitOutcomeUnknownError,
     ConflictError,
+    InvariantError,
     describe,
     is_panic,
     is_transient,
@@ -27,20 +34,37 @@ Operation: TypeAlias = lance.LanceOperation.BaseOperation
 MOST_CONFLICTS = 60
 _MOST_LOST_REPLIES = 5
 _MOST_LOCK_PAUSE = 0.5
+_NO_CHANGE = lance.LanceOperation.UpdateConfig(lance.LanceOperation.UpdateMap({}, False))
 
 
 def commit(
-    table: Table, prepare: Callable[[Snapshot], Operation | None], rehearse: bool = False
+    table: Table,
+    prepare: Callable[[Snapshot], Operation | None],
+    rehearse: bool = False,
+    undo: Callable[[Snapshot], None] | None = None,
+    corrects_count: bool = False,
 ) -> Snapshot:
     """Commit what `prepare` makes of the latest version, and return the version that has it.
 
     Lance checks only the commits after that version, so `prepare` must check all before it. It
     returns None if there is nothing left to do, as when its own commit is there already. With
     `rehearse`, its slow first pass is outside the window in which another writer can get in first.
+
+    No commit may change the number of live rows, unless it `corrects_count`. If Lance
+    lands one that does, `undo` takes it back; by default, the fragments that it added are dropped.
     """
     unanswered: dict[str, int] = {}  # the identity and read version of commits that may yet land
+
+    def checked(latest: Snapshot) -> Operation | None:
+        return keeping_row_count(prepare(latest))
+
     try:
-        return _until_won(table, prepare, rehearse, unanswered)
+        read, landed = _until_won(
+            table, prepare if corrects_count else checked, rehearse, unanswered
+        )
+        before = None if corrects_count or not read else with_retries(version_before, read, landed)
+        if not before or with_retries(have_same_row_count, before, landed):
+            return landed
     except BaseException as error:
         # Whatever else went wrong: on a certain failure, callers delete the commit's files.
         if unanswered and (isinstance(error, Exception) or is_panic(error)):
@@ -49,6 +73,14 @@ def commit(
                 "either way, and no file was deleted. Run the same call again."
             ) from (None if is_panic(error) else error)  # a panic cannot be pickled
         raise
+    if undo:
+        undo(landed)
+    else:
+        commit(table, partial(drop_added_fragments, before, landed), corrects_count=True)
+    raise InvariantError(
+        f"Version {landed.version} did not have as many rows as the one before, so it was taken "
+        "back. Please report this."
+    )
 
 
 def _until_won(
@@ -56,12 +88,13 @@ def _until_won(
     prepare: Callable[[Snapshot], Operation | None],
     rehearse: bool,
     unanswered: dict[str, int],
-) -> Snapshot:
+) -> tuple[Snapshot | None, Snapshot]:
+    """The version that the commit was made from, if there was a commit, and the one that has it."""
     rival: Exception | None = None
     for attempt in range(MOST_CONFLICTS):
         latest = with_retries(table.latest)
         if landed := with_retries(_find, table, unanswered, latest.version):
-            return landed
+            return latest, landed
         try:
             operation = with_retries(prepare, latest)
         except (OSError, ValueError) as error:
@@ -70,21 +103,30 @@ def _until_won(
             rival = error
             continue
         if operation is None:
-            return latest
+            return None, latest
+        if latest.needs_migration and operation is not _NO_CHANGE:
+            commit(table, _migration, corrects_count=True)
+            continue
         if rehearse and not attempt:
             continue
         identity = str(uuid.uuid4())
         try:
-            return _under_lock(table, partial(_send, latest, operation, identity, unanswered))
+            send = partial(_send, latest, operation, identity, unanswered)
+            return latest, _under_lock(table, send)
         except CommitConflictError as error:
             rival = error
         except (OSError, ValueError, RuntimeError) as error:
             if landed := _after_error(latest, identity, unanswered, rival := error):
-                return landed
+                return latest, landed
     raise ConflictError(
         f"Other writers got in first {MOST_CONFLICTS} times running, the last time thus: {rival} "
         "Finished files are kept: run the same call again when the table is quieter."
     ) from rival
+
+
+def _migration(latest: Snapshot) -> Operation | None:
+    """The first commit on an early manifest recounts all rows and coverage, also what it adds."""
+    return _NO_CHANGE if latest.needs_migration else None
 
 
 def _send(

@@ -58,7 +58,7 @@ def undo_rewrite(
         )
 
     for step in (release_ids, restore_rows, restore_indices):
-        commit(before.table, step)
+        commit(before.table, step, corrects_count=step is restore_rows)
 
 
 def _renumbered(before: Snapshot) -> lance.FragmentMetadata:
