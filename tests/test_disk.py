@@ -1,6 +1,9 @@
 """What a retention removes, and what it never does."""
 
 import os
+import shutil
+import subprocess
+import sys
 import time
 from datetime import timedelta
 from pathlib import Path
@@ -148,6 +151,34 @@ def test_an_interrupted_job_keeps_its_work_until_it_is_a_week_old(interrupted):
     assert reclaim(table, NOW).bytes_freed == size - stored(table)
     assert (versions(table), judges.leftovers(table)) == ([table.version], [])
     judges.assert_indices_answer_rightly(lance.dataset(table.uri))
+
+
+@pytest.mark.parametrize("lost", ["steps", "version"])
+def test_a_stopped_job_that_cannot_be_resumed_holds_back_no_version(interrupted, lost):
+    table, pinned = interrupted
+    age(Path(table.uri, "_raylance"), days=0.1)
+    assert "unfinished job" in reclaim(table, NOW).notes[0]
+    if lost == "steps":
+        shutil.rmtree(next(Path(table.uri).glob("_raylance/*/steps")))
+    else:
+        table.cleanup_old_versions(versions=[pinned])
+    assert reclaim(table, NOW).versions_removed
+    assert versions(table) == [table.version]
+
+
+def test_storage_is_freed_when_nothing_can_be_written(interrupted):
+    """A limit of 0 bytes for each file fails every write, as a full disk does."""
+    table, _ = interrupted
+    age(Path(table.uri, "_raylance"), days=8)
+    script = """
+import datetime, resource, sys
+from raylance.jobs.upkeep.disk import reclaim
+from raylance.table.opening import locate
+resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+reclaim(locate(sys.argv[1], None).latest(), datetime.timedelta(0), False)
+"""
+    subprocess.run([sys.executable, "-c", script, table.uri], check=True, capture_output=True)
+    assert (versions(table), judges.leftovers(table)) == ([table.version], [])
 
 
 def test_a_job_that_has_run_for_over_a_week_keeps_its_files(interrupted):

@@ -190,6 +190,26 @@ def test_a_struct_that_format_2_0_has_no_file_for_stays_null_or_is_refused_by_na
     assert lance.dataset(tmp_path).version == mixed.version
 
 
+def test_in_format_2_0_a_list_of_structs_may_be_added_later(tmp_path):
+    before = write(tmp_path, {}, data_storage_version="2.0")
+    kind = pa.list_(pa.struct({"x": pa.int32(), "inner": pa.struct({"y": pa.string()})}))
+    before.add_columns(pa.field("boxes", kind))
+    boxes = pa.array([[{"x": 1, "inner": {"y": "a"}}]], kind)
+    row = before.head(1).set_column(2, "boxes", boxes).set_column(0, "id", [[ROWS]])
+    assert_unchanged_by_recluster(lance.write_dataset(row, tmp_path, mode="append"))
+
+
+def test_a_dictionary_that_overflows_is_refused_before_an_index_is_made(tmp_path):
+    kind = pa.dictionary(pa.int8(), pa.string())
+    narrow = by_fragment(lambda n: pa.array([f"{n}-{i % 100}" for i in range(ROWS // 3)], kind))
+    before = write(tmp_path, {"narrow": narrow})
+    before.drop_index("v_idx")
+    files = sorted(tmp_path.rglob("*"))
+    with pytest.raises(raylance.UnsupportedTableError, match="narrow has more distinct values"):
+        raylance.recluster(tmp_path, "v", index_type="IVF_FLAT", num_partitions=2)
+    assert sorted(tmp_path.rglob("*")) == files
+
+
 def test_large_values_that_are_fetched_by_address_are_unchanged(tmp_path, monkeypatch):
     monkeypatch.setattr(cargo, "_LOCAL_FETCH_BYTES", 16_000)
     rng = np.random.default_rng(0)

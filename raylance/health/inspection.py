@@ -1,4 +1,4 @@
-"""Inspects one version of a table. It reads metadata and index files, and never a row."""
+"""Inspects one version of a table. It reads metadata, index files and the sizes of blobs."""
 
 import statistics
 from collections.abc import Iterable
@@ -17,6 +17,7 @@ from raylance.indices.assembly import size_of
 from raylance.jobs.sorting.ordering import parse_key, recorded_key
 from raylance.jobs.upkeep.drift import signs_in_index
 from raylance.table import record
+from raylance.table.file_sizes import fragment_sizes
 from raylance.table.location import in_parallel
 from raylance.table.opening import refuse_unknown_features
 from raylance.table.segments import coverage_of
@@ -29,7 +30,7 @@ def inspect(snapshot: Snapshot) -> Health:
     fragments = snapshot.fragments.values()
     rows = snapshot.live_rows(snapshot.fragment_ids)
     stored_rows = sum(fragment.physical_rows for fragment in fragments)
-    data_bytes = sum(file.file_size_bytes or 0 for f in fragments for file in f.files)
+    data_bytes = sum(fragment_sizes(snapshot, list(fragments), copied_only=False))
     key = order.key.recorded(snapshot) or record.RecordedKey([])
     runs = order.key.runs_in(snapshot) if key.by else []
     notes = [_unread(index) for index in indices if rows and index.kind == "VECTOR"]

@@ -19,6 +19,7 @@ from raylance.table.snapshot import Snapshot
 
 _INLINE, _PACKED, _DEDICATED, _EXTERNAL, _MANAGED, _MANAGED_IN_A_BASE = range(6)
 _EXTENSION = "lance.blob.v2"
+_DESCRIPTIONS_AT_ONCE = 1 << 16
 
 
 def _is_v2(field: pa.Field) -> bool:
@@ -52,6 +53,39 @@ def _has_kind(described: pa.StructArray, *kinds: int) -> Mask:
     return is_valid & np.isin(_numbers(described, "kind"), kinds)
 
 
+def _descriptions(file: Location, names: list[str] | None = None) -> Iterator[pa.StructArray]:
+    """Of the blobs in these top-level columns of a data file, by default in all that have any."""
+    if names is None:
+        stored = file.open_lance().metadata().schema
+        names = [field.name for field in stored if nested.holds(field, _is_blob)]
+    if not names:
+        return
+    reader = file.open_lance([internals.field_path([name]) for name in names])
+    for batch in reader.read_all(batch_size=_DESCRIPTIONS_AT_ONCE).to_batches():
+        for field, column in zip(batch.schema, batch.columns, strict=True):
+            yield from (blobs for blobs, _ in _leaves(field, column, np.arange(len(column))))
+
+
+def sidecar_bytes(file: Location) -> tuple[int, int]:
+    """The bytes of a data file's blobs that lie in other files: its own, and managed ones."""
+    own = managed = 0
+    for blobs in _descriptions(file):
+        sizes = _numbers(blobs, "size")
+        own += int(sizes[_has_kind(blobs, _PACKED, _DEDICATED, _MANAGED_IN_A_BASE)].sum())
+        managed += int(sizes[_has_kind(blobs, _MANAGED)].sum())
+    return own, managed
+
+
+def managed_files(file: Location) -> set[str]:
+    """The paths, below the table's root, of the managed blobs that a data file refers to."""
+    return {
+        path
+        for blobs in _descriptions(file)
+        if (is_managed := _has_kind(blobs, _MANAGED, _MANAGED_IN_A_BASE)).any()
+        for path in blobs.field("blob_uri").filter(is_managed).unique().to_pylist()
+    }
+
+
 @dataclass(frozen=True)
 class Blobs:
     """A table's blobs. One that is external stays a reference, and so does one that is managed."""
@@ -80,6 +114,15 @@ class Blobs:
         stays = is_managed and not dataset.base_paths()
         return [_INLINE, _PACKED, _DEDICATED, _MANAGED_IN_A_BASE, *([] if stays else [_MANAGED])]
 
+    @property
+    def copies_managed(self) -> bool:
+        return _MANAGED in self._copied_kinds
+
+    def fields_with_sidecars(self) -> frozenset[int]:
+        """The ids of the fields whose blobs may lie outside their data file."""
+        fields = self.snapshot.fields.values()
+        return frozenset(id_ for field in fields if _is_v2(field.arrow) for id_ in field.family)
+
     def copied_bytes(self, field: pa.Field, described: pa.Array) -> Array:
         """For each row of a scanned column, the size of the blobs that a rewrite copies."""
         sizes = np.zeros(len(described), np.int64)
@@ -105,8 +148,7 @@ class Blobs:
         """`rows` has the address of each value's row."""
         if _is_v2(field):
             data = self._data(array, rows, way)
-            is_by_reference = _MANAGED not in self._copied_kinds
-            return (_described if is_by_reference else self._logical)(field, array, data)
+            return (self._logical if self.copies_managed else _described)(field, array, data)
         if not nested.holds(field, _is_v2):
             return field, array
         parts, bounds = nested.children(array)

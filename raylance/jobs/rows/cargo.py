@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
-import pyarrow as pa
+from pyarrow.types import is_struct
 from pyroaring import FrozenBitMap
 
 from raylance.errors import UnsupportedTableError
@@ -101,10 +101,17 @@ def _writable(snapshot: Snapshot, fragments: FrozenBitMap, names: list[str]) -> 
 
 
 def _refuse_null_structs(snapshot: Snapshot, columns: set[str], held: set[frozenset[int]]) -> None:
-    """Format 2.0 has no null structs but those that a fragment has no file for."""
-    for id_, field in snapshot.fields.items():
-        is_written = field.names[0] in columns and pa.types.is_struct(field.arrow.type)
-        if is_written and any(not field.family & ids for ids in held):
+    """Format 2.0 has no null structs but those that a fragment has no file for.
+
+    A list that has no file is null itself, and so holds no structs.
+    """
+    fields = snapshot.fields
+    lists = [f for f in fields.values() if len(f.family) > 1 and not is_struct(f.arrow.type)]
+    for id_, field in fields.items():
+        if field.names[0] not in columns or not is_struct(field.arrow.type):
+            continue
+        above = [outer.family for outer in lists if id_ in outer.family]
+        if any(not field.family & ids and all(family & ids for family in above) for ids in held):
             raise UnsupportedTableError(
                 f"Struct column {snapshot.field_paths[id_]} is null in some fragments only, and "
                 "file format 2.0 cannot store such rows together. Give it a value in every row, "

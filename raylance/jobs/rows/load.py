@@ -9,10 +9,10 @@ from raylance.jobs.job import Job
 from raylance.jobs.plan import Plan
 from raylance.jobs.rows.cargo import Cargo
 from raylance.jobs.rows.layout import Sizes, cargo_of
-from raylance.jobs.rows.scale import Scale, heaviest_row
+from raylance.jobs.rows.scale import Scale, survey
 from raylance.jobs.rows.shuffle_tasks import Shuffle, Write
 from raylance.jobs.rows.sizing import check_budgets
-from raylance.jobs.rows.weighing import Weights, weigh
+from raylance.jobs.rows.weighing import Weights, refuse_overflow, weigh
 from raylance.jobs.sorting.keys import row_space, sort_keys
 from raylance.jobs.workspace import Workspace
 from raylance.kernels.arrays import U64, Array
@@ -88,12 +88,16 @@ def weigh_load(
 
 
 def refuse_heavy_rows(job: Job, plan: Plan) -> None:
-    """For a job that changes something before its shuffle. This writes nothing."""
+    """Refuse what `weigh_load` would: a row that does not fit, or a dictionary that overflows.
+
+    For a job that changes something before its shuffle. This writes nothing.
+    """
     scale = _scale(plan, cargo_of(plan))
     calls = ((scale, lot) for lot in scale.lots(row_space(plan), job.engine.cpus))
     with job.phase("weigh"):
-        heaviest = max(job.engine.map(heaviest_row, calls, memory=scale.memory))
-    check_budgets(heaviest, _budgets(plan))
+        weights, unions = zip(*job.engine.map(survey, calls, memory=scale.memory), strict=True)
+    refuse_overflow(unions)
+    check_budgets(max(weights), _budgets(plan))
 
 
 def _scale(plan: Plan, cargo: Cargo) -> Scale:

@@ -124,6 +124,8 @@ class Rows:
     marks: Marks
 
 
-def heaviest_row(scale: Scale, lot: list[Stretch]) -> int:
-    found = scale.rows(lot, Unions())
-    return max(int((rows.fetched + rows.carried).max(initial=0)) for rows in found)
+def survey(scale: Scale, lot: list[Stretch]) -> tuple[int, Unions]:
+    """The bytes of the lot's heaviest row, and the values of its dictionaries."""
+    unions = Unions()
+    weights = (rows.fetched + rows.carried for rows in scale.rows(lot, unions))
+    return max(int(some.max(initial=0)) for some in weights), unions

@@ -9,7 +9,8 @@ from pyroaring import AbstractBitMap, FrozenBitMap
 
 from raylance.errors import InvalidInputError, UnsupportedTableError
 from raylance.jobs.rows.cargo import Cargo, sample_sizes
-from raylance.jobs.rows.scale import Scale, heaviest_row
+from raylance.jobs.rows.scale import Scale, survey
+from raylance.table.file_sizes import fragment_sizes
 from raylance.table.row_array import RowSpace
 from raylance.table.row_ids import LINEAGE_COLUMNS
 from raylance.table.snapshot import Snapshot
@@ -33,8 +34,17 @@ def fragment_bytes(fragment: lance.FragmentMetadata) -> int:
     return int(size * fragment.num_rows // max(fragment.physical_rows, 1))
 
 
+def bytes_by_fragment(snapshot: Snapshot, fragments: AbstractBitMap) -> dict[int, int]:
+    """What the live rows of each take in storage, with the blobs that a rewrite would copy."""
+    chosen = [snapshot.fragments[id_] for id_ in fragments]
+    return {
+        fragment.id: size * fragment.num_rows // max(fragment.physical_rows, 1)
+        for fragment, size in zip(chosen, fragment_sizes(snapshot, chosen), strict=True)
+    }
+
+
 def stored_bytes(snapshot: Snapshot, fragments: AbstractBitMap) -> int:
-    return sum(fragment_bytes(snapshot.fragments[id_]) for id_ in fragments)
+    return sum(bytes_by_fragment(snapshot, fragments).values())
 
 
 def full_fragment_rows(rows: int, size: int, target_rows: int | None) -> int:
@@ -54,7 +64,7 @@ def weigh_rows(
         if rows * row_bytes <= _QUICKLY_WEIGHED_BYTES:  # so that the budget named is enough
             scale = Scale(snapshot, cargo, 0)
             heaviest = max(
-                heaviest_row(scale, lot) for lot in scale.lots(RowSpace.of(snapshot, fragments), 1)
+                survey(scale, lot)[0] for lot in scale.lots(RowSpace.of(snapshot, fragments), 1)
             )
         check_budgets(heaviest, budgets)
     return row_bytes

@@ -85,7 +85,7 @@ def weigh(
     """No read has more than `most` carried bytes, unless it is one row."""
     calls = ((scale, lot, scratch, most, step) for lot in lots)
     found = [lot for lot in engine.map(_weigh_lot, calls, memory=scale.memory) if lot]
-    _refuse_overflow([lot.unions for lot in found])
+    refuse_overflow([lot.unions for lot in found])
     return Weights(
         reads=[read for lot in found for read in lot.reads],
         total=sum(lot.total for lot in found),
@@ -96,7 +96,7 @@ def weigh(
     )
 
 
-def _refuse_overflow(found: Sequence[Unions]) -> None:
+def refuse_overflow(found: Sequence[Unions]) -> None:
     """Lance gives a data file one dictionary for each field."""
     for unions in found[1:]:
         found[0].update(unions)

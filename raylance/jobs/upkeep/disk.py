@@ -9,18 +9,24 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from raylance.commit.changes import Baseline
 from raylance.errors import with_retries
 from raylance.jobs.workspace import FOLDER, Workspace
 from raylance.table import internals
+from raylance.table.blobs import managed_files
+from raylance.table.file_sizes import blob_data_files
 from raylance.table.opening import refuse_unknown_features
 from raylance.table.snapshot import Snapshot
 from raylance.units import format_bytes
 
 _MOST_FILES_LISTED = 4000
-_OWN_FILES = r"^(data/[^/]+\.lance$|_deletions/|_indices/|_transactions/|_versions/.*\.manifest$)"
+_OWN_FILES = (
+    r"^(data/[^/]+\.lance$|_blobs/|_deletions/|_indices/|_transactions/|_versions/.*\.manifest$)"
+)
 # Lance's cleanup takes a file that no version names for an orphan once it is this old.
 _ORPHAN_AGE = timedelta(days=7)
 _CLOCK_MARGIN = timedelta(days=1)
+_LONGEST_SILENCE = timedelta(hours=1)  # a job that writes nothing for longer is taken for stopped
 
 
 @dataclass(frozen=True)
@@ -36,7 +42,8 @@ def reclaim(snapshot: Snapshot, retention: timedelta | None, dry_run: bool) -> R
     """Remove the versions that were already superseded `retention` ago, and abandoned work.
 
     Lance goes by a version's own age, which would take a quiet table's last version from under its
-    readers at the very moment that a job supersedes it.
+    readers at the very moment that a job supersedes it. Nothing is written, so this works on a full
+    disk.
     """
     if retention is None:
         return with_retries(_estimate, snapshot)
@@ -56,8 +63,12 @@ def _estimate(snapshot: Snapshot) -> Reclaimed:
     files = pa.Table.from_batches(batches)
     paths = files["path"]
     owners = pc.replace_substring_regex(paths, r"^(_indices/[^/]+)/.*", r"\1")
-    is_used = pc.is_in(owners, pa.array(_files_in_use(snapshot), pa.string()))
-    is_spare = pc.and_not(pc.match_substring_regex(paths, _OWN_FILES), is_used)
+    owners = pc.replace_substring_regex(owners, r"^(data/[^/]+)/[^/]+\.blob$", r"\1.lance")
+    used = list(_files_in_use(snapshot))
+    if pc.any(pc.starts_with(paths, "_blobs/")).as_py():
+        used += set().union(*snapshot.table.root.ask_each(managed_files, blob_data_files(snapshot)))
+    is_used = pc.is_in(owners, pa.array(used, pa.string()))
+    is_spare = pc.and_not(pc.match_substring_regex(owners, _OWN_FILES), is_used)
     spare = int(pc.sum(files["size_bytes"].filter(is_spare), min_count=0).as_py())
     if not spare:
         return Reclaimed()
@@ -155,9 +166,21 @@ def _sort_out_jobs(
         baseline = workspace.baseline()
         if not baseline or workspace.is_void(snapshot) or now - last > max(retention, _ORPHAN_AGE):
             abandoned.append(workspace)
-        else:
+        elif now - last < _LONGEST_SILENCE or _is_resumable(snapshot, workspace, baseline):
             jobs.append(_Unfinished(baseline.version, now - first))
     return jobs, abandoned
+
+
+def _is_resumable(snapshot: Snapshot, workspace: Workspace, baseline: Baseline) -> bool:
+    """Whether a stopped job has finished a step that a later call could take up.
+
+    If not, it holds back no version. Its files stay for now, in case it is only slow.
+    """
+    return (
+        bool((workspace.folder / "steps").files())
+        and snapshot.table.has_version(baseline.version)
+        and not baseline.why_wasteful(snapshot)
+    )
 
 
 def _spare_jobs(versions: list[int], jobs: list[_Unfinished]) -> tuple[list[int], list[str]]:

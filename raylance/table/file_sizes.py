@@ -1,0 +1,68 @@
+"""How much storage fragments take: their data files, and the blob files beside them."""
+
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+
+import lance
+
+from raylance.table import internals
+from raylance.table.blobs import Blobs, sidecar_bytes
+from raylance.table.location import Location
+from raylance.table.snapshot import Snapshot
+
+_CACHED_FILES = 1 << 16
+
+
+def fragment_sizes(
+    snapshot: Snapshot, fragments: Sequence[lance.FragmentMetadata], copied_only: bool = True
+) -> list[int]:
+    """The bytes of each fragment, deleted rows included. It need not be committed.
+
+    `copied_only` leaves out the managed blobs that a rewrite only refers to. Storage is asked only
+    about files that have blobs, or that an old writer recorded no size for.
+    """
+    blobs, blob_fields = Blobs(snapshot), _blob_fields(snapshot)
+    sizes = [sum(file.file_size_bytes or 0 for file in f.files) for f in fragments]
+    asked = [
+        (slot, file, _location(snapshot, fragment, number))
+        for slot, fragment in enumerate(fragments)
+        for number, file in enumerate(fragment.files)
+        if not file.file_size_bytes or (blob_fields and not blob_fields.isdisjoint(file.fields))
+    ]
+    if not asked:
+        return sizes
+    with_managed = bool(blob_fields) and (not copied_only or blobs.copies_managed)
+
+    def unrecorded(entry: tuple[int, lance.fragment.DataFile, Location]) -> int:
+        _, file, location = entry
+        beside, managed = (0, 0) if blob_fields.isdisjoint(file.fields) else _sidecars(location)
+        return (0 if file.file_size_bytes else _size(location)) + beside + managed * with_managed
+
+    found = snapshot.table.root.ask_each(unrecorded, asked)
+    for (slot, _, _), size in zip(asked, found, strict=True):
+        sizes[slot] += size
+    return sizes
+
+
+def blob_data_files(snapshot: Snapshot) -> Iterable[Location]:
+    """The data files that hold a blob column which may have blob files."""
+    blob_fields = _blob_fields(snapshot)
+    for fragment in snapshot.fragments.values():
+        for number, file in enumerate(fragment.files):
+            if not blob_fields.isdisjoint(file.fields):
+                yield _location(snapshot, fragment, number)
+
+
+def _location(snapshot: Snapshot, fragment: lance.FragmentMetadata, number: int) -> Location:
+    folder = snapshot.folder("data", fragment.files[number].base_id)
+    return folder / internals.data_file_names(fragment)[number]
+
+
+@lru_cache(maxsize=2)
+def _blob_fields(snapshot: Snapshot) -> frozenset[int]:
+    return Blobs(snapshot).fields_with_sidecars()
+
+
+# A data file never changes, and no other ever takes its name.
+_size = lru_cache(maxsize=_CACHED_FILES)(Location.size)
+_sidecars = lru_cache(maxsize=_CACHED_FILES)(sidecar_bytes)
