@@ -5,7 +5,11 @@ Nothing depends on a hint being there, so one that cannot be read counts as none
 
 import json
 from dataclasses import asdict, dataclass, field
+from typing import Annotated
 
+from msgspec import Meta
+
+from raylance.table.hints import decode_hint
 from raylance.table.snapshot import Snapshot
 
 _PREFIX = "raylance.index."
@@ -30,18 +34,13 @@ class Hint:
     usual: Usual | None = None
     seen: list[str] = field(default_factory=list)
     """Signs of drift that new rows showed, which a sample of the whole table may miss."""
-    settled: list[int] = field(default_factory=list)
+    settled: list[Annotated[int, Meta(ge=0, lt=1 << 53)]] = field(default_factory=list)
     """At the last retrain, the rows in each of a few groups of partitions."""
 
 
 def read_hint(snapshot: Snapshot, name: str, model: str) -> Hint:
-    try:
-        saved = json.loads(snapshot.dataset.config().get(f"{_PREFIX}{name}", ""))
-        usual = saved["usual"] and Usual(**{k: float(v) for k, v in saved["usual"].items()})
-        seen, settled = list(map(str, saved["seen"])), list(map(int, saved["settled"]))
-        return Hint(model, usual, seen, settled) if saved["model"] == model else Hint(model)
-    except (ValueError, TypeError, KeyError, AttributeError):
-        return Hint(model)
+    saved = decode_hint(snapshot.dataset.config().get(f"{_PREFIX}{name}", ""), Hint)
+    return saved if saved and saved.model == model else Hint(model)
 
 
 def hint_updates(snapshot: Snapshot, name: str, hint: Hint) -> dict[str, str | None]:

@@ -1,6 +1,10 @@
-"""What raylance records in the table's config. A hint: a run counts while its fragments do."""
+"""What raylance records in the table's config.
+
+It is a hint: a run counts while its fragments do, and a value that cannot be read counts as none.
+"""
 
 import json
+import re
 import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -10,6 +14,8 @@ import lance
 from pyroaring import FrozenBitMap
 
 from raylance.errors import UnsupportedTableError
+from raylance.kernels.buckets import UNITS
+from raylance.table.hints import decode_hint
 from raylance.table.snapshot import Snapshot
 
 FORMAT = 2
@@ -17,7 +23,9 @@ MIXED = "*"
 """The bucket of a run that holds several."""
 ADOPTED = "adopted"
 """The model of a run that others wrote, and that a sample showed to be in order."""
+WITHIN = ("locality", "insertion")
 FORMAT_KEY, _KEY, _RUN = "raylance.format", "raylance.key", "raylance.run."
+_BUCKETING = re.compile(r"([a-z]*\([0-9]{1,10}\))?")
 Updates = dict[str, str | None]
 
 
@@ -29,6 +37,14 @@ class RecordedKey:
     within: str = "locality"
     fields: dict[str, str] = field(default_factory=dict)
     """Each column's id and type, by which it is found again after a rename."""
+
+    @property
+    def is_valid(self) -> bool:
+        return (
+            0 < len(self.by) == len(set(self.by))
+            and self.within in WITHIN
+            and self.bucket_unit in ((None, *UNITS) if self.bucket_column else (None,))
+        )
 
     @property
     def bucket_by(self) -> str | None:
@@ -52,6 +68,14 @@ class Run:
     within: str = "locality"
     marks: list[int] = field(default_factory=list)
     """For each fragment, a checksum of the names of the files that hold its key."""
+
+    @property
+    def is_valid(self) -> bool:
+        return (
+            0 <= self.first <= self.last
+            and len(self.marks) in (0, self.last + 1 - self.first)
+            and bool(_BUCKETING.fullmatch(self.bucketing))
+        )
 
     @cached_property
     def key_fields(self) -> frozenset[int]:
@@ -85,14 +109,32 @@ def _config(snapshot: Snapshot) -> dict[str, str]:
 
 
 def key(snapshot: Snapshot) -> RecordedKey | None:
-    saved = _config(snapshot).get(_KEY)
-    return RecordedKey(**json.loads(saved)) if saved else None
+    saved = decode_hint(_config(snapshot).get(_KEY, ""), RecordedKey)
+    return saved if saved and saved.is_valid else None
+
+
+def has_unreadable_key(snapshot: Snapshot) -> bool:
+    return _KEY in _config(snapshot) and key(snapshot) is None
 
 
 def runs(snapshot: Snapshot) -> list[Run]:
     """In the order of their fragments, whether or not any of these are left."""
-    saved = [value for name, value in _config(snapshot).items() if name.startswith(_RUN)]
-    return sorted((Run(**json.loads(value)) for value in saved), key=lambda run: run.first)
+    return sorted(filter(None, _saved_runs(snapshot).values()), key=lambda run: run.first)
+
+
+def _saved_runs(snapshot: Snapshot) -> dict[str, Run | None]:
+    """By name in the config. None stands for a value that cannot be read."""
+
+    def read(name: str, text: str) -> Run | None:
+        run = decode_hint(text, Run)
+        if run is None or not run.is_valid or name != f"{_RUN}{run.first}":
+            return None
+        # Ids are reserved before their run is recorded.
+        is_used = run.last in snapshot.fragments or run.last <= snapshot.manifest.max_fragment_id
+        return run if is_used else None
+
+    config = _config(snapshot)
+    return {name: read(name, text) for name, text in config.items() if name.startswith(_RUN)}
 
 
 def adding(snapshot: Snapshot, new: Sequence[Run], replaces_up_to: int) -> Updates:
@@ -114,7 +156,7 @@ def adding(snapshot: Snapshot, new: Sequence[Run], replaces_up_to: int) -> Updat
 
 
 def forgetting_runs(snapshot: Snapshot) -> Updates:
-    return {f"{_RUN}{run.first}": None for run in runs(snapshot)}
+    return dict.fromkeys(_saved_runs(snapshot))
 
 
 def naming(snapshot: Snapshot, new: RecordedKey | None) -> Updates:
@@ -130,4 +172,6 @@ def changes(snapshot: Snapshot, updates: Updates) -> Updates:
     """Those of the updates that the table does not have yet, with the format that they need."""
     config = _config(snapshot)
     due = {name: value for name, value in updates.items() if config.get(name) != value}
+    if due:  # unreadable runs go with any other change
+        due = {name: None for name, run in _saved_runs(snapshot).items() if run is None} | due
     return {**due, FORMAT_KEY: str(FORMAT)} if any(due.values()) else due
