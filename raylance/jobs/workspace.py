@@ -6,43 +6,76 @@
     _raylance/<name>/scratch/
 
 Every file but a checkpoint has a name of its own, so two drivers may share a workspace.
+Each JSON file starts with a checksum, and counts as absent if that does not match.
 """
 
 import hashlib
 import json
 import logging
+import re
 import uuid
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from typing import Any, TypeVar
+
+import msgspec
+import pyarrow.compute as pc
 
 from raylance.commit.changes import Baseline
 from raylance.errors import describe, with_retries
-from raylance.table.location import Location, in_parallel, missing
+from raylance.table.location import Location, in_parallel
+from raylance.table.row_array import is_damaged
 from raylance.table.segments import Segment, one_covers
 from raylance.table.snapshot import Snapshot, Table
 
+T = TypeVar("T")
 FOLDER = "_raylance"
 _BASELINE = "baseline.json"
 _MERGE = "merge-"
+_HEAD = b'{"checksum": "%08x", '
+_HEAD_BYTES = len(_HEAD % 0)
+_CLAIMABLE = re.compile(r"data/\w+\.lance|_deletions/[\d-]+\.bin|_indices/[\da-f-]{36}", re.ASCII)
+_LONGEST_COMMIT = timedelta(hours=1)
+"""A job writes to its workspace just before it commits."""
 
 
 def digest(*inputs: Any) -> str:
     return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:20]
 
 
-def _read_json(file: Location) -> Any:
-    """None if a crash cut the file short, or another job is removing the workspace just now."""
+def _write_json(file: Location, saved: dict[str, Any]) -> None:
+    rest = json.dumps(saved).encode()[1:]
+    file.write(_HEAD % zlib.crc32(rest) + rest)
+
+
+def _checked(content: bytes) -> Any:
+    """What `_write_json` was given, or None if this is anything else."""
+    head, rest = content[:_HEAD_BYTES], content[_HEAD_BYTES:]
+    return json.loads(b"{" + rest) if head == _HEAD % zlib.crc32(rest) and rest else None
+
+
+def _unchecked(content: bytes, kind: Any) -> Any:
+    """A file as raylance 0.2 wrote it, with no checksum, or None."""
     try:
-        content = file.read()
-    except (OSError, ValueError):
-        if not file.exists():
-            return None
-        content = file.read()
-    try:
-        return json.loads(content.to_pybytes())
-    except json.JSONDecodeError:
+        return msgspec.json.decode(content, type=kind)
+    except (msgspec.DecodeError, ValueError):
         return None
+
+
+def _unless_gone(ask: Callable[[Location], T], file: Location) -> T | None:
+    """Another job may be removing the workspace just now."""
+    try:
+        return ask(file)
+    except (OSError, ValueError):
+        return ask(file) if file.exists() else None
+
+
+def _content(file: Location) -> bytes:
+    content = _unless_gone(Location.read, file)
+    return b"" if content is None else bytes(content.to_pybytes())
 
 
 @dataclass(frozen=True)
@@ -51,15 +84,21 @@ class Checkpoint:
     file: Location
 
     def save(self, result: Any, files: Iterable[Location] = ()) -> None:
-        saved = {"result": result, "files": [file.path for file in files]}
-        self.file.write(json.dumps(saved).encode())
+        paths = [file.path for file in files]
+        _write_json(self.file, {"result": result, "files": paths, "sizes": self._sizes(paths)})
 
     def load(self) -> Any:
-        """The step's result, or None if it did not finish or a file of it has been removed."""
-        saved = _read_json(self.file)
-        if saved is None or missing([self.root / path for path in saved["files"]]):
+        """The step's result, or None if it did not finish or a file of it is gone or damaged."""
+        saved = _checked(_content(self.file))
+        if saved is None or None in saved["sizes"] or saved["sizes"] != self._sizes(saved["files"]):
             return None
-        return saved["result"]
+        # One at a time, since each is read whole.
+        damaged = (_unless_gone(is_damaged, self.root / path) for path in saved["files"])
+        return saved["result"] if all(found is False for found in damaged) else None
+
+    def _sizes(self, paths: list[str]) -> list[int | None]:
+        files = (self.root / path for path in paths)
+        return self.root.ask_each(partial(_unless_gone, Location.size), files)
 
     def get(self, step: Callable[[], tuple[Any, Iterable[Location]]]) -> Any:
         """Load the result, or else run the step, which returns it with its files."""
@@ -79,7 +118,7 @@ class Workspace:
     def create(baseline: Baseline, table: Table, signature: str) -> "Workspace":
         described = baseline.to_json()
         workspace = Workspace(table, f"{signature}-{digest(described)}")
-        (workspace.folder / _BASELINE).write(json.dumps(described).encode())
+        _write_json(workspace.folder / _BASELINE, described)
         return workspace
 
     @staticmethod
@@ -102,14 +141,15 @@ class Workspace:
         return self.folder / "scratch"
 
     def baseline(self) -> Baseline | None:
-        saved = _read_json(self.folder / _BASELINE)
+        saved = _checked(_content(self.folder / _BASELINE))
         return Baseline.from_json(saved) if saved else None
 
     def is_void(self, latest: Snapshot) -> bool:
         """Whether nobody can commit this work any more, perhaps because it has been committed."""
         baseline = self.baseline()
-        if baseline is None:
-            return True
+        return baseline is None or self._cannot_commit(baseline, latest)
+
+    def _cannot_commit(self, baseline: Baseline, latest: Snapshot) -> bool:
         if baseline.version > latest.version:  # it started since, or the table was made anew
             return not self.table.has_version(baseline.version)
         if self.name.startswith(_MERGE):
@@ -126,8 +166,8 @@ class Workspace:
     def claim(self, files: Sequence[Location]) -> None:
         """Note files or index folders that are to be deleted if no version comes to use them."""
         if files:
-            paths = json.dumps([file.path for file in files]).encode()
-            with_retries((self.folder / "claims" / f"{uuid.uuid4().hex}.json").write, paths)
+            claim = self.folder / "claims" / f"{uuid.uuid4().hex}.json"
+            with_retries(_write_json, claim, {"files": [file.path for file in files]})
 
     def remove(self, latest: Snapshot) -> None:
         """Only when no commit in flight can need its files. If this fails, a later job does it."""
@@ -138,15 +178,38 @@ class Workspace:
             logging.getLogger("raylance").warning("Could not remove %s: %s", self.name, reason)
 
     def _remove(self, latest: Snapshot) -> None:
-        claims, root = self.folder / "claims", self.table.root
-        listed = in_parallel(_read_json, [claims / name for name in claims.files()])
-        baseline = self.baseline()
-        _delete_unused(
-            latest,
-            [root / path for paths in listed for path in paths or ()],
-            baseline.version if baseline else None,
-        )
+        claims, baseline = self.folder / "claims", self.baseline()
+        listed = in_parallel(_claimed, [claims / name for name in claims.files()])
+        files = [self.table.root / path for paths in listed for path in paths]
+        if files and baseline is None and (self.folder / _BASELINE).exists():
+            if self._may_be_committing(latest):  # so a later job deletes what it claims
+                self.scratch.delete_folder()
+                return
+            latest = self.table.latest()
+        _delete_unused(latest, files, baseline.version if baseline else None)
         self.folder.delete_folder()
+
+    def _may_be_committing(self, latest: Snapshot) -> bool:
+        """For a baseline that is damaged or by raylance 0.2, whose job may still be running."""
+        saved = _unchecked(_content(self.folder / _BASELINE), dict)
+        is_whole = saved and self.name.endswith(digest(saved))
+        if is_whole and self._cannot_commit(Baseline.from_json(saved), latest):
+            return False
+        files = latest.dataset.all_files().read_all()
+        own = files.filter(pc.starts_with(files["path"], f"{self.folder.path}/"))
+        last = pc.max(own["last_modified"]).as_py()
+        return last is None or bool(datetime.now(UTC) - last < _LONGEST_COMMIT)
+
+
+def _claimed(claim: Location) -> list[str]:
+    """Without a checksum, only names of the forms that are drawn at random count.
+
+    Damage cannot turn one of those into the name of another file, or of a folder of the table.
+    """
+    content = _content(claim)
+    if saved := _checked(content):
+        return list(saved["files"])
+    return list(filter(_CLAIMABLE.fullmatch, _unchecked(content, list[str]) or ()))
 
 
 def remove_void_workspaces(latest: Snapshot) -> None:

@@ -4,12 +4,15 @@ Sort keys and the old-to-new address map are both such arrays. They are produced
 order: each producer scatters its values by piece, and one task for each piece gathers them.
 """
 
+import threading
 import uuid
+import zlib
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
+from cachetools import LRUCache, cached
 from pyroaring import AbstractBitMap
 
 from raylance.errors import InvariantError
@@ -28,6 +31,9 @@ from raylance.table.snapshot import Snapshot
 
 PIECE_ROWS = 1 << 22
 _PIECES_HELD = 4
+_HELD_BYTES = _PIECES_HELD * 8 * PIECE_ROWS
+_LEAST_HELD_BYTES = _HELD_BYTES // 16  # a small piece, too, keeps a deleted file mapped
+_SUFFIX = ".u64"
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,9 +108,19 @@ def gather(folder: Location, rows: range, shares: list[tuple[str, int, int]]) ->
 
 def save(folder: Location, values: U64) -> str:
     """Write values under a name of their own, so that a repeated task changes no file."""
-    name = f"{uuid.uuid4().hex}.u64"
-    (folder / name).write(values.tobytes())
+    content = values.tobytes()
+    name = f"{uuid.uuid4().hex}{_ending(content)}"
+    (folder / name).write(content)
     return name
+
+
+def is_damaged(file: Location) -> bool:
+    """Whether a file that `save` wrote has changed since. Other files are not read."""
+    return file.name.endswith(_SUFFIX) and not file.name.endswith(_ending(memoryview(file.read())))
+
+
+def _ending(content: bytes | memoryview) -> str:
+    return f"-{zlib.crc32(content):08x}{_SUFFIX}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,7 +151,7 @@ class RowArray:
         for piece, (start, stop) in enumerate(pairwise(offsets_of(np.bincount(pieces)))):
             if start < stop:
                 chosen = order[start:stop]
-                values[chosen] = _piece(self.folder / self.files[piece]).take(offsets[chosen])
+                values[chosen] = _joined(self.folder, (self.files[piece],)).take(offsets[chosen])
         return values
 
 
@@ -146,11 +162,10 @@ def _read(file: Location, start: int, stop: int) -> U64:
     return values
 
 
-@lru_cache(maxsize=1)
+@cached(
+    LRUCache(_HELD_BYTES, lambda values: max(values.nbytes, _LEAST_HELD_BYTES)),
+    lock=threading.Lock(),
+)
 def _joined(folder: Location, files: tuple[str, ...]) -> U64:
-    return np.concatenate([np.frombuffer((folder / name).read(), np.uint64) for name in files])
-
-
-@lru_cache(maxsize=_PIECES_HELD)
-def _piece(file: Location) -> U64:
-    return np.frombuffer(file.read(), np.uint64)
+    pieces = [np.frombuffer((folder / name).read(), np.uint64) for name in files]
+    return np.concatenate(pieces) if len(pieces) > 1 else pieces[0]

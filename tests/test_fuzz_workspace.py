@@ -1,0 +1,150 @@
+"""Damage to an interrupted job's workspace costs work, and never a row or a file of the table."""
+
+import json
+import os
+import time
+from pathlib import Path
+
+import judges
+import lance
+import numpy as np
+import others
+import pytest
+import tables
+from fuzzing import damaged, flipped, seeded
+
+from raylance.commit.changes import Baseline
+from raylance.jobs.workspace import Workspace, remove_void_workspaces
+from raylance.table.opening import locate
+from raylance.table.row_array import save
+
+
+def interrupt(table, job, phase, **options):
+    def stop(progress):
+        if progress.phase == phase:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        job(table.uri, on_progress=stop, **options)
+
+
+@pytest.fixture(scope="module")
+def interrupted(live_templates, tmp_path_factory):
+    """A table whose recluster has done all but its commit."""
+    table = others.copy(live_templates[False], tmp_path_factory.mktemp("interrupted"))
+    interrupt(table, others.recluster, "commit")
+    return table.uri
+
+
+@pytest.fixture
+def table(interrupted, tmp_path):
+    return others.copy(interrupted, tmp_path)
+
+
+def left(table, pattern):
+    return sorted(Path(table.uri).glob(f"_raylance/*/{pattern}"))
+
+
+def tidy(table, hours_later=0):
+    then = time.time() - 3600 * hours_later
+    for file in left(table, "**/*"):
+        os.utime(file, (then, then))
+    remove_void_workspaces(locate(table.uri, None).latest())
+
+
+def without_checksums(table):
+    """As raylance 0.2 wrote them."""
+    for file in left(table, "**/*.json"):
+        saved = json.loads(file.read_text())
+        saved = {name: saved[name] for name in saved if name not in ("checksum", "sizes")}
+        file.write_text(json.dumps(saved["files"] if file.parent.name == "claims" else saved))
+
+
+@seeded
+def test_a_damaged_checkpoint_or_baseline_is_absent(tmp_path, rng):
+    snapshot = locate(tables.write(tmp_path, tables.rows(9)), None).latest()
+    workspace = Workspace.create(baseline := Baseline.of(snapshot), snapshot.table, "job")
+    array = workspace.scratch / save(workspace.scratch, np.arange(9, dtype=np.uint64))
+    (checkpoint := workspace.checkpoint("step")).save([17], [array])
+    readers = {
+        checkpoint.file: checkpoint.load,
+        array: checkpoint.load,
+        workspace.folder / "baseline.json": workspace.baseline,
+    }
+    for file, read in readers.items():
+        whole = (path := tmp_path / file.path).read_bytes()
+        for _ in range(150):
+            path.write_bytes(damaged(whole, rng))
+            assert read() is None
+        path.write_bytes(whole)
+    assert (checkpoint.load(), workspace.baseline()) == ([17], baseline)
+
+
+@seeded
+@pytest.mark.parametrize("pattern", ["steps/*", "scratch/*.u*", "**/*.*"])
+def test_a_job_resumes_rightly_from_a_damaged_workspace(table, pattern, rng):
+    files = [file for file in left(table, pattern) if file.is_file() and file.stat().st_size]
+    for file in rng.sample(files, rng.randint(1, len(files) // 2)):
+        file.write_bytes(damaged(file.read_bytes(), rng))
+    assert others.recluster(table.uri).ok
+    tidy(table, hours_later=2)
+    judges.assert_finished(table, orphans=pattern == "**/*.*")
+
+
+def test_two_swapped_rows_in_the_address_map_do_not_reach_an_index(table):
+    for step in left(table, "steps/index-*"):
+        step.unlink()
+    (step,) = left(table, "steps/addresses-*")
+    piece = Path(table.uri, json.loads(step.read_text())["files"][0])
+    piece.write_bytes(np.frombuffer(piece.read_bytes(), "u8")[np.r_[1, 0, 2:720]].tobytes())
+    assert others.recluster(table.uri).ok
+    judges.assert_finished(table)
+
+
+def test_new_data_and_index_files_that_a_crash_cut_short_are_written_again(table):
+    steps = [*left(table, "steps/fragment-*")[:1], *left(table, "steps/index-*")]
+    for step in steps:
+        os.truncate(Path(table.uri, json.loads(step.read_text())["files"][0]), 9)
+    assert others.recluster(table.uri).ok
+    judges.assert_finished(table)
+
+
+def test_the_work_of_an_earlier_release_is_done_again_and_its_files_are_removed(table):
+    without_checksums(table)
+    written = judges.leftovers(table)
+    assert others.recluster(table.uri).ok
+    judges.assert_finished(table)
+    assert not set(written) & set(tables.files(table.uri))
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+def test_files_stay_while_a_job_whose_baseline_cannot_be_read_may_commit_them(table, is_old):
+    if is_old:
+        without_checksums(table)
+    else:
+        left(table, "baseline.json")[0].write_text("{")
+    claimed = [name for name in judges.leftovers(table) if not name.startswith("_raylance")]
+    tidy(table)
+    assert set(claimed) <= set(tables.files(table.uri))
+    assert not left(table, "scratch/*")
+    tidy(table, hours_later=2)
+    assert judges.leftovers(table) == []
+
+
+@seeded
+@pytest.mark.parametrize("is_old", [False, True])
+def test_no_damaged_claim_deletes_a_file_that_a_version_uses(table, is_old, rng):
+    lance.write_dataset(tables.rows(9), table.uri, mode="overwrite")
+    used = set(tables.files(table.uri)) - set(judges.leftovers(table))
+    (workspace,) = Workspace.all_of(locate(table.uri, None))
+    for _ in range(100):
+        workspace.claim([workspace.table.root / rng.choice(sorted(used))])
+    if is_old:
+        without_checksums(table)
+        folders = ["", ".", "data", "data/.lance", "_indices/", "_indices/..", "_versions"]
+        (left(table, "claims")[0] / "folders.json").write_text(json.dumps([*folders, *used]))
+    for file in left(table, "claims/????????????*"):
+        file.write_bytes(flipped(file.read_bytes(), rng))
+    tidy(table, hours_later=2)
+    assert not left(table, "**/*")
+    assert used <= set(tables.files(table.uri))
