@@ -1,7 +1,6 @@
 """The one file of a BITMAP or LABEL_LIST segment: a row of key and posting for each key."""
 
 import json
-import struct
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -14,8 +13,8 @@ from raylance.errors import InvariantError
 from raylance.kernels.arrays import Array, offsets_of
 from raylance.kernels.postings import EMPTY_POSTING
 from raylance.kernels.sort_keys import has_sort_keys, sort_keys
-from raylance.table import protos
 from raylance.table.location import Location, format_version
+from raylance.table.pages import damaged, pages_in
 
 FILE_NAME = "bitmap_page_lookup.lance"
 KEYS, POSTINGS = "keys", "bitmaps"
@@ -26,8 +25,6 @@ _FILE_VERSIONS = ("2.0", "2.1", "2.2")
 # Hints for Lance's writer, which readers do not need. Postings are compressed already and hardly
 # repeat, so zstd and the search for a dictionary take most of the time and save little.
 _PLAIN = {"lance-encoding:compression": "none", "lance-encoding:dict-divisor": str(1 << 30)}
-_FOOTER = struct.Struct("<8xQ24x")
-_SPAN = struct.Struct("<QQ")
 
 
 @dataclass(frozen=True)
@@ -73,10 +70,10 @@ def page_bounds(file: Location, size: int) -> tuple[Array, Array]:
 
     pylance does not say how many rows a page holds, so this reads the file's own column record.
     """
-    (columns,) = _FOOTER.unpack(file.read(size - _FOOTER.size, _FOOTER.size))
-    record = file.read(*_SPAN.unpack(file.read(columns + _SPAN.size, _SPAN.size)))
-    pages = protos.message("Column", record.to_pybytes()).pages
-    rows, sizes = [page.rows for page in pages], [sum(page.buffer_sizes) for page in pages]
+    columns = pages_in(file, size)
+    if len(columns) != 2:
+        raise damaged(file)
+    rows, sizes = [len(page.rows) for page in columns[1]], [p.stored_bytes for p in columns[1]]
     return offsets_of(rows), offsets_of(sizes)
 
 

@@ -19,6 +19,9 @@ _FIRST_BATCH, _LAST_BATCH, _TELLING_BATCH = 8, 256, 32
 
 def encode(points: Array, codebook: Array) -> Array:
     """The nearest codeword to each sub-vector, as uint8 of shape (points, sub-vectors)."""
+    subs, count, width = codebook.shape
+    if points.shape[1] != subs * width or count > 256:  # the kernel checks no bounds
+        raise ValueError(f"A codebook of shape {codebook.shape} does not suit these vectors.")
     # Far from 0, float32 products lose the digits.
     centres = codebook.mean(axis=1, keepdims=True)
     words = codebook - centres

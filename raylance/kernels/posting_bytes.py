@@ -53,12 +53,32 @@ def _header(data: Array, start: int, stop: int) -> tuple[int, int, int, int]:
 
 
 @compiled
+def _count(data: Array, start: int, stop: int) -> int:
+    """How many ids a bitmap has. Its containers must ascend, and fill its bytes exactly."""
+    containers, flags, keys, at = _header(data, start, stop)
+    total, previous = 0, -1
+    for container in range(containers):
+        key, count = load16(data, keys + 4 * container), load16(data, keys + 4 * container + 2) + 1
+        if key <= previous or at + 2 > stop:
+            raise ValueError(_DAMAGED)
+        if flags >= 0 and data[flags + container // 8] >> container % 8 & 1:
+            at += 2 + 4 * load16(data, at)
+        else:
+            at += min(2 * count, _BITSET_BYTES)
+        total, previous = total + count, key
+    if at != stop:
+        raise ValueError(_DAMAGED)
+    return total
+
+
+@compiled
 def split(data: Array, offsets: Array) -> Array:
     """The table of these postings' pieces, each keyed by its posting's position."""
     total = 0
     for key in range(len(offsets) - 1):
         size = offsets[key + 1] - offsets[key]
-        if size < 4 or 8 * load32(data, offsets[key]) > size:
+        is_inside = offsets[key] >= 0 and offsets[key + 1] <= len(data)
+        if not is_inside or size < 4 or 8 * load32(data, offsets[key]) > size:
             raise ValueError(_DAMAGED)
         total += load32(data, offsets[key])
     table = np.empty((total, COLUMNS), np.uint32)
@@ -69,11 +89,7 @@ def split(data: Array, offsets: Array) -> Array:
             if at + 8 > stop or at + 8 + load32(data, at + 4) > stop:
                 raise ValueError(_DAMAGED)
             high, size, at = load32(data, at), load32(data, at + 4), at + 8
-            count = 0
-            if size:
-                containers, _flags, keys, _bodies = _header(data, at, at + size)
-                for container in range(containers):
-                    count += load16(data, keys + 4 * container + 2) + 1
+            count = _count(data, at, at + size) if size else 0
             if count >> 32:
                 raise ValueError("A posting holds 2**32 consecutive ids.")
             _set_row(table, row, key, high, at, size, count)
@@ -166,6 +182,8 @@ def _decode_runs(data: Array, at: int, stop: int, base: int, ids: Array) -> int:
     filled = 0
     for run in range(at + 2, end, 4):
         first, length = load16(data, run), load16(data, run + 2) + 1
+        if first + length > 1 << 16:
+            raise ValueError(_DAMAGED)
         for index in range(min(length, len(ids) - filled)):
             ids[filled + index] = base + first + index
         filled += length

@@ -65,6 +65,7 @@ def _wide_integer_keys(little_endian: Array) -> pa.Array:
 
 def offsets_and_bytes(keys: pa.Array) -> tuple[Array, Array]:
     """The buffers of keys that are bytes. The offsets need not start at 0."""
+    keys.validate(full=True)  # they go to kernels that check no bounds
     _, offsets, data = keys.buffers()
     ends: Array = np.frombuffer(offsets, np.int32 if keys.type == pa.binary() else np.int64)
     return ends[keys.offset : keys.offset + len(keys) + 1], np.frombuffer(data or b"", np.uint8)

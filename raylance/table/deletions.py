@@ -1,33 +1,55 @@
 """Deletion files: the offsets of a fragment's deleted rows."""
 
 import secrets
+import sys
+import threading
 from dataclasses import replace
-from functools import lru_cache
 
 import lance
 import pyarrow as pa
+from cachetools import LRUCache, cached
 from pyroaring import BitMap
 
+from raylance.errors import StorageError
 from raylance.kernels.row_sets import bitmap_of
 from raylance.table.internals import DeletionFile
 from raylance.table.location import Location
 from raylance.table.snapshot import Snapshot
+
+_HELD_BYTES, _ENTRY_BYTES = 64 << 20, 4 << 10
 
 
 def deleted_offsets(snapshot: Snapshot, fragment_id: int) -> BitMap:
     fragment = snapshot.fragments[fragment_id]
     if fragment.deletion_file is None:
         return BitMap()
-    return BitMap(_read(deletion_file(snapshot, fragment), fragment.deletion_file.file_type))
+    file, described = deletion_file(snapshot, fragment), fragment.deletion_file
+    offsets = _read(file, described.file_type)
+    is_counted = described.num_deleted_rows in (None, 0, len(offsets))  # old writers did not count
+    if not is_counted or (offsets and offsets.max() >= fragment.physical_rows):
+        raise _damaged(file)
+    return BitMap(offsets)
 
 
-@lru_cache(maxsize=512)
+@cached(
+    LRUCache(_HELD_BYTES, lambda offsets: sys.getsizeof(offsets) + _ENTRY_BYTES),
+    lock=threading.Lock(),
+)
 def _read(file: Location, kind: str) -> BitMap:
     """Each step of a job asks again, and a file of that name never changes."""
     content = file.read()
-    if kind == "bitmap":
-        return BitMap.deserialize(content.to_pybytes())
-    return bitmap_of(pa.ipc.open_file(content).read_all().column(0).to_numpy())
+    try:
+        if kind == "bitmap":
+            return BitMap.deserialize(content.to_pybytes())
+        table = pa.ipc.open_file(content).read_all()
+        table.validate(full=True)  # Arrow's reader takes the lengths of buffers on trust
+        return bitmap_of(table.column(0).cast(pa.uint32()).combine_chunks().to_numpy())
+    except (ValueError, OSError, IndexError, pa.ArrowException) as error:
+        raise _damaged(file) from error
+
+
+def _damaged(file: Location) -> StorageError:
+    return StorageError(f"The deletion file {file.path} is damaged.")
 
 
 def with_deletions(

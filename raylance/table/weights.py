@@ -107,7 +107,9 @@ class Weigher:
         parts, stored = [part for _, own in fields for part in own], np.zeros(len(window.rows))
         for part in parts:
             self._add_stored(part, stored, limit // min(len(parts), _LARGE_PAGES))
-        offsets = offsets_of(np.ceil(stored[rows.start : rows.stop]).astype(np.int64))
+        offsets = offsets_of(
+            np.ceil(stored[rows.start : rows.stop].clip(max=2**32)).astype(np.int64)
+        )
         bounds = rows.start + plan_spans(Marks.of(len(rows), []), offsets, limit, limit)
         widest = max(part.widest_row(limit) for part in parts)
         batch_rows = min(max(limit // (widest or 1), 1), _BATCH_ROWS)
@@ -131,7 +133,7 @@ class Weigher:
         per_item = sum(page.stored_bytes for page in part.below) / max(elements, 1)
         for page, least in part.pages:
             own, here = window.overlap(page)
-            size = max(page.stored_bytes, page.items * max(least, per_item))
+            size = float(max(page.stored_bytes, page.items * max(least, per_item)))
             shares = page.shares()[own.start : own.stop] if size > large else 1 / len(page.rows)
             stored[here] += size * shares
         if window.snapshot.is_legacy:  # which has no pages to ask
@@ -166,7 +168,7 @@ class Weigher:
         """Only in format 2.0 has a list its own pages, and then the others count elements."""
         pages = self.window.pages
         family = [id_] if id_ in pages else self.window.snapshot.fields[id_].family
-        return {leaf: pages[leaf] for leaf in family if leaf in pages}
+        return {leaf: self.window.row_pages(leaf) for leaf in family if leaf in pages}
 
 
 def weigh_few_rows(

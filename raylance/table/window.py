@@ -10,7 +10,7 @@ from pyroaring import BitMap, FrozenBitMap
 from raylance.kernels.arrays import Array, Mask, offsets_of, spans_holding
 from raylance.kernels.row_sets import union_of, values_of
 from raylance.table.deletions import deleted_offsets
-from raylance.table.pages import Page, pages_by_field
+from raylance.table.pages import Page, damaged, pages_by_field
 from raylance.table.row_array import RowSpace
 from raylance.table.scans import Span
 from raylance.table.snapshot import Snapshot
@@ -78,6 +78,13 @@ class Window:
         """The mean over its whole fragments."""
         files = (file for id_ in self.fragments for file in self.snapshot.fragments[id_].files)
         return float(sum(file.file_size_bytes or 0 for file in files) / self._starts[-1])
+
+    def row_pages(self, field: int) -> list[Page]:
+        """Those of a field whose pages count rows. Arrays of their lengths will be made."""
+        for page in self.pages[field]:
+            if page.rows.stop > self._starts[-1]:
+                raise damaged(page.file)
+        return self.pages[field]
 
     def overlap(self, page: Page) -> tuple[range, slice]:
         """The rows that it shares with the window, counted from its start and from ours."""
