@@ -1,6 +1,5 @@
 """The commit actor. It keeps no state, and every step that it runs may be repeated."""
 
-import hashlib
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +8,6 @@ import ray
 from ray.exceptions import RayActorError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from raylance import __version__
 from raylance.actors.results import result_of
 from raylance.engine import one_at_a_time
 from raylance.errors import CommitOutcomeUnknownError
@@ -35,10 +33,12 @@ def beside_this_process() -> dict[str, Any]:
 
 
 def get_or_start_committer() -> Any:
-    """Jobs share one if their code and environment are the same. It ends with its first handle."""
-    environment = ray.get_runtime_context().runtime_env.serialize()
-    digest = hashlib.sha256(environment.encode()).hexdigest()[:12]
-    named = {"name": f"commit-{__version__}-{digest}", "namespace": NAMESPACE}
+    """Return this driver's commit actor, which ends with its first handle.
+
+    Drivers share none: an actor can import only the modules of the driver that started it, and a
+    `commit_lock` may come from any. Lance's conditional put orders their commits.
+    """
+    named = {"name": f"commit-{ray.get_runtime_context().get_job_id()}", "namespace": NAMESPACE}
     options = {"get_if_exists": True, "max_concurrency": 64, **named, **beside_this_process()}
     return ray.remote(Committer).options(**options).remote()
 
