@@ -1,17 +1,36 @@
 """numba with our settings, and the unaligned memory access that it lacks. Nothing checks bounds."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import numba
 from numba.core import cgutils, types
+from numba.core.caching import FunctionCache
 from numba.extending import intrinsic
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
+class _OptionalCache(FunctionCache):  # type: ignore[misc]
+    """A cache on a disk that may be full, or hold another user's files."""
+
+    def load_overload(self, *args: Any) -> Any:
+        with suppress(OSError):
+            return super().load_overload(*args)
+        return None
+
+    def save_overload(self, *args: Any) -> None:
+        with suppress(OSError):
+            super().save_overload(*args)
+
+
 def compiled(function: F) -> F:
-    return cast(F, numba.njit(cache=True, nogil=True)(function))
+    """Compile at the first call. Where no folder can be written, each process does so anew."""
+    dispatcher = numba.njit(nogil=True)(function)
+    with suppress(RuntimeError):  # numba found no folder for it
+        dispatcher._cache = _OptionalCache(function)
+    return cast(F, dispatcher)
 
 
 def _pointer(context: Any, builder: Any, kind: Any, array: Any, at: Any, to: Any) -> Any:
