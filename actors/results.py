@@ -6,6 +6,8 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
+from raylance.errors import mark_spent
+
 POLL_SECONDS = 0.2
 """How soon a wait notices that its job was stopped."""
 
@@ -18,6 +20,7 @@ def result_of(reference: Any) -> Any:
         cause: BaseException = error
         while isinstance(cause, RayTaskError):
             cause = cause.cause
+        mark_spent(cause)  # again, as some classes are pickled without their attributes
         raise cause from error
 
 

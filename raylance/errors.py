@@ -1,19 +1,23 @@
 """Every error that raylance raises, and which foreign errors are worth another try."""
 
-import errno
 import os
 import re
+import sys
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 from urllib.parse import quote
 
 import tenacity
 
+from raylance.faults import fault_of
+
 T = TypeVar("T")
 FILES_GONE = "a cleanup removed files that were not yet committed"
 ROWS_RETURNED = "a restore brought deleted rows back"
 VERSION_GONE = "a cleanup removed the version that was being read"
+_ATTEMPTS, _FIRST_PAUSE_SECONDS = 6, 0.25
+_SPENT = "_raylance_retries_spent"
 
 
 class RaylanceError(Exception):
@@ -72,60 +76,56 @@ def files_lost(version: int) -> StorageError:
     )
 
 
-# Lance reports every storage failure as text, in an OSError or a ValueError.
-_TRANSIENT = re.compile(
-    r"slow ?down|throttl|too many requests|service unavailable|internal server error|bad gateway"
-    r"|timed out|request ?timeout|gateway timeout|connection (reset|closed|refused|aborted)"
-    r"|broken pipe|error sending request|error decoding response body"
-    r"|expired ?token|token has expired",  # the next try may have renewed credentials
-    re.IGNORECASE,
-)
-
-_RUST_ERRNO = re.compile(r"\(os error (\d+)\)|Os \{ code: (\d+),")
-
-
 def is_transient(error: BaseException) -> bool:
     """Whether the store was only busy or out of reach."""
-    if isinstance(error, RaylanceError):
-        return False
-    return isinstance(error, TimeoutError | ConnectionError) or bool(_TRANSIENT.search(str(error)))
+    return not isinstance(error, RaylanceError) and fault_of(error).is_transient
 
 
 def is_out_of_space(error: BaseException) -> bool:
     """Whether the error, or one that caused it, is a full disk or a spent quota."""
-    return any(_errnos(link) & {errno.ENOSPC, errno.EDQUOT} for link in _causes(error))
-
-
-def _errnos(error: BaseException) -> set[int]:
-    if isinstance(error, OSError) and error.errno:
-        return {error.errno}
-    return {int(shown or debugged) for shown, debugged in _RUST_ERRNO.findall(str(error))}
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    seen: list[BaseException] = []
-    while error is not None and error not in seen:
-        seen.append(error)
-        yield error
-        error = error.__cause__
+    return fault_of(error).is_out_of_space
 
 
 def with_retries(action: Callable[..., T], *args: object) -> T:
-    """Run an action that is safe to repeat, backing off while its errors are transient."""
+    """Run an action that is safe to repeat, backing off while its errors are transient.
+
+    Calls may nest: once an inner one has given up, so do those around it.
+    """
+    earlier = sys.exception()
+
+    def may_pass(error: BaseException) -> bool:
+        return is_transient(error) and not _is_spent(error, earlier)
+
     try:
         return tenacity.Retrying(
-            retry=tenacity.retry_if_exception(is_transient),
-            wait=tenacity.wait_random_exponential(multiplier=0.25, max=15),
-            stop=tenacity.stop_after_attempt(6),
+            retry=tenacity.retry_if_exception(may_pass),
+            wait=tenacity.wait_random_exponential(multiplier=_FIRST_PAUSE_SECONDS, max=15),
+            stop=tenacity.stop_after_attempt(_ATTEMPTS),
             reraise=True,
         )(action, *args)
     except Exception as error:
+        mark_spent(error)
         _hide_secrets(error)  # every task ends here, and Ray keeps the errors of tasks
         raise
     except BaseException as error:
         if is_panic(error):
             raise RuntimeError(f"Lance panicked: {describe(error, {})}") from None
         raise
+
+
+def mark_spent(error: BaseException) -> None:
+    """Note on a transient error that it has had all its tries."""
+    if is_transient(error):
+        vars(error)[_SPENT] = True
+
+
+def _is_spent(error: BaseException | None, earlier: BaseException | None) -> bool:
+    """Whether the error is spent, or came of handling a spent one that is newer than `earlier`."""
+    while error is not None and error is not earlier:
+        if _SPENT in vars(error):
+            return True
+        error = error.__context__
+    return False
 
 
 def is_panic(error: BaseException) -> bool:

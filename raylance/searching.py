@@ -14,7 +14,8 @@ from weakref import WeakKeyDictionary
 import lance
 import pyarrow as pa
 
-from raylance.errors import InvalidInputError, describe
+from raylance.errors import InvalidInputError, describe, remember_secrets
+from raylance.faults import is_storage_failure
 from raylance.running import own_errors
 from raylance.searching_input import (
     as_filter,
@@ -159,6 +160,8 @@ def _dataset_of_lancedb(table: Any) -> lance.LanceDataset:
 
 
 def _table(dataset: lance.LanceDataset) -> Table:
+    for own in internals.base_store_params(dataset).values():
+        remember_secrets(own)
     return Table(Location(dataset.uri, tuple(internals.storage_options(dataset).items())))
 
 
@@ -181,5 +184,5 @@ def _path(dataset: lance.LanceDataset, column: str) -> str:
 def _is_bad_input(error: Exception) -> bool:
     """pylance checks some arguments in Python, and the others as it plans the query."""
     is_its_kind = isinstance(error, ValueError | TypeError | OverflowError)
-    is_fault = "LanceError(" in str(error) or "External error" in str(error)
+    is_fault = str(error).startswith(("LanceError(", "External error")) or is_storage_failure(error)
     return is_its_kind and not is_fault and not isinstance(error, InvalidInputError)
