@@ -2,12 +2,13 @@
 
 import atexit
 import gc
+import json
 import os
 import pickle
 import threading
 import uuid
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import ray
@@ -19,6 +20,7 @@ from raylance.actors.coordinator import Coordinator
 from raylance.actors.engine import task_options, workers_called
 from raylance.actors.keyring import renewed_credentials
 from raylance.actors.results import POLL_SECONDS, result_of
+from raylance.container import Container
 from raylance.engine import TaskSettings
 from raylance.errors import InvalidInputError, RaylanceError
 from raylance.jobs.job import Job
@@ -28,6 +30,7 @@ from raylance.stopping import keeping_sigterm_handler, raise_if_set, stop_reques
 T = TypeVar("T")
 _ATTEMPTS = 4
 _STOP_SECONDS = 90
+_NODE_RESOURCES = "RAY_OVERRIDE_RESOURCES"
 _actors: dict[tuple[str, str], list[Any]] = {}
 """The coordinator, and then the commit actor if it was started here, by Ray session."""
 _lock = threading.Lock()
@@ -45,7 +48,7 @@ def connect(settings: TaskSettings) -> None:
                 "set RAY_ADDRESS to the head's HOST:PORT, or use engine='local'."
             )
         try:
-            with keeping_sigterm_handler():  # which Ray replaces
+            with _sized_to_container(), keeping_sigterm_handler():  # which Ray replaces
                 ray.init(include_dashboard=False)
         except Exception as error:
             raise RaylanceError(
@@ -53,6 +56,22 @@ def connect(settings: TaskSettings) -> None:
                 "engine='local'."
             ) from error
         atexit.register(ray.shutdown)  # runs before Ray's own, which sleeps for half a second
+
+
+@contextmanager
+def _sized_to_container() -> Iterator[None]:
+    """Limit a Ray that starts here. `ray.init` would refuse `num_cpus` if it found a cluster."""
+    if _NODE_RESOURCES in os.environ:
+        yield
+        return
+    container = Container.current()
+    os.environ[_NODE_RESOURCES] = json.dumps(
+        {"CPU": container.tasks_at_once(container.task_budget)}
+    )
+    try:
+        yield
+    finally:
+        del os.environ[_NODE_RESOURCES]
 
 
 def refuse_unsendable(commit_lock: object) -> None:

@@ -12,7 +12,8 @@ import ray
 from raylance.actors import nodes, sharing
 from raylance.actors.committer import commit_on_actor
 from raylance.actors.results import POLL_SECONDS, cancel, result_of, still_running
-from raylance.engine import DEFAULT_SHUFFLE_BUDGET, Engine, Handle, TaskSettings
+from raylance.container import SHUFFLE_BUDGET
+from raylance.engine import Engine, Handle, TaskSettings
 from raylance.errors import InvalidInputError, with_retries
 
 T = TypeVar("T")
@@ -155,5 +156,5 @@ class RayEngine(Engine):
         self.cpus = min(cpus, self._settings.max_concurrency or cpus)
         self.window = max(4 * self.cpus, _LEAST_WINDOW)
         budget = int(sum(store) * _OBJECT_STORE_SHARE)
-        self.default_shuffle_budget = budget or DEFAULT_SHUFFLE_BUDGET
+        self.default_shuffle_budget = budget or SHUFFLE_BUDGET
         self._most_memory = int(max(memory, default=0))

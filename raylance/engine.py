@@ -1,6 +1,5 @@
 """The seam between job flows and whatever runs their tasks, and its threaded implementation."""
 
-import os
 import threading
 from abc import ABC, abstractmethod
 from collections import deque
@@ -9,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar
 
+from raylance.container import SHUFFLE_BUDGET, Container
 from raylance.errors import with_retries
 from raylance.stopping import raise_if_set, stop_request
 
@@ -16,7 +16,6 @@ T = TypeVar("T")
 Handle: TypeAlias = Any
 """A task's future result. As a top-level argument of another task it arrives as its value."""
 
-DEFAULT_SHUFFLE_BUDGET = 2 << 30
 _commit_locks: dict[str, threading.Lock] = {}
 
 
@@ -109,10 +108,10 @@ class LocalEngine(Engine):
     name = "local"
 
     def __init__(
-        self, default_shuffle_budget: int = DEFAULT_SHUFFLE_BUDGET, cpus: int | None = None
+        self, default_shuffle_budget: int = SHUFFLE_BUDGET, cpus: int | None = None
     ) -> None:
         super().__init__()
-        self.cpus = cpus or os.cpu_count() or 1
+        self.cpus = cpus or Container.current().cpus
         self.window = 4 * self.cpus
         self.default_shuffle_budget = default_shuffle_budget
         self._pool = ThreadPoolExecutor(self.cpus)

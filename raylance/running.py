@@ -7,12 +7,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from raylance.container import TASK_BUDGET, Container
 from raylance.engine import LocalEngine, TaskSettings
 from raylance.errors import InvalidInputError, RaylanceError, StorageError, describe
+from raylance.faults import Fault, fault_of, is_storage_failure
 from raylance.jobs.job import Job
 from raylance.report import Progress
 from raylance.table.snapshot import Table
-from raylance.units import parse_count
+from raylance.units import parse_bytes, parse_count
 
 T = TypeVar("T")
 # Threads share one interpreter lock, so with many cores and much work processes repay their start.
@@ -31,6 +33,7 @@ class Runner:
     max_concurrency: int | str | None = None
     """The most tasks that run at once."""
     commit_lock: object = None
+    memory_budget: int | str = TASK_BUDGET
 
     def __post_init__(self) -> None:
         if (engine := str(self.engine).strip().lower()) not in ("auto", "ray", "local"):
@@ -46,8 +49,14 @@ class Runner:
     def choose(self, work_bytes: int) -> str:
         if self.engine != "auto":
             return self.engine
-        repays = work_bytes >= _RAY_REPAYS_BYTES and (os.cpu_count() or 1) >= _RAY_REPAYS_CPUS
+        repays = work_bytes >= _RAY_REPAYS_BYTES and self._threads() >= _RAY_REPAYS_CPUS
         return "ray" if ray_is_running() or os.environ.get("RAY_ADDRESS") or repays else "local"
+
+    def task_budget(self) -> int:
+        """`memory_budget` in bytes. The default shrinks to fit a small container, on threads."""
+        budget = parse_bytes(self.memory_budget, "memory_budget")
+        is_default_here = budget == TASK_BUDGET and self.choose(0) == "local"
+        return Container.current().task_budget if is_default_here else budget
 
     def connect(self) -> None:
         """Join or start Ray now, and not in the first job."""
@@ -93,9 +102,13 @@ class Runner:
             table.uri if table and table.root.is_local else None,
         )
 
+    def _threads(self) -> int:
+        return Container.current().tasks_at_once(self.task_budget())
+
     def _local_engine(self) -> LocalEngine:
-        cpus = os.cpu_count() or 1
-        return LocalEngine(cpus=min(cpus, self._settings().max_concurrency or cpus))
+        threads = self._threads()
+        threads = min(threads, self._settings().max_concurrency or threads)
+        return LocalEngine(Container.current().shuffle_budget, threads)
 
     def _tell(self, progress: Progress) -> None:
         assert self.on_progress is not None
@@ -114,7 +127,7 @@ def own_errors(table: Table) -> Iterator[None]:
     try:
         yield
     except _CallbackError as carried:
-        raise carried.args[0] from None
+        raise carried.args[0] from carried.args[0].__cause__
     except RaylanceError as error:
         error.args = (describe(error, table.storage_options),)
         error.__notes__ = []
@@ -122,20 +135,20 @@ def own_errors(table: Table) -> Iterator[None]:
     except Exception as error:
         text = describe(error, table.storage_options)
         # Lance raises OSError for faults of all kinds, and names the kind in the text.
-        if "LanceError(IO)" in text or (isinstance(error, OSError) and "LanceError(" not in text):
-            raise StorageError(f"{_storage_advice(text, table)} The store said: {text}") from error
+        if is_storage_failure(error) or (isinstance(error, OSError) and "LanceError(" not in text):
+            advice = _storage_advice(fault_of(error), table)
+            raise StorageError(f"{advice} The store said: {text}") from error
         raise RaylanceError(f"The job on {table.uri} failed: {text}") from error
 
 
-def _storage_advice(text: str, table: Table) -> str:
-    lowered = text.lower()
-    if any(sign in lowered for sign in ("invalidaccesskey", "signature", "credential", "expired")):
+def _storage_advice(fault: Fault, table: Table) -> str:
+    if fault.is_of_credentials:
         return f"The credentials for {table.uri} are missing or wrong: check storage_options."
-    if any(sign in lowered for sign in ("denied", "forbidden", "read-only", "unauthorized")):
+    if fault.is_denial:
         return (
             f"Access to {table.uri} was denied: the credentials are wrong, or the location is "
             "read-only. A job needs to read and write there."
         )
-    if "no space left" in lowered or "quota" in lowered:
+    if fault.is_out_of_space:
         return f"The disk for {table.uri} is full. Free some space and run the same call again."
     return f"A request to {table.uri} failed. Run the same call again to go on from there."

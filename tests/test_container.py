@@ -1,0 +1,122 @@
+"""Jobs keep to the container's CPUs and memory, and need no writable install or home."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import lance
+import pyarrow as pa
+import pytest
+
+from raylance import container
+from raylance.container import Container
+from raylance.running import Runner
+
+GIB = 1 << 30
+
+
+@pytest.fixture
+def cgroups(tmp_path, monkeypatch):
+    """Lays out a process's cgroups on a host of 64 CPUs and 256 GiB."""
+    monkeypatch.setattr(container, "PROC", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=256 * GIB))
+
+    def lay_out(files, version=2, root="/"):
+        groups, mounts = "0::/pod/job", {"": "cgroup2 cgroup2 rw"}
+        if version == 1:
+            groups = "4:memory:/pod/job\n3:cpuset:/\n2:cpu,cpuacct:/pod/job\n0::/"
+            mounts = {"cpu": "cgroup cgroup rw,cpu,cpuacct", "memory": "cgroup cgroup rw,memory"}
+        lines = [f"9 8 0:1 {root} {tmp_path / at} rw - {kind}" for at, kind in mounts.items()]
+        for name, text in {**files, "cgroup": groups, "mountinfo": "\n".join(lines)}.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(f"{text}\n")
+
+    return lay_out
+
+
+def version_1(folder, quota, memory):
+    return {
+        f"cpu/{folder}/cpu.cfs_quota_us": quota,
+        f"cpu/{folder}/cpu.cfs_period_us": 100000,
+        f"memory/{folder}/memory.limit_in_bytes": memory,
+    }
+
+
+@pytest.mark.parametrize(
+    ("files", "version", "root", "cpus", "gib"),
+    [
+        ({"pod/job/cpu.max": "150000 100000", "pod/job/memory.max": 4 * GIB}, 2, "/", 2, 4),
+        ({"pod/job/cpu.max": "max 100000", "pod/job/memory.max": "max"}, 2, "/", 64, 256),
+        ({"pod/cpu.max": "5000 100000", "memory.high": GIB, "pod/memory.max": "max"}, 2, "/", 1, 1),
+        (version_1("pod/job", 300000, 2 * GIB), 1, "/", 3, 2),
+        (version_1("pod", -1, 9223372036854771712), 1, "/", 64, 256),
+        (version_1(".", 300000, 2 * GIB), 1, "/pod/job", 3, 2),
+    ],
+    ids=["v2", "v2 unlimited", "v2 parents", "v1", "v1 unlimited", "v1 in docker"],
+)
+def test_the_tightest_cgroup_counts(cgroups, files, version, root, cpus, gib):
+    cgroups(files, version, root)
+    assert Container.current() == Container(cpus, gib * GIB)
+
+
+def test_threads_budgets_and_the_engine_follow_the_container(cgroups):
+    auto, large = Runner("auto"), 100 * GIB
+    cgroups({})
+    assert (auto.choose(large), auto.capacity(0)) == ("ray", (64, 2 * GIB))
+    cgroups({"cpu.max": "200000 100000"})
+    assert (auto.choose(large), auto.capacity(0)) == ("local", (2, 2 * GIB))
+    cgroups({"cpu.max": "max 100000", "memory.max": 4 * GIB})
+    assert (auto.choose(large), auto.capacity(0)) == ("local", (3, GIB))
+    assert Runner("local", memory_budget="256MiB").capacity(0) == (12, GIB)
+    cgroups({"memory.max": GIB})
+    assert (auto.task_budget(), auto.capacity(0)) == (GIB // 2, (1, GIB // 4))
+    assert Runner("ray").task_budget() == GIB
+
+
+ON_ONE_CPU = """
+import os
+from raylance import loopback
+from raylance.running import Runner
+
+loopback.confine()
+os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+assert Runner("local").run(lambda job: job.engine.cpus, 0) == 1
+Runner("ray").connect()
+import ray
+assert ray.cluster_resources()["CPU"] == 1
+assert "RAY_OVERRIDE_RESOURCES" not in os.environ
+"""
+
+
+def test_affinity_limits_threads_and_a_ray_that_we_start():
+    subprocess.run([sys.executable, "-c", ON_ONE_CPU], check=True)
+
+
+# Root can write anywhere, but not below a file.
+WITHOUT_A_CACHE = """
+import sys, raylance
+
+assert raylance.__file__.startswith(sys.argv[2])
+assert raylance.merge_indices(sys.argv[1], engine="local").ok
+assert raylance.verify(sys.argv[1], engine="local").ok
+"""
+
+
+def test_bitmaps_merge_and_verify_where_no_cache_can_be_written(tmp_path):
+    dataset = lance.write_dataset(pa.table({"a": [1, 2, 1]}), tmp_path / "table")
+    dataset.create_scalar_index("a", "BITMAP")
+    dataset.insert(pa.table({"a": [2, 3]}))
+    install, blocked = tmp_path / "install", tmp_path / "file"
+    ignored = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(Path(container.__file__).parent, install / "raylance", ignore=ignored)
+    for file in (blocked, install / "raylance" / "kernels" / "__pycache__"):
+        file.touch()
+    folders = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), str(blocked))
+    command = [sys.executable, "-c", WITHOUT_A_CACHE, dataset.uri, install]
+    environment = os.environ | folders | {"NUMBA_OPT": "0"}  # compiles sooner
+    subprocess.run(command, env=environment, cwd=install, check=True)
+    assert lance.dataset(dataset.uri).count_rows("a = 2") == 2
