@@ -13,7 +13,7 @@ from pyroaring import AbstractBitMap
 
 from raylance.engine import Engine
 from raylance.indices.registry import codec_for
-from raylance.indices.vector_files import ENTRIES, ROW_ID, VectorFiles, known_files
+from raylance.indices.vector_files import ROW_ID, VectorFiles, known_files
 from raylance.indices.vector_model import VectorModel
 from raylance.kernels.arrays import Array, offsets_of, pack, stable_order
 from raylance.kernels.code_layouts import by_partition, transpose
@@ -45,7 +45,7 @@ def can_encode(snapshot: Snapshot, model: Segment) -> bool:
     if not column or column.dtype != files.centroids.dtype or column.dtype == np.uint8:
         return False
     if files.index_type == "IVF_PQ":
-        return bool(files.quantizer.get("transposed")) and VectorModel(files).codebook is not None
+        return bool(files.quantizer.get("transposed")) or files.has_early_codebook
     if files.index_type == "IVF_SQ":
         return bool(files.quantizer["num_bits"] == 8)
     return files.index_type == "IVF_FLAT" and _entry_type(files)["code"].base == column.dtype
@@ -166,7 +166,7 @@ def _write(
     files: VectorFiles, target: Location, windows: Iterable[tuple[Array, Array]], lengths: Array
 ) -> None:
     (name,) = set(files.schema.names) - {ROW_ID}
-    with files.create_like(target, (files.folder / ENTRIES).lance_version(), lengths) as writer:
+    with files.create_like(target, files.file_version, lengths) as writer:
         for entries, sizes in windows:
             codes = entries["code"]
             if files.quantizer.get("transposed"):

@@ -53,6 +53,14 @@ class VectorIndex:
         return known_files(self.model.folder)
 
     @property
+    def has_earlier_format(self) -> bool:
+        """Whether a new model would be stored in a way that its first clients cannot read."""
+        estimator = self.files.quantizer.get("query_estimator")
+        return not self.model.version or (
+            self.files.compression == "RQ" and estimator != "raw_query"
+        )
+
+    @property
     def coverage(self) -> FrozenBitMap:
         return self.snapshot.fragment_ids & coverage_of(self.segments)
 
@@ -62,13 +70,13 @@ class VectorIndex:
 
     @cached_property
     def hint(self) -> Hint:
-        return read_hint(self.snapshot, self.model.name, self.files.model[:16])
+        return read_hint(self.snapshot, self.model.name, self.files.stored_model[:16])
 
     @cached_property
     def sizes(self) -> Array:
         """The entries in each partition, over the segments that have the model's centroids."""
         known = filter(None, (open_files(segment.folder) for segment in self.segments))
-        alike = [files for files in known if np.array_equal(files.centroids, self.files.centroids)]
+        alike = [files for files in known if files.centroids_digest == self.files.centroids_digest]
         return np.diff(sum(files.bounds for files in alike))
 
     @property

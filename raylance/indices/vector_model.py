@@ -5,10 +5,9 @@ from functools import cached_property
 
 import numpy as np
 
-from raylance.indices.vector_files import VectorFiles, tensor_values
+from raylance.indices.vector_files import VectorFiles
 from raylance.kernels.arrays import Array
 from raylance.kernels.centroids import assign, squared_norms
-from raylance.table import protos
 
 _REPAYS_NUMBA = 1 << 24
 """Values that one process encodes. numpy loses 10 ms a million, and numba takes 0.4 s to load."""
@@ -53,11 +52,10 @@ class VectorModel:
     @cached_property
     def codebook(self) -> Array | None:
         settings = self.files.quantizer
-        if self.files.compression != "PQ" or settings.get("codebook_position") != 2:
+        if self.files.compression != "PQ":
             return None
-        values = tensor_values(protos.message("Tensor", self.files.quantizer_buffers[0]))
         shape = (settings["num_sub_vectors"], 1 << settings["nbits"], -1)
-        return values.astype(np.float32).reshape(shape)
+        return self.files.codebook.astype(np.float32).reshape(shape)
 
     @property
     def bounds(self) -> tuple[float, float] | None:

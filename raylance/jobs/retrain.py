@@ -11,7 +11,7 @@ from raylance.errors import (
     UnsupportedTableError,
     with_retries,
 )
-from raylance.indices.vector_files import ENTRIES, known_files
+from raylance.indices.vector_files import known_files
 from raylance.indices.vector_index import VectorIndex
 from raylance.indices.vector_training import Training
 from raylance.jobs.job import Job
@@ -68,6 +68,8 @@ def _find(table: Table, name: str) -> VectorIndex:
     snapshot = table.latest()
     refuse_unknown_features(snapshot)
     if name in snapshot.indices and (index := VectorIndex.find(snapshot, name)):
+        if index.has_earlier_format:
+            raise _newer_format(name)
         return index
     raise ConflictError(f"Index {name} was dropped or replaced meanwhile, so it was not retrained.")
 
@@ -87,16 +89,20 @@ def _like(old: VectorIndex, memory_budget: int) -> Training:
     options = replace(old.options, num_partitions=min(old.partitions_due, old.rows))
     filled = options.for_column(old.column, old.rows)
     filled = replace(filled, target_partition_size=options.target_partition_size)
-    return Training(old.column, filled, memory_budget, (old.model.folder / ENTRIES).lance_version())
+    return Training(old.column, filled, memory_budget, old.files.file_version)
 
 
 def _check_format(old: Segment, new: Segment) -> None:
     forms = [(s.version, sorted(known_files(s.folder).schema.names)) for s in (old, new)]
     if forms[0] != forms[1]:
-        raise UnsupportedTableError(
-            f"Retrained, index {old.name} would have a newer format, which older clients drop. If "
-            "you have none, build the index again with replace=True."
-        )
+        raise _newer_format(old.name)
+
+
+def _newer_format(name: str) -> UnsupportedTableError:
+    return UnsupportedTableError(
+        f"Retrained, index {name} would have a newer format, which older clients drop. If you "
+        "have none, build the index again with replace=True."
+    )
 
 
 def _settle(job: Job, table: Table, name: str) -> None:

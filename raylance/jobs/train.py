@@ -3,8 +3,10 @@
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TypeVar
 
+import numpy as np
 from pyroaring import AbstractBitMap
 
 from raylance.commit.changes import Baseline
@@ -24,6 +26,7 @@ from raylance.indices.options import IndexOptions
 from raylance.indices.vector_files import known_files
 from raylance.indices.vector_training import Training
 from raylance.jobs.job import Job
+from raylance.jobs.sorting.key_metric import replaced_metric
 from raylance.jobs.workspace import Workspace
 from raylance.table.opening import refuse_unknown_features
 from raylance.table.segments import Segment
@@ -38,6 +41,8 @@ def check_trainable(snapshot: Snapshot, field_id: int, options: IndexOptions) ->
     """The options with every default filled in, or an error that says why there can be no index."""
     refuse_unknown_features(snapshot)
     column = _column(snapshot, field_id)
+    if options.metric is None and column.dtype != np.uint8:
+        options = replace(options, metric=replaced_metric(snapshot))
     filled = options.for_column(column, snapshot.live_rows(snapshot.fragment_ids))
     if filled.name in snapshot.indices:
         raise InvalidInputError(

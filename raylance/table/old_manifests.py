@@ -15,11 +15,26 @@ _TRUSTED_SINCE = (0, 8, 15)
 
 def needs_migration(manifest: Any) -> bool:
     """Whether the next commit, whatever it is, works out row counts or index coverage anew."""
-    if not manifest.HasField("writer_version"):
-        return True
+    release = _release(manifest)
+    return release is not None and release < _TRUSTED_SINCE
+
+
+def drops_renamed_vector_indices(manifest: Any) -> bool:
+    """Whether its writer would lose its vector indices of version 1 to anybody's next commit.
+
+    Every commit renames their type. Releases 0.30 and 0.31 ignore a type that they do not know and
+    drop it when they write, unless its version is 0. Later ones tell the layout from the files.
+    """
+    release = _release(manifest)
+    return release is not None and release[:2] in ((0, 30), (0, 31))
+
+
+def _release(manifest: Any) -> tuple[int, ...] | None:
+    """That of the writer: empty if it is too old to say, and None if it is not Lance."""
     writer = manifest.writer_version
-    release = [int(part) for part in writer.version.partition("-")[0].split(".") if part.isdigit()]
-    return writer.library == "lance" and tuple(release) < _TRUSTED_SINCE
+    parts = writer.version.partition("-")[0].split(".")
+    is_lance = writer.library == "lance" or not manifest.HasField("writer_version")
+    return tuple(int(part) for part in parts if part.isdigit()) if is_lance else None
 
 
 def counted(fragment: lance.LanceFragment, is_trusted: bool) -> lance.FragmentMetadata:

@@ -10,9 +10,8 @@ import pyarrow as pa
 from lance.commit import CommitLock
 
 from raylance.errors import InvalidInputError, UnsupportedTableError, with_retries
-from raylance.table import s3, sources
-from raylance.table.lease import leased
-from raylance.table.location import Location, as_root
+from raylance.table import sources
+from raylance.table.location import as_root
 from raylance.table.segments import WRITE_AHEAD_LOG
 from raylance.table.snapshot import CACHE_BYTES, Snapshot, Table
 from raylance.table.sources import TableLike as TableLike
@@ -55,13 +54,7 @@ def locate(
     pairs = (storage_options or {}).items()
     given = {str(key).strip(): _option_text(value) for key, value in pairs if value is not None}
     found = sources.resolve(source, namespace_client, table_id)
-    uri = _normalized(found.address)
-
-    def options() -> dict[str, str]:
-        layers = found.options, given, found.vend()
-        return s3.settle(*layers) if s3.serves(uri) else {**layers[0], **given, **layers[2]}
-
-    return Table(Location(uri, leased(options)), commit_lock=commit_lock)
+    return Table(found.root(_normalized(found.address), given), commit_lock=commit_lock)
 
 
 def _normalized(address: str) -> str:

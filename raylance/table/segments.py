@@ -54,6 +54,18 @@ class Segment:
             metadata=metadata,
         )
 
+    @staticmethod
+    def from_lance(index: lance.Index, root: Location) -> "Segment":
+        """A segment that Lance has just built in the table at `root`."""
+        parsed = protos.message("IndexMetadata")
+        parsed.uuid.value = uuid.UUID(index.uuid).bytes
+        parsed.name, parsed.index_version = index.name, index.index_version
+        parsed.fields.extend(index.fields)
+        parsed.dataset_version, parsed.created_at = index.dataset_version, _now()
+        parsed.fragment_bitmap = BitMap(index.fragment_ids).serialize()
+        parsed.details.type_url, parsed.details.value = index.index_details or ("", b"")
+        return Segment.parse(parsed.SerializeToString(), root / "_indices")
+
     def to_text(self) -> str:
         return self.metadata.hex()
 
@@ -71,7 +83,7 @@ class Segment:
         parsed = protos.message("IndexMetadata", self.metadata)
         parsed.uuid.value = uuid.uuid4().bytes
         parsed.fragment_bitmap = coverage.serialize()
-        parsed.created_at = time.time_ns() // 1_000_000
+        parsed.created_at = _now()
         parsed.ClearField("base_id")
         parsed.ClearField("files")
         return Segment.parse(parsed.SerializeToString(), root / "_indices")
@@ -80,6 +92,11 @@ class Segment:
         parsed = protos.message("IndexMetadata", self.metadata)
         parsed.fragment_bitmap = coverage.serialize()
         return replace(self, coverage=FrozenBitMap(coverage), metadata=parsed.SerializeToString())
+
+    def of_version(self, version: int) -> "Segment":
+        parsed = protos.message("IndexMetadata", self.metadata)
+        parsed.index_version = version
+        return replace(self, version=version, metadata=parsed.SerializeToString())
 
     def with_files_listed(self) -> "Segment":
         """With its files' names and sizes recorded, which saves every reader those requests."""
@@ -112,6 +129,11 @@ class Segment:
             files=[lance.IndexFile(file.path, file.size) for file in parsed.files] or None,
             index_details=(self.type_url, self.details) if self.type_url else None,
         )
+
+
+def _now() -> int:
+    """In milliseconds, as the manifest has it."""
+    return time.time_ns() // 1_000_000
 
 
 def coverage_of(segments: Iterable[Segment]) -> BitMap:

@@ -12,7 +12,7 @@ from lance.commit import CommitLock
 from pyroaring import AbstractBitMap, BitMap, FrozenBitMap
 
 from raylance.table import internals, old_manifests, protos
-from raylance.table.location import Location, as_root
+from raylance.table.location import Location
 from raylance.table.segments import FRAGMENT_REUSE, WRITE_AHEAD_LOG, Segment
 
 # Lance's caches default to gigabytes for each open dataset, and a job reads most things once.
@@ -42,6 +42,7 @@ class Table:
             self.uri,
             version=version,
             storage_options=self.storage_options,
+            base_store_params=self.root.base_store_params or None,
             index_cache_size_bytes=cache_bytes,
             metadata_cache_size_bytes=cache_bytes,
         )
@@ -78,11 +79,11 @@ class Snapshot:
     def __init__(self, table: Table, dataset: lance.LanceDataset) -> None:
         self.table = table
         self.version: int = dataset.version
-        self._opened = table.root.current_options, dataset
+        self._opened = (table.root.current_options, table.root.base_store_params), dataset
 
     @property
     def dataset(self) -> lance.LanceDataset:
-        options = self.table.root.current_options
+        options = self.table.root.current_options, self.table.root.base_store_params
         if options != self._opened[0]:  # its credentials have been renewed
             self._opened = options, self.table.open(self.version)
         return self._opened[1]
@@ -104,8 +105,15 @@ class Snapshot:
 
     @property
     def needs_migration(self) -> bool:
-        """Whether the next commit will work out row counts and index coverage from the files."""
-        return old_manifests.needs_migration(self.manifest)
+        """Whether an early release wrote it, so that a commit of no change must precede others."""
+        return old_manifests.needs_migration(self.manifest) or bool(self.segments_at_risk)
+
+    @property
+    def segments_at_risk(self) -> list[Segment]:
+        """Those that a commit hides from this version's writer, unless it lists them as here."""
+        if not old_manifests.drops_renamed_vector_indices(self.manifest):
+            return []
+        return [segment for segment in self.segments if segment.kind == "vector"]
 
     @cached_property
     def fragment_ids(self) -> FrozenBitMap:
@@ -189,8 +197,7 @@ class Snapshot:
         if base_id is None:
             return self.table.root / name
         base = self.dataset.base_paths()[base_id]
-        address = as_root(base.path).rstrip("/")
-        root = Location(address, self.table.root.options, base_id=base_id)
+        root = self.table.root.base(base_id, base.path)
         return root / name if base.is_dataset_root else root
 
     def _segment(self, entry: Any) -> Segment:
@@ -203,7 +210,10 @@ class Snapshot:
         is_unknown = entry.fields and not entry.fragment_bitmap
         if is_unknown and self.table.has_version(entry.dataset_version):
             entry.fragment_bitmap = self.table.at(entry.dataset_version).fragment_ids.serialize()
-        return Segment.parse(entry.SerializeToString(), folder)
+        segment = Segment.parse(entry.SerializeToString(), folder)
+        if segment.kind == "vector" and old_manifests.drops_renamed_vector_indices(self.manifest):
+            return segment.of_version(0)
+        return segment
 
     def _index_section(self) -> list[Any]:
         if not self.manifest.HasField("index_section"):

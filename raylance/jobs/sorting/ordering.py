@@ -10,6 +10,7 @@ from raylance.errors import InvalidInputError, UnsupportedTableError
 from raylance.indices.assembly import largest
 from raylance.indices.registry import codec_for
 from raylance.indices.vector_files import known_files
+from raylance.indices.vector_formats import vector_format_refusal
 from raylance.kernels.buckets import UNITS
 from raylance.kernels.scales import is_scalar, plain_type
 from raylance.table import record
@@ -229,7 +230,8 @@ def _part(snapshot: Snapshot, field: int) -> VectorKey | ScalarKey:
     model = largest(snapshot, snapshot.indices[name])
     if codec_for(model) is None:
         raise UnsupportedTableError(
-            f"Vector index {name} is untrained, or has a layout that raylance does not know. "
+            vector_format_refusal(snapshot, name)
+            or f"Vector index {name} is untrained, or has a layout that raylance does not know. "
             "Build it again with create_index(..., replace=True)."
         )
     files = known_files(model.folder)
