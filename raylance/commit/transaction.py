@@ -104,7 +104,7 @@ def _until_won(
             continue
         if operation is None:
             return None, latest
-        if latest.needs_migration and operation is not _NO_CHANGE:
+        if latest.needs_migration and prepare is not _migration:
             commit(table, _migration, corrects_count=True)
             continue
         if rehearse and not attempt:
@@ -126,6 +126,8 @@ def _until_won(
 
 def _migration(latest: Snapshot) -> Operation | None:
     """The first commit on an early manifest recounts all rows and coverage, also what it adds."""
+    if at_risk := [segment.to_lance() for segment in latest.segments_at_risk]:
+        return lance.LanceOperation.CreateIndex(at_risk, at_risk)
     return _NO_CHANGE if latest.needs_migration else None
 
 
