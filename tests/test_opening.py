@@ -1,18 +1,25 @@
 """Every way to name a table leads to that table, or is refused before anything is touched."""
 
 import traceback
+from dataclasses import replace
 
 import judges
 import lance
 import lance_namespace
 import others
+import pyarrow as pa
 import pytest
 import tables
 
 import raylance
 from raylance.errors import InvalidInputError, UnsupportedTableError
 from raylance.table.location import Location
-from raylance.table.opening import find_field, locate, refuse_unknown_features
+from raylance.table.opening import (
+    declared_clustering_key,
+    find_field,
+    locate,
+    refuse_unknown_features,
+)
 from raylance.table.snapshot import Snapshot, Table
 
 
@@ -126,3 +133,20 @@ def test_a_clone_finds_a_parent_that_it_knows_by_an_escaped_url(tmp_path):
     clone = dataset.shallow_clone(str(tmp_path / "clone"), dataset.version)
     raylance.recluster(tmp_path / "clone", "v")
     tables.assert_same_rows(clone, lance.dataset(tmp_path / "clone"))
+
+
+def test_per_fragment_metadata_is_refused_by_name(tmp_path):
+    dataset = tables.write(tmp_path)
+    (fragment,) = lance.fragment.write_fragments(tables.rows(5, start=5000), tmp_path)
+    append = lance.LanceOperation.Append([replace(fragment, metadata={"source": "crawl"})])
+    lance.LanceDataset.commit(tmp_path, append, dataset.version)
+    with pytest.raises(raylance.UnsupportedTableError, match="per-fragment metadata"):
+        raylance.recluster(tmp_path, by="number", engine="local")
+
+
+def test_a_declared_clustering_key_is_listed_in_its_order(tmp_path):
+    mark = "lance-schema:unenforced-clustering-key:position"
+    marks = {"a": {mark: "2"}, "b": None, "c": {mark: "1"}}
+    schema = pa.schema([pa.field(name, pa.int64(), metadata=marks[name]) for name in marks])
+    lance.write_dataset(pa.table([[1], [2], [3]], schema=schema), tmp_path)
+    assert declared_clustering_key(locate(tmp_path, None).latest()) == ["c", "a"]

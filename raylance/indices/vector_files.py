@@ -168,12 +168,6 @@ def tensor_values(tensor: Any) -> Array:
     return np.frombuffer(tensor.data, _TENSOR_TYPES[tensor.data_type]).reshape(tensor.shape)
 
 
-def schema_metadata(file: Location) -> dict[bytes, bytes]:
-    return vector_legacy.read_schema_metadata(file) or dict(
-        file.open_lance().metadata().schema.metadata
-    )
-
-
 @cached_by_bytes(
     _CENTROIDS_CACHE_BYTES,
     lambda centroids: centroids.nbytes,
@@ -203,7 +197,7 @@ def open_files(folder: Location) -> VectorFiles | None:
     try:
         return _open(folder)
     except OSError:
-        if vector_legacy.read_schema_metadata(folder / STRUCTURE) is None:
+        if not vector_legacy.has_columns(folder / STRUCTURE):
             raise
         return None
 

@@ -3,16 +3,20 @@
 import json
 from typing import Any
 
+from pyroaring import BitMap
+
 from raylance.errors import UnsupportedTableError
 from raylance.indices import vector_legacy
 from raylance.indices.assembly import largest
 from raylance.indices.builders import Builder
-from raylance.indices.options import GRAPH_OPTIONS
+from raylance.indices.options import GRAPH_OPTIONS, IndexOptions
 from raylance.indices.vector_encoder import can_encode
-from raylance.indices.vector_files import ENTRIES, STRUCTURE, open_files, schema_metadata
+from raylance.indices.vector_files import ENTRIES, STRUCTURE, open_files
+from raylance.indices.vector_training import Training
 from raylance.table.location import Location
 from raylance.table.segments import Segment
 from raylance.table.snapshot import Snapshot
+from raylance.table.vectors import VectorColumn
 
 
 def vector_format_refusal(snapshot: Snapshot, name: str) -> str | None:
@@ -29,6 +33,11 @@ def vector_format_refusal(snapshot: Snapshot, name: str) -> str | None:
         layout = "a layout of pylance 0.20 or older"
     else:  # untrained
         return None
+    if not is_upgradable_vector(snapshot, name):
+        return (
+            f"Vector index {name} has {layout}, which this pylance cannot open, not even to "
+            "replace it. Remove it with drop_index, and build it again with create_index."
+        )
     return (
         f"Vector index {name} has {layout}, which this pylance can no longer write. "
         "upgrade_indices=True builds it anew, which locks out pylance before 0.32, and the "
@@ -36,15 +45,39 @@ def vector_format_refusal(snapshot: Snapshot, name: str) -> str | None:
     )
 
 
+def is_upgradable_vector(snapshot: Snapshot, name: str) -> bool:
+    """Not so the first HNSW files, beside which Lance builds no index, nor DiskANN's."""
+    file = largest(snapshot, snapshot.indices[name]).folder / STRUCTURE
+    if header := vector_legacy.read_header(file):
+        return all(vector_legacy.stage(header, stage) for stage in ("ivf", "pq"))
+    return not vector_legacy.has_columns(file)
+
+
 def build_upgraded_vector(builder: Builder, name: str) -> Segment:
     """One uncommitted segment for every fragment, of the index's type, metric and parameters."""
-    model = largest(builder.snapshot, builder.snapshot.indices[name])
-    segment = builder.engine.run(_build, builder.snapshot, model)
-    builder.on_built(segment)
-    return segment
+    snapshot, live = builder.snapshot, builder.snapshot.fragment_ids
+    if not is_upgradable_vector(snapshot, name):
+        raise UnsupportedTableError(vector_format_refusal(snapshot, name))
+    old = largest(snapshot, snapshot.indices[name])
+    if (column := VectorColumn.of(snapshot, old.fields[0])) is None:
+        builder.on_built(segment := builder.engine.run(_build_by_lance, snapshot, old))
+        return segment
+    options = IndexOptions.parse({"name": name, **stored_options(old)})
+    filled = options.for_column(column, snapshot.live_rows(live))
+    version = snapshot.dataset.data_storage_version
+    builder.on_built(claimed := old.successor(snapshot.table.root, BitMap()))
+    model = Training(column, filled, builder.memory_budget, version).run(
+        builder.engine, claimed.folder
+    )
+    return (
+        builder.at_once(model, live)
+        if "HNSW" in str(filled.index_type)
+        else builder.whole(model, live)
+    )
 
 
-def _build(snapshot: Snapshot, model: Segment) -> Segment:
+def _build_by_lance(snapshot: Snapshot, model: Segment) -> Segment:
+    """For a column that we cannot train on, like one with several vectors in a row."""
     built = snapshot.table.open(snapshot.version).create_index_uncommitted(
         snapshot.field_paths[model.fields[0]],
         name=model.name,
@@ -61,11 +94,8 @@ def stored_options(segment: Segment) -> dict[str, Any]:
     if header is None:
         return _described_options(segment.folder)
     ivf, pq = (vector_legacy.stage(header, name) for name in ("ivf", "pq"))
-    if ivf is None or pq is None:
-        raise UnsupportedTableError(
-            f"Vector index {segment.name} is of a type that Lance no longer has. Choose another "
-            "with create_index(..., replace=True)."
-        )
+    assert ivf is not None
+    assert pq is not None
     return {
         "index_type": "IVF_PQ",
         "metric": vector_legacy.METRICS[header.vector.metric],
@@ -76,20 +106,16 @@ def stored_options(segment: Segment) -> dict[str, Any]:
 
 
 def _described_options(folder: Location) -> dict[str, Any]:
-    """Early releases named these keys and types differently, and nested JSON or did not."""
-    metadata = schema_metadata(folder / ENTRIES) | schema_metadata(folder / STRUCTURE)
-
-    def described(*keys: bytes) -> list[dict[str, Any]]:
-        value = json.loads(next((metadata[key] for key in keys if key in metadata), b"[]"))
-        items = value if isinstance(value, list) else [value]
-        return [json.loads(item or "{}") if isinstance(item, str) else item for item in items]
-
-    index = described(b"lance:index")[0]
-    quantizer = described(b"storage_metadata", b"lance:pq", b"lance:sq")[0]
-    partitions = described(b"lance:hnsw", b"lance:ivf:partition", b"lance:flat")
-    graph: dict[str, int] = next((each["params"] for each in partitions if "params" in each), {})
+    entries, structure = (
+        (folder / name).open_lance().metadata().schema.metadata for name in (ENTRIES, STRUCTURE)
+    )
+    index = json.loads(structure[b"lance:index"])
+    quantizer = json.loads(json.loads(entries[b"storage_metadata"])[0])
+    partitions = json.loads(structure.get(b"lance:hnsw") or structure[b"lance:flat"])
+    graph = json.loads(max(partitions, key=len) or "{}").get("params", {})
     compression = "PQ" if "nbits" in quantizer else "SQ" if "bounds" in quantizer else "FLAT"
     options = {
+        # Release 0.16 left the quantizer out of the type's name.
         "index_type": f"IVF_HNSW_{compression}" if index["type"] == "HNSW" else index["type"],
         "metric": index["distance_type"],
         "num_partitions": len(partitions),

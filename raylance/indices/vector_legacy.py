@@ -25,15 +25,21 @@ _FLOAT32 = 2
 
 def read_header(file: Location) -> Any | None:
     """The message of a one-file segment, or None for a file of another format."""
-    return _last_message(file, _INDEX_MAGIC, "LegacyIndex")
-
-
-def read_schema_metadata(file: Location) -> dict[bytes, bytes] | None:
-    """That of a legacy file with columns, as the first HNSW indices had. None for other files."""
-    if (metadata := _last_message(file, _TABLE_MAGIC, "LegacyMetadata")) is None:
+    footer = _footer(file)
+    if footer[8:] != _INDEX_MAGIC:
         return None
-    manifest = _message_at(file, metadata.manifest_position, "LegacyManifest")
-    return {entry.key.encode(): entry.value.encode() for entry in manifest.schema_metadata}
+    position = int.from_bytes(footer[:8], "little")
+    length = int.from_bytes(file.read(position, 4).to_pybytes(), "little")
+    return protos.message("LegacyIndex", file.read(position + 4, length).to_pybytes())
+
+
+def has_columns(file: Location) -> bool:
+    """Whether it is laid out as a legacy data file, as those of the first HNSW indices were."""
+    return _footer(file)[8:] == _TABLE_MAGIC
+
+
+def _footer(file: Location) -> bytes:
+    return bytes(file.read(max(file.size() - _FOOTER_BYTES, 0), _FOOTER_BYTES).to_pybytes())
 
 
 def stage(header: Any, name: str) -> Any | None:
@@ -59,17 +65,6 @@ def _tensor(tensor: Any, floats: bytes, dimension: int) -> Any:
         tensor.data_type, tensor.data = _FLOAT32, floats
         tensor.shape.extend([len(floats) // 4 // dimension, dimension])
     return tensor
-
-
-def _last_message(file: Location, magic: bytes, name: str) -> Any | None:
-    footer = file.read(max(file.size() - _FOOTER_BYTES, 0), _FOOTER_BYTES).to_pybytes()
-    position = int.from_bytes(footer[:8], "little")
-    return _message_at(file, position, name) if footer[8:] == magic else None
-
-
-def _message_at(file: Location, position: int, name: str) -> Any:
-    length = int.from_bytes(file.read(position, 4).to_pybytes(), "little")
-    return protos.message(name, file.read(position + 4, length).to_pybytes())
 
 
 def read_values(file: Location, bounds: Array, width: int, entries: range, ids: bool) -> Array:

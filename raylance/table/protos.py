@@ -49,8 +49,6 @@ _MESSAGES: dict[str, dict[str, tuple[int, str | list[str]]]] = {
         "float_codebook": (4, "bytes"),
         "codebook": (5, "Tensor"),
     },
-    "LegacyMetadata": {"manifest_position": (1, "uint64")},
-    "LegacyManifest": {"schema_metadata": (5, ["Hint"])},
     "Tensor": {"data_type": (1, "int32"), "shape": (2, ["uint32"]), "data": (3, "bytes")},
     "Column": {"pages": (2, ["Page"])},
     "Page": {

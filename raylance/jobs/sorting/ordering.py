@@ -16,11 +16,10 @@ from raylance.kernels.scales import is_scalar, plain_type
 from raylance.table import record
 from raylance.table.blobs import Blobs
 from raylance.table.opening import find_field
-from raylance.table.record import RecordedKey, Run
+from raylance.table.record import WITHIN, RecordedKey, Run
 from raylance.table.snapshot import Snapshot
 
 MOST_KEYS = 6
-WITHIN = ("locality", "insertion")
 _CALL = re.compile(r"\s*(\w+?)s?\s*\((.+)\)\s*", re.DOTALL)
 
 
