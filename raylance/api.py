@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -15,17 +16,18 @@ from raylance.health import inspection
 from raylance.health.findings import Health
 from raylance.health.forecast import forecast
 from raylance.indices.options import IndexOptions
-from raylance.jobs import merge, merge_plan, recluster_report
+from raylance.indices.refusals import upgradable_indices
+from raylance.jobs import merge, merge_plan, recluster_report, upgrade
 from raylance.jobs import optimize as optimizing
 from raylance.jobs import recluster as reclustering
 from raylance.jobs.job import Job
 from raylance.jobs.optimize import Upkeep
 from raylance.jobs.plan import NoWork, Request, plan_recluster
-from raylance.jobs.upkeep.disk import reclaim
+from raylance.jobs.upkeep.disk import Reclaimed, reclaim
 from raylance.jobs.workspace import remove_void_workspaces
 from raylance.report import Progress, Report
 from raylance.running import Runner, own_errors
-from raylance.table.opening import TableLike, locate, open_latest
+from raylance.table.opening import TableLike, locate, open_latest, refuse_unknown_features
 from raylance.table.snapshot import Snapshot
 from raylance.units import parse_bytes, parse_count, parse_duration
 from raylance.verification import Verification
@@ -52,6 +54,7 @@ def recluster(
     shuffle_budget: int | str | None = None,
     target_rows_per_fragment: int | str | None = None,
     max_manifest_bytes: int | str = MAX_MANIFEST_BYTES,
+    upgrade_indices: bool = False,
     dry_run: bool = False,
     on_progress: Callable[[Progress], None] | None = None,
     **index_options: Any,
@@ -71,6 +74,8 @@ def recluster(
             goes through scratch files. By default half of Ray's object store, or 2 GiB on threads.
         target_rows_per_fragment: Approximate, since fragments end where partitions do.
         max_manifest_bytes: With stable row ids, refuse a rewrite whose ids would take more.
+        upgrade_indices: Build an index anew in today's format if its own cannot be kept up. Old
+            clients may then fail on it.
         index_options: For a vector column that has no index, as for pylance's `create_index`.
     """
     limits = _limits(memory_budget, shuffle_budget, target_rows_per_fragment, max_manifest_bytes)
@@ -78,9 +83,9 @@ def recluster(
     options = IndexOptions.parse(index_options)
     runner = Runner(engine, ray_remote_args, on_progress, max_concurrency, commit_lock)
     table = locate(uri, storage_options, namespace_client, table_id, commit_lock)
-    with own_errors(table):
-        snapshot = open_latest(table)
-        plan = with_retries(plan_recluster, snapshot, request)
+
+    def call(snapshot: Snapshot, dry_run: bool, upgraded: frozenset[str]) -> Report:
+        plan = with_retries(plan_recluster, snapshot, replace(request, upgraded=upgraded))
         if isinstance(plan, NoWork):
             if dry_run or reclustering.is_settled(snapshot, request, plan):
                 return replace(
@@ -91,7 +96,8 @@ def recluster(
         new, size = reclustering.new_indices(plan, options), plan.stored_bytes
         if dry_run:
             report = recluster_report.preview(plan, new, *runner.capacity(size))
-            told = with_retries(forecast, plan)
+            is_known = not any(part.index in upgraded for part in plan.key.vectors)
+            told = with_retries(forecast, plan) if is_known else None
             report = replace(report, dry_run=True, engine=runner.choose(size), forecast=told)
         else:
             flow = partial(_timed, reclustering.recluster, plan, options)
@@ -99,6 +105,40 @@ def recluster(
         is_unused = not new and any(value is not None for value in index_options.values())
         unused = ["the index options: no key lacks an index"] if is_unused else []
         return replace(report, skipped=(*report.skipped, *unused))
+
+    with own_errors(table):
+        snapshot, budget = open_latest(table), request.memory_budget
+        return _after_upgrades(call, snapshot, upgrade_indices, None, runner, budget, dry_run)
+
+
+def _after_upgrades(
+    call: Callable[[Snapshot, bool, frozenset[str]], Report],
+    snapshot: Snapshot,
+    upgrade_indices: bool,
+    among: list[str] | None,
+    runner: Runner,
+    memory_budget: int,
+    dry_run: bool,
+) -> Report:
+    """Make the call, and if the user allows it, first upgrade the indices that need it."""
+    _check_flag(upgrade_indices, "upgrade_indices")
+    names = with_retries(upgradable_indices, snapshot, among) if upgrade_indices else frozenset()
+    if not names:
+        return call(snapshot, dry_run, names)
+    refuse_unknown_features(snapshot)
+    report = call(snapshot, True, names)  # whatever else is refused, is refused before the upgrade
+    upgrades = with_retries(upgrade.preview_upgrades, snapshot, names)
+    if not dry_run:
+        table, size = snapshot.table, sum(action.bytes for action in upgrades)
+        flow = partial(upgrade.upgrade_indices, table, names, memory_budget)
+        upgrades = runner.run(flow, size, table=table)
+        report = call(open_latest(table), False, frozenset())
+    return upgrade.with_upgrades(report, snapshot, upgrades)
+
+
+def _check_flag(value: object, name: str) -> None:
+    if value not in (True, False):
+        raise InvalidInputError(f"{name}={value!r} must be True or False.")
 
 
 def _limits(
@@ -134,6 +174,7 @@ def optimize(
     shuffle_budget: int | str | None = None,
     target_rows_per_fragment: int | str | None = None,
     max_manifest_bytes: int | str = MAX_MANIFEST_BYTES,
+    upgrade_indices: bool = False,
     dry_run: bool = False,
     on_progress: Callable[[Progress], None] | None = None,
 ) -> Report:
@@ -146,27 +187,48 @@ def optimize(
         max_time: Start no step after this long, and pause a rewrite. The next call goes on.
     """
     limits = _limits(memory_budget, shuffle_budget, target_rows_per_fragment, max_manifest_bytes)
-    kept_for, most_bytes, most_time = _bounds(retrain, retention, max_bytes, max_time)
+    kept_for, most_bytes, most_time = _bounds(
+        retrain, upgrade_indices, retention, max_bytes, max_time
+    )
     deadline = None if most_time is None else time.time() + most_time.total_seconds()
     runner = Runner(engine, ray_remote_args, on_progress, max_concurrency, commit_lock)
     table = locate(uri, storage_options, namespace_client, table_id, commit_lock)
-    with own_errors(table):
-        snapshot = open_latest(table)
-        upkeep = with_retries(Upkeep.plan, snapshot, limits, retrain, most_bytes, deadline)
-        with_retries(optimizing.check_limits, upkeep)
+
+    def call(snapshot: Snapshot, dry_run: bool, upgraded: frozenset[str]) -> Report:
+        request = replace(limits, upgraded=upgraded)
+        upkeep = with_retries(Upkeep.plan, snapshot, request, retrain, most_bytes, deadline)
+        errors = with_retries(optimizing.check_first_rewrite, upkeep)
         report, has_steps = optimizing.preview(upkeep), bool(upkeep.agenda.steps)
         size = report.bytes_written
         if dry_run:
-            report = replace(
-                report, dry_run=True, engine=runner.choose(size) if has_steps else None
-            )
-        elif not upkeep.is_idle:
-            flow = partial(_timed, optimizing.optimize, upkeep)
-            report = (runner if has_steps else Runner("local")).run(flow, size, table=table)
-            snapshot = open_latest(table)
-        disk = reclaim(snapshot, kept_for, dry_run)
-        report = replace(report, bytes_freed=disk.bytes_freed, bytes_freeable=disk.bytes_freeable)
-        return replace(report, notes=(*report.notes, *disk.notes))
+            chosen = runner.choose(size) if has_steps else None
+            return replace(report, dry_run=True, engine=chosen, errors=errors)
+        if upkeep.is_idle:
+            return report
+        flow = partial(_timed, optimizing.optimize, upkeep)
+        return (runner if has_steps else Runner("local")).run(flow, size, table=table)
+
+    with own_errors(table):
+        snapshot, budget = open_latest(table), limits.memory_budget
+        cleans_up = kept_for is not None and not dry_run
+        # First, since the steps may need the space, and may fail.
+        disk = earlier = reclaim(snapshot, kept_for, dry_run) if cleans_up else Reclaimed()
+        try:
+            report = _after_upgrades(call, snapshot, upgrade_indices, None, runner, budget, dry_run)
+        except Exception:
+            if cleans_up:  # the steps before the one that failed have superseded versions too
+                with suppress(Exception):
+                    reclaim(table.latest(), kept_for, dry_run)
+            raise
+        if not cleans_up or report.engine or report.version_after != snapshot.version:
+            is_changed = report.version_after != snapshot.version
+            disk = reclaim(open_latest(table) if is_changed else snapshot, kept_for, dry_run)
+        return replace(
+            report,
+            bytes_freed=earlier.bytes_freed + (0 if disk is earlier else disk.bytes_freed),
+            bytes_freeable=disk.bytes_freeable,
+            notes=(*report.notes, *disk.notes),
+        )
 
 
 def check_optimize_options(**options: Any) -> None:
@@ -184,12 +246,13 @@ def check_optimize_options(**options: Any) -> None:
 
 def _bounds(
     retrain: bool,
+    upgrade_indices: bool,
     retention: timedelta | float | str | None,
     max_bytes: int | str | None,
     max_time: timedelta | float | str | None,
 ) -> tuple[timedelta | None, int | None, timedelta | None]:
-    if retrain not in (True, False):
-        raise InvalidInputError(f"retrain={retrain!r} must be True or False.")
+    _check_flag(retrain, "retrain")
+    _check_flag(upgrade_indices, "upgrade_indices")
     return (
         None if retention is None else parse_duration(retention, "retention"),
         None if max_bytes is None else parse_bytes(max_bytes, "max_bytes"),
@@ -222,6 +285,7 @@ def merge_indices(
     engine: str = "auto",
     max_concurrency: int | str | None = None,
     memory_budget: int | str = MEMORY_BUDGET,
+    upgrade_indices: bool = False,
     dry_run: bool = False,
     on_progress: Callable[[Progress], None] | None = None,
 ) -> Report:
@@ -232,16 +296,20 @@ def merge_indices(
     budget = parse_bytes(memory_budget, "memory_budget")
     runner = Runner(engine, ray_remote_args, on_progress, max_concurrency, commit_lock)
     table = locate(uri, storage_options, namespace_client, table_id, commit_lock)
-    with own_errors(table):
-        snapshot = open_latest(table)
-        found = with_retries(merge_plan.find_indices, snapshot, names)
-        plan = with_retries(merge_plan.plan_merge, snapshot, found, budget)
+
+    def call(snapshot: Snapshot, dry_run: bool, upgraded: frozenset[str]) -> Report:
+        plan = with_retries(merge_plan.plan_merge, snapshot, found, budget, upgraded)
         if not dry_run and not plan.names:
             remove_void_workspaces(snapshot)
         if dry_run or not plan.names:
             chosen = runner.choose(plan.index_bytes) if plan.names else None
             return replace(merge_plan.preview_merge(plan), dry_run=dry_run, engine=chosen)
         return runner.run(partial(_timed, merge.merge_indices, plan), plan.index_bytes, table=table)
+
+    with own_errors(table):
+        snapshot = open_latest(table)
+        found = with_retries(merge_plan.find_indices, snapshot, names)
+        return _after_upgrades(call, snapshot, upgrade_indices, found, runner, budget, dry_run)
 
 
 def verify(

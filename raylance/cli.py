@@ -65,6 +65,7 @@ def recluster(
     target_rows_per_fragment: o.FragmentRows = None,
     max_manifest_bytes: o.ManifestBytes = MAX_MANIFEST_BYTES,
     storage_options: o.StorageOptions = None,
+    upgrade_indices: o.UpgradeIndices = False,
     dry_run: o.DryRun = False,
     json: o.Json = False,
 ) -> None:
@@ -95,6 +96,7 @@ def optimize(
     target_rows_per_fragment: o.FragmentRows = None,
     max_manifest_bytes: o.ManifestBytes = MAX_MANIFEST_BYTES,
     storage_options: o.StorageOptions = None,
+    upgrade_indices: o.UpgradeIndices = False,
     dry_run: o.DryRun = False,
     json: o.Json = False,
 ) -> None:
@@ -119,6 +121,7 @@ def maintain(
     target_rows_per_fragment: o.FragmentRows = None,
     max_manifest_bytes: o.ManifestBytes = MAX_MANIFEST_BYTES,
     storage_options: o.StorageOptions = None,
+    upgrade_indices: o.UpgradeIndices = False,
     dry_run: o.DryRun = False,
     json: o.Json = False,
 ) -> None:
@@ -135,6 +138,7 @@ def merge_indices(
     max_concurrency: o.MaxConcurrency = None,
     memory_budget: o.MemoryBudget = MEMORY_BUDGET,
     storage_options: o.StorageOptions = None,
+    upgrade_indices: o.UpgradeIndices = False,
     dry_run: o.DryRun = False,
     json: o.Json = False,
 ) -> None:

@@ -41,6 +41,13 @@ StorageOptions = Annotated[
         "--storage-option",
     ),
 ]
+UpgradeIndices = Annotated[
+    bool,
+    typer.Option(
+        "--upgrade-indices",
+        help="Rebuild indices whose old format cannot be kept up. Old clients may then fail.",
+    ),
+]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Show the plan and cost; write nothing.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 

@@ -31,7 +31,7 @@ class Action:
     """A piece of upkeep."""
 
     kind: str
-    """`index`, `merge segments`, `compact`, `sort`, `merge runs`, `adopt` or `retrain`."""
+    """One of the steps in docs/upkeep.md, such as `index`, `sort` or `compact`."""
     reason: str
     bytes: int
     """What it wrote, or an estimate if it is not done."""
@@ -75,11 +75,13 @@ class Report:
     """An estimate of what only old versions use."""
     forecast: Forecast | None = None
     """In a dry run of `recluster`: what the new order would gain, and what it would lose."""
+    errors: tuple[str, ...] = ()
+    """The steps of `optimize` that were refused, and why."""
 
     @property
     def ok(self) -> bool:
-        """Whether no index failed."""
-        return not any(index.error for index in self.indices)
+        """Whether no step was refused, and no index failed or was left alone."""
+        return not self.errors and not any(index.error for index in self.indices)
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=2)
@@ -98,7 +100,7 @@ class Report:
             yield f"  {label:<14}{text}"
 
     def _facts(self) -> Iterator[tuple[str, str]]:
-        if self.job == "optimize" and not self.actions:
+        if self.job == "optimize" and not self.actions and self.ok:
             yield "plan", "nothing to do"
         for action in self.actions:
             yield "done" if action.done else "to do", str(action)
@@ -123,6 +125,7 @@ class Report:
         if self.seconds:
             phases = ", ".join(f"{name} {time:.2f}" for name, time in self.seconds.items())
             yield "seconds", f"{phases} ({self.engine})"
+        yield from (("refused", error) for error in self.errors)
         yield from (("skipped", reason) for reason in self.skipped)
         yield from (("redone", reason) for reason in self.redone)
         yield from (("note", note) for note in self.notes)

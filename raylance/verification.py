@@ -7,7 +7,9 @@ from typing import Literal, TypeAlias
 
 from raylance.report import printable
 
-Kind: TypeAlias = Literal["coverage", "missing", "extra", "doubled", "misplaced", "unreadable"]
+Kind: TypeAlias = Literal[
+    "coverage", "missing", "extra", "doubled", "misplaced", "unreadable", "dead entries"
+]
 _PROBLEMS_PRINTED = 50
 
 

@@ -1,7 +1,9 @@
 """Whether a table that `others.build` made is right, by stock pylance and plain Python."""
 
+import tempfile
 from pathlib import Path
 
+import lance
 import numpy as np
 import tables
 
@@ -39,6 +41,43 @@ def assert_vectors_found(dataset, rows, is_graph):
     assert len(found_ids) >= len(ids) * (0.95 if is_graph else 1), "a row is not found"
     distances = [exact[id_] for id_ in found_ids]
     np.testing.assert_allclose(found["_distance"], distances, rtol=0.05 if is_graph else 1e-4)
+
+
+def assert_scores_as_fresh(dataset, queries, column="text", **options):
+    """Each row's BM25 score is within 1% of what a new index on a copy of the rows gives it."""
+    with tempfile.TemporaryDirectory() as folder:
+        fresh = lance.write_dataset(dataset.to_table(["id", column]), folder)
+        fresh.create_scalar_index(column, "INVERTED", **options)
+        for query in queries:
+            found, expected = (
+                table.to_table(["id", "_score"], full_text_query=query).sort_by("id")
+                for table in (dataset, fresh)
+            )
+            assert found["id"].equals(expected["id"]), query
+            np.testing.assert_allclose(
+                found["_score"], expected["_score"], rtol=0.01, err_msg=query
+            )
+
+
+def stored_bytes(uri, folder=""):
+    return sum(path.stat().st_size for path in Path(uri, folder).rglob("*") if path.is_file())
+
+
+def assert_storage_as_fresh(dataset, most=2.5):
+    """After a cleanup, no file is spare, and the data is not far above a fresh copy's."""
+    assert [path for path in leftovers(dataset) if path.startswith("_raylance")] == []
+    assert len(dataset.versions()) == 1
+    with tempfile.TemporaryDirectory() as folder:
+        fragments = len(dataset.get_fragments())
+        fresh = tables.write(folder, dataset.to_table(), max(fragments, 1))
+        for name, index in tables.user_indices(dataset).items():
+            column, kind = index.field_names[0], index.index_type.upper()
+            if kind.startswith("IVF"):
+                tables.index_vectors(fresh, column, kind, name=name, num_partitions=4)
+            else:
+                fresh.create_scalar_index(column, kind, name=name)
+        for part in ("data", "_indices"):
+            assert stored_bytes(dataset.uri, part) <= most * stored_bytes(folder, part), part
 
 
 def unindexed_rows(dataset):

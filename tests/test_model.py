@@ -11,9 +11,11 @@ import judges
 import lance
 import others
 import pyarrow as pa
+import tables
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
+import raylance
 from raylance.errors import ConflictError
 
 EXAMPLES = int(os.environ.get("RAYLANCE_MODEL_EXAMPLES", 0))
@@ -137,3 +139,8 @@ def test_every_version_agrees_with_the_model(live_templates, stable, steps):
             model.do(actions)
             model.run(job, dict(schedule))
         model.check()
+        assert raylance.optimize(dataset.uri, retention=0).ok
+        latest = lance.dataset(dataset.uri)
+        if "text_idx" in tables.user_indices(latest):
+            judges.assert_scores_as_fresh(latest, ["cedar", "amber fjord"])
+        judges.assert_storage_as_fresh(latest)

@@ -211,3 +211,9 @@ def test_rows_and_answers_stay_right_and_upkeep_settles(tmp_path, seed):
     history.call(raylance.optimize)
     assert not raylance.optimize(tmp_path, dry_run=True, **history.limits).actions
     assert not [path for path in tables.files(tmp_path) if path.startswith("_raylance")]
+    latest = lance.dataset(tmp_path)
+    for name in history.kinds.keys() & tables.user_indices(latest).keys():
+        if not (kind := history.kinds[name]).filters and not any(
+            judges.unindexed_rows(latest).values()
+        ):
+            judges.assert_scores_as_fresh(latest, ["cedar", "amber fjord"], **kind.options or {})

@@ -37,7 +37,8 @@ def publish_merges(table: Table, merged: list[Segment], are_parts: bool = False)
     def rebase(segment: Segment, latest: Snapshot) -> Segment | None:
         rows = segment.coverage & latest.fragment_ids
         try:
-            if are_parts and one_covers(latest.indices.get(segment.name, ()), rows):
+            is_part = are_parts and not since(segment.built_at).was_one_segment(segment)
+            if is_part and one_covers(latest.indices.get(segment.name, ()), rows):
                 raise StaleIndexError(f"index {segment.name} came to cover the same fragments")
             replaced[segment.uuid], coverage = since(segment.built_at).rebase(segment, latest)
             return segment.covering(coverage)
@@ -78,6 +79,11 @@ class Since:
         self._pinned, self._baseline = pinned, Baseline.of(pinned, covered)
         self._reader = DeletionReader()
         self._deleted = self._reader.read(pinned, covered)
+
+    def was_one_segment(self, merged: Segment) -> bool:
+        """Whether it only takes the place of a segment that had dead entries."""
+        rows = merged.coverage & self._pinned.fragment_ids
+        return one_covers(self._pinned.indices[merged.name], rows)
 
     def rebase(self, merged: Segment, latest: Snapshot) -> tuple[list[Segment], FrozenBitMap]:
         """The segments that `merged` replaces in the latest version, and what it may claim."""

@@ -10,6 +10,7 @@ from pyroaring import AbstractBitMap, BitMap, FrozenBitMap
 from raylance.errors import InvariantError
 from raylance.indices.builders import Builder
 from raylance.indices.codec import Codec, SegmentSpec, Source, Written
+from raylance.indices.dead_entries import why_too_many_dead
 from raylance.indices.moves import AddressMap, Moves, holds_row_ids
 from raylance.indices.registry import codec_for
 from raylance.indices.vector_files import known_files
@@ -73,6 +74,20 @@ class Inputs:
                 shares[segment] = FrozenBitMap(share)
                 tail -= share
         return Inputs(model, codec, shares, FrozenBitMap(tail))
+
+    def without_dead_entries(self, snapshot: Snapshot, is_rewrite: bool) -> "Inputs":
+        """Postings and graphs cannot drop entries. Where many are dead, rows are indexed anew."""
+        if self.codec and self.codec.merges(self.model):
+            return self
+        shares = {
+            segment: share
+            for segment, share in self.shares.items()
+            if not why_too_many_dead(snapshot, segment, share, is_rewrite)
+        }
+        anew = (self.shares[segment] for segment in self.shares.keys() - shares.keys())
+        return Inputs(
+            self.model, self.codec, shares, FrozenBitMap.union(self.tail, self.tail, *anew)
+        )
 
     def with_tail_built(self, builder: Builder) -> "Inputs":
         parts = builder.parts(self.model, self.tail)

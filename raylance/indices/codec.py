@@ -75,6 +75,10 @@ class Codec(ABC):
     def write(self, engine: Engine, spec: SegmentSpec) -> Written:
         """Write the segment's files. Runs in the coordinator, which leaves heavy work to tasks."""
 
+    def count_entries(self, segment: Segment) -> int:
+        """Dead ones included. For a codec whose `parts` are spans of entries."""
+        return sum(map(len, self.parts(segment, 1 << 40)))
+
     @abstractmethod
     def parts(self, segment: Segment, memory_budget: int) -> list[range]:
         """Spans that together hold each entry once, and that one task can read."""

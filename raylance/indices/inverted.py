@@ -47,6 +47,9 @@ class InvertedCodec(Codec):
         )
         return Written(entries=None, has_tombstones=sum(buried) > 0)
 
+    def count_entries(self, segment: Segment) -> int:
+        return sum(file.open_lance().num_rows() for file in _document_files(segment))
+
     def parts(self, segment: Segment, memory_budget: int) -> list[range]:
         return [range(part, part + 1) for part in range(len(_document_files(segment)))]
 
@@ -60,8 +63,8 @@ CODEC = InvertedCodec()
 
 
 def _document_files(segment: Segment) -> list[Location]:
-    names = sorted(segment.folder.files())
-    return [segment.folder / name for name in names if name.endswith("_docs.lance")]
+    names = sorted([file.name for file in segment.files] or segment.folder.files())
+    return [segment.folder / name for name in names if name.endswith("docs.lance")]
 
 
 def _retired_fragments(segment: Segment) -> BitMap:

@@ -12,9 +12,10 @@ from raylance.errors import RaylanceError, StaleIndexError
 from raylance.indices.assembly import Inputs, check_entries, segment_bytes, write_segment
 from raylance.indices.builders import Builder
 from raylance.indices.moves import AddressMap, holds_row_ids
+from raylance.indices.refusals import refuse_rewrite, refused_indices
 from raylance.jobs.job import Job
 from raylance.jobs.merge import merge_indices
-from raylance.jobs.merge_plan import inseparable, plan_scoped_merge
+from raylance.jobs.merge_plan import inseparable, plan_scoped_merge, with_dead_entries
 from raylance.jobs.plan import Plan
 from raylance.jobs.staging import stage
 from raylance.jobs.workspace import Workspace
@@ -69,10 +70,15 @@ def must_merge_first(snapshot: Snapshot, fragments: FrozenBitMap) -> dict[str, F
     """
     old = fragments & snapshot.fragment_ids
     has_anchor, scopes = bool(_anchors(snapshot, old)), {}
+    refused = refused_indices(snapshot)
     for name, segments in snapshot.indices.items():
+        if name in refused:
+            continue
         unindexed = old - coverage_of(segments)
         if any(holds_row_ids(snapshot, segment) for segment in segments):
-            if not follows_rewrite(snapshot, segments, old):
+            # Its segment stays, and what is dead in it can be checked only before the rewrite.
+            dead, _ = with_dead_entries(snapshot, name, is_rewrite=True)
+            if old & dead or not follows_rewrite(snapshot, segments, old):
                 scopes[name] = old
         elif unindexed and (unindexed == old or not has_anchor):
             scopes[name] = unindexed
@@ -92,7 +98,9 @@ def merged_first_bytes(snapshot: Snapshot, old: FrozenBitMap) -> dict[str, int]:
 def merge_first(job: Job, plan: Plan, latest: Snapshot) -> int:
     """Merge the indices that cannot be carried as they are, and return the bytes written."""
     old = plan.fragments
-    merges = plan_scoped_merge(latest, must_merge_first(latest, old), plan.request.memory_budget)
+    merges = plan_scoped_merge(
+        latest, must_merge_first(latest, old), plan.request.memory_budget, precedes_rewrite=True
+    )
     if not merges.names:
         return 0
     report = merge_indices(job, merges)
@@ -123,6 +131,7 @@ class Carrier:
         return self.address_map.old_fragments & self.snapshot.fragment_ids
 
     def carry_all(self) -> list[Swap]:
+        refuse_rewrite(self.snapshot, self._old)  # an old client may have built one meanwhile
         heirs = _cheapest_heirs(self.snapshot, self._old)
         swaps = []
         for heir, outcome in zip(
@@ -162,6 +171,7 @@ class Carrier:
         coverage = BitMap(fragment.id for fragment in self.fragments) | outside
         if inputs.codec is None:
             return self._build_anew(inputs.model, coverage), False
+        inputs = inputs.without_dead_entries(snapshot, is_rewrite=True)
         target = inputs.model.successor(snapshot.table.root, coverage)
         self._claim(target)
         written = write_segment(

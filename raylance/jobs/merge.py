@@ -11,9 +11,12 @@ from raylance.commit.merges import publish_merges
 from raylance.errors import (
     FILES_GONE,
     VERSION_GONE,
+    CommitFailedError,
+    ConflictError,
     StaleIndexError,
     UnsupportedTableError,
     describe,
+    is_out_of_space,
     with_retries,
 )
 from raylance.indices.assembly import Inputs, check_entries, write_segment
@@ -29,7 +32,7 @@ from raylance.jobs.merge_plan import (
 from raylance.jobs.workspace import Workspace, remove_void_workspaces
 from raylance.report import IndexOutcome, Report
 from raylance.table.segments import Segment
-from raylance.table.snapshot import Snapshot
+from raylance.table.snapshot import Snapshot, Table
 
 _ATTEMPTS = 5
 
@@ -37,7 +40,7 @@ _ATTEMPTS = 5
 def merge_indices(job: Job, plan: MergePlan) -> Report:
     first, table, before = plan.snapshot, plan.snapshot.table, preview_merge(plan)
     segments = {index.name: index.segments_before for index in before.indices}
-    outcomes: dict[str, IndexOutcome] = {}
+    outcomes = {index.name: index for index in before.indices if index.error}
     size, leftovers = 0, [] if plan.scopes else with_retries(Workspace.all_of, table)
     for attempt in range(1, _ATTEMPTS + 1):
         merged, errors, stale = _attempt(job, plan, leftovers if attempt == 1 else [])
@@ -70,7 +73,9 @@ def _plan_again(plan: MergePlan, names: list[str]) -> MergePlan:
     latest = plan.snapshot.table.latest()
     names = [name for name in names if name in latest.indices]
     if plan.scopes:
-        return plan_scoped_merge(latest, {n: plan.scopes[n] for n in names}, plan.memory_budget)
+        return plan_scoped_merge(
+            latest, {n: plan.scopes[n] for n in names}, plan.memory_budget, plan.precedes_rewrite
+        )
     return plan_merge(latest, names, plan.memory_budget)
 
 
@@ -96,16 +101,25 @@ def _attempt(
             errors[name] = describe(outcome, table.storage_options)
         else:
             made[name] = outcome
-    with job.phase("commit"):
-        merged = list(made.values())
-        stale |= job.engine.commit(table.uri, publish_merges, table, merged, bool(plan.scopes))
+    try:
+        with job.phase("commit"):
+            merged = list(made.values())
+            stale |= job.engine.commit(table.uri, publish_merges, table, merged, bool(plan.scopes))
+    except (CommitFailedError, ConflictError) as error:
+        if plan.scopes or is_out_of_space(error):
+            _remove(table, workspaces)
+        raise
     if plan.scopes:  # no later call takes these up
-        latest = with_retries(table.latest)
-        for workspace in workspaces:
-            workspace.remove(latest)
+        _remove(table, workspaces)
     if errors and not table.has_version(plan.snapshot.version):
         errors, stale = {}, stale | dict.fromkeys(errors, VERSION_GONE)
     return {name: made[name] for name in made if name not in stale}, errors, stale
+
+
+def _remove(table: Table, workspaces: list[Workspace]) -> None:
+    latest = with_retries(table.latest)
+    for workspace in workspaces:
+        workspace.remove(latest)
 
 
 def _left_earlier(snapshot: Snapshot, name: str, leftovers: list[Workspace]) -> Segment | None:
@@ -123,10 +137,11 @@ def _merge(job: Job, plan: MergePlan, name: str, workspaces: list[Workspace]) ->
     if reason := why_untrained(snapshot, name):
         raise UnsupportedTableError(reason)
     # Part of an index is merged again after a crash, so the segment that goes soonest names it.
-    namesake = snapshot.indices[name][-1 if plan.scopes else 0]
+    is_part = bool(plan.scopes) and not plan.only_drops_dead_entries(name)
+    namesake = snapshot.indices[name][-1] if is_part else plan.sources(name)[0]
     # Never shared while it is being written, so that a failure can remove it.
     signature = f"{Workspace.merging(namesake)}-{uuid.uuid4().hex}"
-    baseline = Baseline.of(snapshot, plan.scope(name) if plan.scopes else FrozenBitMap())
+    baseline = Baseline.of(snapshot, plan.scope(name) if is_part else FrozenBitMap())
     workspace = Workspace.create(baseline, snapshot.table, signature)
     try:
         segment = _write(job, plan, name, workspace).with_files_listed()
@@ -148,7 +163,9 @@ def _write(job: Job, plan: MergePlan, name: str, workspace: Workspace) -> Segmen
     builder = Builder(
         job.engine, snapshot, lambda built: workspace.claim([built.folder]), plan.memory_budget
     )
-    inputs = Inputs.choose(snapshot, name, scope)
+    inputs = Inputs.choose(snapshot, name, scope).without_dead_entries(
+        snapshot, plan.precedes_rewrite
+    )
     by_lance = inputs.codec is None or not inputs.codec.merges(inputs.model)
     if by_lance and (inputs.tail or len(inputs.shares) > 1):
         return inputs.merged_by_lance(builder)

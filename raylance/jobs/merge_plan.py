@@ -1,7 +1,7 @@
 """Plans index merges from one pinned version. Nothing here writes."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from pyroaring import FrozenBitMap
 
@@ -9,7 +9,9 @@ from raylance.errors import (
     InvalidInputError,
 )
 from raylance.indices.assembly import segment_bytes, size_of
+from raylance.indices.dead_entries import why_too_many_dead
 from raylance.indices.outdated import outdated_segments
+from raylance.indices.refusals import refused_indices
 from raylance.report import IndexOutcome, Report
 from raylance.table.opening import refuse_unknown_features
 from raylance.table.segments import Segment, coverage_of, one_covers
@@ -25,6 +27,9 @@ class MergePlan:
     memory_budget: int
     scopes: Mapping[str, FrozenBitMap] | None = None
     """By index, the fragments that one segment is to cover. By default, all."""
+    refused: Mapping[str, str] = field(default_factory=dict)
+    """The indices that are due, but cannot be kept up in their format, and why."""
+    precedes_rewrite: bool = False
 
     def scope(self, name: str) -> FrozenBitMap:
         """With all that the segments cover which it replaces."""
@@ -35,42 +40,75 @@ class MergePlan:
         live, segments = self.snapshot.fragment_ids, self.snapshot.indices[name]
         return [s for s in segments if not self.scopes or s.coverage & live & self.scopes[name]]
 
+    def only_drops_dead_entries(self, name: str) -> bool:
+        return one_covers(self.snapshot.indices[name], self.scope(name))
+
     @property
     def index_bytes(self) -> int:
         return sum(size_of(segment) for name in self.names for segment in self.sources(name))
 
 
-def plan_merge(snapshot: Snapshot, names: Sequence[str] | None, memory_budget: int) -> MergePlan:
+def plan_merge(
+    snapshot: Snapshot,
+    names: Sequence[str] | None,
+    memory_budget: int,
+    upgraded: Collection[str] = (),
+) -> MergePlan:
+    """For a dry run, `upgraded` are the indices that an upgrade will leave in one segment."""
     refuse_unknown_features(snapshot)
-    due, skipped = [], []
+    due, skipped, refused = [], [], refused_indices(snapshot)
     for name in snapshot.indices if names is None else names:
         segments = snapshot.indices[name]
+        is_whole = len(segments) == 1 and snapshot.fragment_ids <= segments[0].coverage
+        if name in upgraded:
+            continue
         if not snapshot.fragment_ids:
             skipped.append(f"{name}: the table has no rows")
-        elif len(segments) == 1 and snapshot.fragment_ids <= segments[0].coverage:
+        elif is_whole and (name in refused or not why_too_many_dead(snapshot, segments[0])):
             skipped.append(f"{name}: one segment covers every row")
         else:
             due.append(name)
-    return MergePlan(snapshot, due, tuple(skipped), memory_budget)
+    possible = [name for name in due if name not in refused]
+    refused = {name: refused[name] for name in due if name in refused}
+    return MergePlan(snapshot, possible, tuple(skipped), memory_budget, refused=refused)
 
 
 def plan_scoped_merge(
-    snapshot: Snapshot, scopes: Mapping[str, FrozenBitMap], memory_budget: int
+    snapshot: Snapshot,
+    scopes: Mapping[str, FrozenBitMap],
+    memory_budget: int,
+    precedes_rewrite: bool = False,
 ) -> MergePlan:
     refuse_unknown_features(snapshot)
-    live = snapshot.fragment_ids
+    live, refused = snapshot.fragment_ids, refused_indices(snapshot)
     scopes = {
         name: scope
         | inseparable(snapshot, name)
         | coverage_of(outdated_segments(snapshot, name, scope, memory_budget))
         for name, scope in scopes.items()
+        if name not in refused
     }
     due = [
         name
         for name, scope in scopes.items()
-        if scope & live and not one_covers(snapshot.indices[name], scope & live)
+        if scope & live
+        and (
+            not one_covers(snapshot.indices[name], scope & live)
+            or scope & with_dead_entries(snapshot, name, precedes_rewrite)[0]
+        )
     ]
-    return MergePlan(snapshot, due, (), memory_budget, scopes)
+    return MergePlan(snapshot, due, (), memory_budget, scopes, precedes_rewrite=precedes_rewrite)
+
+
+def with_dead_entries(
+    snapshot: Snapshot, name: str, is_rewrite: bool = False
+) -> tuple[FrozenBitMap, str]:
+    """The live fragments of the index's segments that have too many dead entries, and a reason."""
+    reasons = (
+        (s, why_too_many_dead(snapshot, s, None, is_rewrite)) for s in snapshot.indices[name]
+    )
+    found = {segment: reason for segment, reason in reasons if reason}
+    return snapshot.fragment_ids & coverage_of(found), next(iter(found.values()), "")
 
 
 def inseparable(snapshot: Snapshot, name: str) -> FrozenBitMap:
@@ -108,6 +146,7 @@ def preview_merge(plan: MergePlan) -> Report:
         segments = snapshot.indices[name]
         unindexed = snapshot.live_rows(plan.scope(name) - coverage_of(segments))
         action = f"merge, and index {unindexed:,} rows" if unindexed else "merge"
+        action = "remove dead entries" if plan.only_drops_dead_entries(name) else action
         left = len(segments) - len(plan.sources(name)) + 1
         outcomes.append(IndexOutcome(name, action, len(segments), left))
         size += segment_bytes(snapshot, name, snapshot.live_rows(plan.scope(name)))
@@ -118,6 +157,11 @@ def preview_merge(plan: MergePlan) -> Report:
         version_after=snapshot.version,
         bytes_written=size,
         peak_extra_bytes=2 * size,
-        indices=tuple(outcomes),
+        indices=(*outcomes, *refused_outcomes(snapshot, plan.refused)),
         skipped=plan.skipped,
     )
+
+
+def refused_outcomes(snapshot: Snapshot, reasons: Mapping[str, str]) -> list[IndexOutcome]:
+    counts = {name: len(snapshot.indices[name]) for name in reasons}
+    return [IndexOutcome(name, "left alone", n, n, reasons[name]) for name, n in counts.items()]

@@ -1,22 +1,22 @@
 """The optimize job: do the best step, plan again, and go on until nothing pays."""
 
 import time
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from pyroaring import BitMap, FrozenBitMap
 
 from raylance.commit import steps as commits
 from raylance.errors import UnsupportedTableError, with_retries
+from raylance.jobs.index_repair import restore_coverage
 from raylance.jobs.job import Job
 from raylance.jobs.merge import merge_indices
-from raylance.jobs.merge_plan import plan_scoped_merge
+from raylance.jobs.merge_plan import plan_scoped_merge, refused_outcomes
 from raylance.jobs.plan import NoWork, Plan, Request, plan_recluster
 from raylance.jobs.retrain import retrain
 from raylance.jobs.rewriting import Rewritten, is_tidy, rewrite_rows, tidy
 from raylance.jobs.upkeep.drift import Drift, remember_drift
 from raylance.jobs.upkeep.planner import Agenda, Settings, plan_upkeep, watch_drift
-from raylance.jobs.upkeep.steps import ADOPT, RETRAIN, Step
+from raylance.jobs.upkeep.steps import ADOPT, INDEX, RETRAIN, Step
 from raylance.kernels.row_sets import union_of
 from raylance.report import Action, IndexOutcome, Progress, Report
 from raylance.table.snapshot import Snapshot
@@ -45,6 +45,7 @@ class Upkeep:
     ) -> "Upkeep":
         is_bounded = max_bytes is not None or deadline is not None
         settings = Settings(limits.target_rows_per_fragment, max_bytes, is_bounded, True)
+        settings = replace(settings, upgraded=limits.upgraded)
         agenda = plan_upkeep(snapshot, settings)
         drifts = tuple(watch_drift(agenda, always=retrain))
         if retrain and (degraded := tuple(drift for drift in drifts if drift.degraded)):
@@ -84,6 +85,7 @@ def preview(upkeep: Upkeep) -> Report:
         fragments_before=len(snapshot.fragment_ids),
         fragments_after=len(snapshot.fragment_ids),
         actions=agenda.actions,
+        indices=tuple(refused_outcomes(snapshot, agenda.refused)),
         skipped=_skipped(agenda),
         notes=tuple(
             f"Index {drift.name} has drifted: {'; '.join(drift.reasons)}. retrain=True renews it."
@@ -92,11 +94,14 @@ def preview(upkeep: Upkeep) -> Report:
     )
 
 
-def check_limits(upkeep: Upkeep) -> None:
-    """Refuse a budget that is too small for the first rewrite, as the job itself would."""
+def check_first_rewrite(upkeep: Upkeep) -> tuple[str, ...]:
+    """What the job would refuse about its first rewrite. A budget that is too small is raised."""
     for step in [step for step in upkeep.agenda.steps if step.units and not step.index][:1]:
-        with suppress(UnsupportedTableError):
+        try:
             plan_step(upkeep.agenda, [step], upkeep.limits)
+        except UnsupportedTableError as error:
+            return (f"{step.kind}: {error}",)
+    return ()
 
 
 def _skipped(agenda: Agenda) -> tuple[str, ...]:
@@ -112,6 +117,7 @@ def optimize(job: Job, upkeep: Upkeep) -> Report:
     call = _Call(job, upkeep, BitMap(upkeep.agenda.snapshot.fragment_ids))
     agenda = call.run()
     after = with_retries(tidy, job, table)
+    failed = {i.name: i for i in refused_outcomes(agenda.snapshot, agenda.refused)} | call.failed
     return replace(
         before,
         version_after=after.version,
@@ -120,10 +126,11 @@ def optimize(job: Job, upkeep: Upkeep) -> Report:
         fragments_after=len(after.fragment_ids),
         actions=(*call.done, *map(agenda.action, call.untried(agenda))),
         indices=tuple(
-            call.failed.get(name) or IndexOutcome(name, "kept up", segments.get(name, 0), len(now))
+            failed.get(name) or IndexOutcome(name, "kept up", segments.get(name, 0), len(now))
             for name, now in after.indices.items()
         ),
         skipped=(*_skipped(agenda), *call.skipped),
+        errors=tuple(call.errors),
     )
 
 
@@ -137,6 +144,7 @@ class _Call:
     done: list[Action] = field(default_factory=list)
     failed: dict[str, IndexOutcome] = field(default_factory=dict)
     skipped: list[str] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
     tried: set[tuple[str, str | None, FrozenBitMap]] = field(default_factory=set)
     """A step that comes up again did not help, and would not the next time."""
 
@@ -156,7 +164,7 @@ class _Call:
                 self.skipped.append("the rest: max_time is over. The next call goes on from here.")
                 break
             except UnsupportedTableError as error:  # the other steps may still be possible
-                self.skipped.append(f"{batch[0].kind}: {error}")
+                self.errors.append(f"{batch[0].kind}: {error}")
             self.tried.update(map(_identity, batch))
         return agenda
 
@@ -201,13 +209,17 @@ class _Call:
 
     def _rewrite(self, agenda: Agenda, batch: list[Step]) -> None:
         plan = with_retries(plan_step, agenda, batch, self.upkeep.limits)
-        job = replace(self.job, on_progress=self._on_progress)
+        job, table = replace(self.job, on_progress=self._on_progress), agenda.snapshot.table
         outcome = rewrite_rows(job, plan) if isinstance(plan, Plan) else plan
         if isinstance(outcome, Rewritten):
             self.rows += outcome.rows
             self.among.update(fragment.id for fragment in outcome.rewrite.fragments)
             self._note(agenda, batch, outcome.size)
-            with_retries(tidy, self.job, agenda.snapshot.table)
+            after, budget = with_retries(tidy, self.job, table), self.upkeep.limits.memory_budget
+            if merged := restore_coverage(self.job, outcome, after, budget):
+                self.failed |= {index.name: index for index in merged.indices if index.error}
+                reason = "rows that a compaction beside ours left unindexed"
+                self.done.append(Action(INDEX, reason, merged.bytes_written, True))
 
     def _retrain(self, agenda: Agenda, step: Step) -> None:
         table, name = agenda.snapshot.table, str(step.index)

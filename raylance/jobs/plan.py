@@ -8,6 +8,7 @@ import numpy as np
 from pyroaring import BitMap, FrozenBitMap
 
 from raylance.errors import InvalidInputError, describe
+from raylance.indices.refusals import refuse_rewrite
 from raylance.jobs.rows import sizing
 from raylance.jobs.sorting.ordering import Key, parse_key
 from raylance.kernels.arrays import high_halves
@@ -31,6 +32,8 @@ class Request:
     """Those that upkeep chose. They are rewritten even if they are in order."""
     pools_buckets: bool = True
     """Whether small buckets may share fragments, where there are many."""
+    upgraded: frozenset[str] = frozenset()
+    """In a dry run, the indices that the call would upgrade first."""
 
     def sorting(self, by: object, bucket_by: object, within: object, where: object) -> "Request":
         """With these arguments of a user's."""
@@ -104,6 +107,7 @@ def plan_recluster(snapshot: Snapshot, request: Request) -> Plan | NoWork:
     if request.fragments is None and _is_in_order(snapshot, key, fragments):
         names = ", ".join(snapshot.field_paths[part.field] for part in key.parts)
         return NoWork(f"the rows are already in order of {names}", key)
+    refuse_rewrite(snapshot, fragments, request.upgraded)
     budgets = {"memory_budget": request.memory_budget, "shuffle_budget": request.shuffle_budget}
     row_bytes, manifest_bytes = sizing.weigh_rows(snapshot, fragments, budgets), 0
     if snapshot.has_stable_row_ids and key.parts:

@@ -1,12 +1,15 @@
 """The recluster job: index the key's vectors if need be, rewrite the rows, and record the key."""
 
+from dataclasses import replace
+
 from raylance.commit import steps
 from raylance.errors import InvalidInputError, with_retries
 from raylance.indices.options import IndexOptions
+from raylance.jobs.index_repair import remove_dead_entries, restore_coverage
 from raylance.jobs.job import Job
-from raylance.jobs.plan import NoWork, Plan, Request
+from raylance.jobs.plan import NoWork, Plan, Request, plan_recluster
 from raylance.jobs.recluster_report import finished, preview, unchanged
-from raylance.jobs.rewriting import is_tidy, rewrite_rows, tidy
+from raylance.jobs.rewriting import Rewritten, is_tidy, rewrite_rows, tidy
 from raylance.jobs.rows.load import refuse_heavy_rows
 from raylance.jobs.train import check_trainable, create_index
 from raylance.report import Report
@@ -33,7 +36,18 @@ def recluster(job: Job, first: Plan, options: IndexOptions) -> Report:
     outcome = rewrite_rows(job, first)
     if isinstance(outcome, NoWork):
         return with_retries(settle, job, snapshot, first.request, outcome)
-    return with_retries(lambda: finished(before, first, outcome, tidy(job, table)))
+    rewrites, after = [outcome], with_retries(tidy, job, table)
+    # A job that was taken up again lacks the rows that came between it and this call.
+    if rest := first.fragments & after.fragment_ids:
+        plan = with_retries(plan_recluster, after, replace(first.request, fragments=rest))
+        if isinstance(plan, Plan) and isinstance(outcome := rewrite_rows(job, plan), Rewritten):
+            rewrites, after = [*rewrites, outcome], with_retries(tidy, job, table)
+    budget = first.request.memory_budget
+    merges = [merged for done in rewrites if (merged := restore_coverage(job, done, after, budget))]
+    after = with_retries(table.latest) if merges else after
+    if merged := remove_dead_entries(job, after, budget):
+        merges, after = [*merges, merged], with_retries(table.latest)
+    return with_retries(finished, before, first, rewrites, merges, after)
 
 
 def is_settled(snapshot: Snapshot, request: Request, plan: NoWork) -> bool:

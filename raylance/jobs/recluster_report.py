@@ -1,20 +1,24 @@
 """Reports of a recluster: what it would do, and what it did."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 from pyroaring import FrozenBitMap
 
 from raylance.indices.assembly import largest
+from raylance.indices.dead_entries import why_too_many_dead
 from raylance.indices.moves import holds_row_ids
 from raylance.indices.options import IndexOptions
+from raylance.indices.refusals import refused_indices
 from raylance.indices.registry import codec_for
 from raylance.jobs.carry import carried_bytes
 from raylance.jobs.plan import NoWork, Plan
 from raylance.jobs.rewriting import Rewritten
 from raylance.jobs.rows.layout import Sizes
 from raylance.report import IndexOutcome, Report
-from raylance.table.segments import Segment
+from raylance.table.opening import declared_clustering_key
+from raylance.table.segments import Segment, coverage_of
 from raylance.table.snapshot import Snapshot
 
 _SCRATCH_BYTES_PER_ROW = 48  # keys and addresses, each scattered with its row number and gathered
@@ -60,50 +64,75 @@ def preview(plan: Plan, new: list[IndexOptions], cpus: int, default_shuffle_budg
         manifest_bytes=plan.manifest_bytes,
         indices=(
             *(
-                IndexOutcome(name, _action(snapshot, old), len(old), _segments_left(old, others))
+                IndexOutcome(
+                    name,
+                    _action(snapshot, name, plan.fragments),
+                    len(old),
+                    _segments_left(old, others),
+                )
                 for name, old in snapshot.indices.items()
             ),
-            *(IndexOutcome(str(index.name), f"train {index.index_type}", 0, 1) for index in new),
+            *(IndexOutcome(str(i.name), f"train {i.index_type}", 0, 1) for i in new),
         ),
-        notes=(_PRICE, *_notes(plan)),
+        notes=(_PRICE, *_notes(plan, new)),
     )
 
 
-def _notes(plan: Plan) -> tuple[str, ...]:
-    return (OLD_FILES,) if plan.request.names_key else (_PART, OLD_FILES)
+def _notes(plan: Plan, new: list[IndexOptions]) -> Iterator[str]:
+    snapshot = plan.snapshot
+    for index in new:
+        yield f"The new index {index.name} serves queries with metric={index.metric}."
+    by = [snapshot.field_paths[part.field] for part in plan.key.parts]
+    if (declared := declared_clustering_key(snapshot)) and declared != by:
+        yield (
+            f"The schema declares the clustering key ({', '.join(declared)}). That declaration "
+            f"stays, but the rows are ordered by ({', '.join(by)})."
+        )
+    if not plan.request.names_key:
+        yield _PART
+    yield OLD_FILES
 
 
 def _segments_left(segments: tuple[Segment, ...], others: FrozenBitMap) -> int:
     return max(sum(bool(segment.coverage & others) for segment in segments), 1)
 
 
-def _action(snapshot: Snapshot, segments: tuple[Segment, ...]) -> str:
-    model = largest(snapshot, segments)
-    if holds_row_ids(snapshot, model):
+def _action(snapshot: Snapshot, name: str, rewritten: FrozenBitMap) -> str:
+    segments = snapshot.indices[name]
+    if not coverage_of(segments) & rewritten and name in refused_indices(snapshot):
         return "keep"
-    return "remap" if codec_for(model) else "rebuild"
+    model = largest(snapshot, segments)
+    keeps_files, codec = holds_row_ids(snapshot, model), codec_for(model)
+    copies_dead = keeps_files or not codec or not codec.merges(model)
+    if copies_dead and why_too_many_dead(snapshot, model, is_rewrite=True):
+        return "remove dead entries"
+    return "keep" if keeps_files else "remap" if codec else "rebuild"
 
 
-def finished(before: Report, plan: Plan, done: Rewritten, after: Snapshot) -> Report:
+def finished(
+    before: Report, plan: Plan, rewrites: list[Rewritten], merges: list[Report], after: Snapshot
+) -> Report:
     """`before` is the preview, made while the version that the job started from was still there."""
-    rewrite, others = done.rewrite, plan.snapshot.fragment_ids - plan.fragments
-    new = rewrite.fragments_in(after)
+    others = plan.snapshot.fragment_ids - plan.fragments
+    new = [fragment for done in rewrites for fragment in done.rewrite.fragments_in(after)]
     unsorted = after.live_rows(after.fragment_ids - others) - sum(f.num_rows for f in new)
-    planned = {index.name: index for index in before.indices}
+    failed = (index for merge in merges for index in merge.indices if index.error)
+    planned = {index.name: index for index in (*before.indices, *failed)}
     return replace(
         before,
         version_after=after.version,
-        rows_rewritten=done.rows,
-        bytes_written=done.size,
+        rows_rewritten=sum(done.rows for done in rewrites),
+        bytes_written=sum(done.size for done in rewrites) + sum(m.bytes_written for m in merges),
         fragments_after=len(after.fragment_ids),
-        shuffle_rounds=done.shuffle_rounds,
+        shuffle_rounds=sum(done.shuffle_rounds for done in rewrites),
         indices=tuple(
             replace(
-                planned.get(name) or IndexOutcome(name, _action(after, segments), 0, 0),
+                planned.get(name)
+                or IndexOutcome(name, _action(after, name, after.fragment_ids), 0, 0),
                 segments_after=len(segments),
             )
             for name, segments in after.indices.items()
         ),
         skipped=(f"{unsorted:,} rows were written during the job",) if unsorted else (),
-        notes=_notes(plan),
+        notes=before.notes[1:],
     )

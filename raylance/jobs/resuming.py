@@ -2,6 +2,8 @@
 
 from dataclasses import asdict, replace
 
+from pyroaring import FrozenBitMap
+
 from raylance.commit.changes import Baseline, DeletionReader
 from raylance.jobs.plan import NoWork, Plan, plan_recluster
 from raylance.jobs.workspace import Workspace, digest
@@ -23,8 +25,11 @@ def start(plan: Plan) -> tuple[Plan, Workspace]:
     return plan, Workspace.create(baseline_of(plan), plan.snapshot.table, _signature(plan))
 
 
-def resume(plan: Plan) -> tuple[Plan, Workspace] | None:
-    """An unfinished job with the same key and settings, at the version that it read."""
+def resume(plan: Plan, wanted: FrozenBitMap) -> tuple[Plan, Workspace] | None:
+    """An unfinished job with the same key and settings, at the version that it read.
+
+    A recluster takes it up only if it has most rows of the `wanted` fragments.
+    """
     latest, table, signature = plan.snapshot, plan.snapshot.table, _signature(plan)
     for workspace in Workspace.all_of(table):
         baseline = workspace.baseline() if workspace.name.startswith(signature) else None
@@ -35,6 +40,8 @@ def resume(plan: Plan) -> tuple[Plan, Workspace] | None:
             if not baseline.fragment_ids & latest.fragment_ids <= plan.fragments:
                 continue
             request = replace(request, fragments=baseline.fragment_ids)
+        elif 2 * latest.live_rows(wanted & baseline.fragment_ids) < latest.live_rows(wanted):
+            continue
         if baseline.why_wasteful(latest) or not _is_of(baseline, pinned, plan):
             continue
         earlier = plan_recluster(pinned, request)

@@ -14,7 +14,6 @@ from raylance.errors import (
     ROWS_RETURNED,
     VERSION_GONE,
     ConflictError,
-    InvalidInputError,
     RaylanceError,
     StaleColumnsError,
     StaleIndexError,
@@ -23,6 +22,7 @@ from raylance.errors import (
 )
 from raylance.indices.moves import AddressMap
 from raylance.jobs.carry import Carrier, merge_first, must_merge_first
+from raylance.jobs.failures import removed_if_hopeless
 from raylance.jobs.job import Job
 from raylance.jobs.plan import NoWork, Plan, plan_recluster
 from raylance.jobs.resuming import baseline_of, resume, rows_returned, start
@@ -31,6 +31,7 @@ from raylance.jobs.rows.load import refuse_heavy_rows
 from raylance.jobs.rows.patch import patch_columns
 from raylance.jobs.rows.shuffle import Shuffled, shuffle_rows
 from raylance.jobs.workspace import Workspace, remove_void_workspaces
+from raylance.table.file_sizes import fragment_sizes
 from raylance.table.location import Location, missing
 from raylance.table.record import Run
 from raylance.table.snapshot import Snapshot, Table
@@ -44,6 +45,7 @@ class Rewritten:
     shuffle_rounds: int
     merged_bytes: int
     """Of the segments that had to be merged first."""
+    snapshot: Snapshot
 
     @property
     def rows(self) -> int:
@@ -51,8 +53,8 @@ class Rewritten:
 
     @property
     def size(self) -> int:
-        """Of the data and index files that the table gained."""
-        data = sum(file.file_size_bytes or 0 for f in self.rewrite.fragments for file in f.files)
+        """Of the data, blob and index files that the table gained."""
+        data = sum(with_retries(fragment_sizes, self.snapshot, self.rewrite.fragments))
         return self.merged_bytes + data + sum(swap.segment.size for swap in self.rewrite.swaps)
 
 
@@ -69,7 +71,7 @@ def rewrite_rows(job: Job, first: Plan) -> Rewritten | NoWork:
 
 def _attempt(job: Job, first: Plan, is_last: bool) -> Rewritten | NoWork:
     plan, merged = _plan_now(first), 0
-    resumed = resume(plan) if isinstance(plan, Plan) else None
+    resumed = resume(plan, first.fragments) if isinstance(plan, Plan) else None
     # Now, so that the keys need not index the same rows, and a failure comes early.
     if isinstance(plan, Plan) and not resumed and must_merge_first(plan.snapshot, plan.fragments):
         refuse_heavy_rows(job, plan)
@@ -78,8 +80,9 @@ def _attempt(job: Job, first: Plan, is_last: bool) -> Rewritten | NoWork:
     if isinstance(plan, NoWork):
         return plan
     run = _Rewriting(job, *resumed or start(plan), is_last)
-    shuffled = run.shuffle()
-    return Rewritten(run.commit(shuffled), shuffled.rounds, merged)
+    with removed_if_hopeless(job, run.workspace):
+        shuffled = run.shuffle()
+        return Rewritten(run.commit(shuffled), shuffled.rounds, merged, plan.snapshot)
 
 
 def _plan_now(first: Plan) -> Plan | NoWork:
@@ -196,8 +199,6 @@ class _Rewriting:
             yield
         except Exception as error:
             self.job.engine.abandon_tasks()
-            if isinstance(error, InvalidInputError):  # so this work can never be finished
-                self.workspace.remove(self.table.latest())
             if isinstance(error, RaylanceError):
                 raise
             if reason := self.baseline.why_void(self.table.latest()):

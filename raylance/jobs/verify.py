@@ -9,6 +9,7 @@ from pyroaring import BitMap, FrozenBitMap
 from raylance.engine import Engine
 from raylance.indices.btree_checks import page_fault
 from raylance.indices.codec import Codec
+from raylance.indices.dead_entries import why_too_many_orphaned
 from raylance.indices.registry import codec_for
 from raylance.jobs.checks.claims import Claim, UnreadableError, reading_index
 from raylance.jobs.checks.keys import compare_entries
@@ -56,7 +57,9 @@ def verify(
 
 
 def _claims(snapshot: Snapshot, name: str) -> Iterator[Claim]:
-    described = (index for index in snapshot.dataset.describe_indices() if index.name == name)
+    # Lance cannot describe the indices of an early manifest.
+    indices = [] if snapshot.needs_migration else snapshot.dataset.describe_indices()
+    described = (index for index in indices if index.name == name)
     settings = next((dict(index.details) for index in described), {})
     for segment in snapshot.indices[name]:
         live = segment.coverage & snapshot.fragment_ids
@@ -102,9 +105,18 @@ def _check(engine: Engine, claim: Claim, sample: bool, memory_budget: int) -> _F
         for count, problems in engine.map(probe, calls):
             findings.probes += count
             findings.problems += problems
+        if not findings.problems and (reason := engine.run(_dead_entries, claim)):
+            findings.problems.append(claim.problem("dead entries", reason))
     except UnreadableError as error:
         findings.problems.append(claim.problem("unreadable", error.args[0]))
     return findings
+
+
+def _dead_entries(claim: Claim) -> str | None:
+    """Dead entries that rewrites have kept. Rows that are only marked as deleted are no fault."""
+    with reading_index():
+        reason = why_too_many_orphaned(claim.snapshot, claim.segment)
+    return reason and f"{reason}. optimize repairs this"
 
 
 def _open(segment: Segment, memory_budget: int | None) -> tuple[Codec | None, list[range]]:

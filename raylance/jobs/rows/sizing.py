@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Mapping
 
-import lance
 import numpy as np
 from pyroaring import AbstractBitMap, FrozenBitMap
 
@@ -26,12 +25,6 @@ VERSION_SORT_ROWS = 256
 """With stable row ids, this many neighbours at a time are put in order of their versions."""
 _QUICKLY_WEIGHED_BYTES = 16 << 30
 _BYTES_PER_ROW_ID, _BYTES_PER_VERSION_RUN = 4, 10
-
-
-def fragment_bytes(fragment: lance.FragmentMetadata) -> int:
-    """Of its live rows. Old writers did not record file sizes, and those files count as 0."""
-    size = sum(file.file_size_bytes or 0 for file in fragment.files)
-    return int(size * fragment.num_rows // max(fragment.physical_rows, 1))
 
 
 def bytes_by_fragment(snapshot: Snapshot, fragments: AbstractBitMap) -> dict[int, int]:

@@ -1,7 +1,7 @@
 """Plans a table's upkeep: what pays, in which order, and what fits a limit. Nothing here writes."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -9,6 +9,7 @@ from pyroaring import FrozenBitMap
 
 from raylance.errors import InvalidInputError, UnsupportedTableError
 from raylance.indices.assembly import segment_bytes
+from raylance.indices.refusals import refused_indices
 from raylance.jobs.carry import carried_bytes, merged_first_bytes
 from raylance.jobs.merge_plan import inseparable, why_untrained
 from raylance.jobs.rows import sizing
@@ -35,6 +36,8 @@ class Settings:
     among: FrozenBitMap | None = None
     """Leave other fragments alone, so that a call ends however fast others append."""
     retrain: tuple[Drift, ...] = ()
+    upgraded: frozenset[str] = frozenset()
+    """In a dry run, the indices that the call would upgrade first."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,8 @@ class Agenda:
     deferred: tuple[Step, ...]
     """What `max_bytes` leaves out."""
     skipped: tuple[str, ...]
+    refused: Mapping[str, str]
+    """The indices that cannot be kept up in their format, and why. Their fragments stay too."""
 
     @cached_property
     def actions(self) -> tuple[Action, ...]:
@@ -57,31 +62,45 @@ class Agenda:
 
 def plan_upkeep(snapshot: Snapshot, settings: Settings) -> Agenda:
     refuse_unknown_features(snapshot)
-    live = snapshot.fragment_ids
-    needs = Needs(snapshot, live if settings.among is None else live & settings.among)
+    live, refused = snapshot.fragment_ids, refused_indices(snapshot, settings.upgraded)
+    among = live if settings.among is None else live & settings.among
+    needs = Needs(snapshot, among, {*refused, *settings.upgraded})
+    held = {name: coverage_of(snapshot.indices[name]) for name in refused}
+    movable = replace(needs, among=among - union_of(held.values()))
     key, skipped = _usable_key(snapshot)
     runs = key.runs_in(snapshot) if key.parts else []
-    loose = needs.outside(runs) if key.parts else FrozenBitMap()
+    loose = movable.outside(runs) if key.parts else FrozenBitMap()
     found = find_sorted(snapshot, key, loose) if settings.samples_rows and loose else []
-    rewrites = list(
-        needs.sorting(key, [*runs, *found])
-        if key.parts
-        else needs.compaction(settings.target_rows_per_fragment)
-    )
-    certain = () if settings.is_bounded else (step.fragments for step in rewrites)
+
+    def rewrites_among(needs: Needs) -> list[Step]:
+        if record.has_unreadable_key(snapshot):  # compaction would mix the rows of sorted runs
+            return []
+        if key.parts:
+            return list(needs.sorting(key, [*runs, *found]))
+        return list(needs.compaction(settings.target_rows_per_fragment))
+
+    rewrites = rewrites_among(movable)
+    certain = union_of(() if settings.is_bounded else (step.fragments for step in rewrites))
     steps = [
-        *(_retraining(snapshot, d) for d in settings.retrain if d.name in snapshot.indices),
+        *(_retraining(snapshot, d) for d in settings.retrain if d.name in needs.indices),
         *needs.indexing(),
         *([Step(ADOPT, f"{len(found)} run(s) are in order", runs=tuple(found))] if found else []),
-        *needs.segment_merges(union_of(certain)),
+        *needs.segment_merges(certain),
         *rewrites,
+        *needs.dead_entry_removals(certain),
     ]
     skipped += filter(None, (why_untrained(snapshot, name) for name in snapshot.indices))
     skipped += _waiting(needs, needs.outside([*runs, *found]) & loose)
-    return Agenda(snapshot, key, *_within(snapshot, steps, settings.max_bytes), tuple(skipped))
+    if refused:  # only those that hold up some work
+        wanted = union_of(step.fragments for step in rewrites_among(needs))
+        refused = {n: why for n, why in refused.items() if held[n] & wanted or among - held[n]}
+    within = _within(snapshot, steps, settings.max_bytes)
+    return Agenda(snapshot, key, *within, tuple(skipped), refused)
 
 
 def _usable_key(snapshot: Snapshot) -> tuple[Key, list[str]]:
+    if record.has_unreadable_key(snapshot):
+        return Key(), ["every rewrite: the table's key cannot be read. Name it with recluster."]
     if record.key(snapshot) is None:
         return Key(), []
     try:
@@ -95,7 +114,7 @@ def _usable_key(snapshot: Snapshot) -> tuple[Key, list[str]]:
 
 
 def _waiting(needs: Needs, unsorted: FrozenBitMap) -> Iterator[str]:
-    tails = (needs.among - coverage_of(segments) for segments in needs.snapshot.indices.values())
+    tails = (needs.among - coverage_of(segments) for segments in needs.indices.values())
     if few := union_of(ids for ids in (unsorted, *tails) if not needs.pays(ids)):
         yield f"{needs.snapshot.live_rows(few):,} new row(s): too few to repay a step, so far"
 

@@ -1,22 +1,23 @@
 """The pieces of upkeep that a table is due for, from its metadata alone."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from pyroaring import AbstractBitMap, BitMap, FrozenBitMap
 
 from raylance.indices.assembly import model_bytes
-from raylance.jobs.merge_plan import why_untrained
+from raylance.jobs.merge_plan import why_untrained, with_dead_entries
 from raylance.jobs.rows import sizing
 from raylance.jobs.sorting.ordering import Key
 from raylance.kernels.row_sets import union_of
 from raylance.kernels.tiers import due_to_merge
 from raylance.table.record import MIXED, Run
-from raylance.table.segments import coverage_of
+from raylance.table.segments import Segment, coverage_of
 from raylance.table.snapshot import Snapshot
 
 INDEX, MERGE_SEGMENTS, RETRAIN = "index", "merge segments", "retrain"
+REMOVE_DEAD = "remove dead entries"
 ADOPT, SORT, MERGE_RUNS, COMPACT = "adopt", "sort", "merge runs", "compact"
 _RUN_RATIO, _RATIO = 0.5, 1.25  # runs are the dearest to merge, and the cheapest to leave
 _MOST_DELETED = 0.1
@@ -47,9 +48,15 @@ class Needs:
     snapshot: Snapshot
     among: FrozenBitMap
     """The live fragments that may be worked on."""
+    left_alone: Collection[str] = ()
+    """Indices that get no step."""
+
+    @cached_property
+    def indices(self) -> dict[str, tuple[Segment, ...]]:
+        return {n: s for n, s in self.snapshot.indices.items() if n not in self.left_alone}
 
     def indexing(self) -> Iterator[Step]:
-        for name, segments in self.snapshot.indices.items():
+        for name, segments in self.indices.items():
             tail = self.among - coverage_of(segments)
             if self.pays(tail) and not why_untrained(self.snapshot, name):
                 reason = f"{name} lacks {self._rows(tail)}, which every query scans"
@@ -57,11 +64,20 @@ class Needs:
 
     def segment_merges(self, rewritten: AbstractBitMap) -> Iterator[Step]:
         """A rewrite merges the segments of its own fragments."""
-        for name, segments in self.snapshot.indices.items():
+        for name, segments in self.indices.items():
             covered = [segment.coverage & self.snapshot.fragment_ids for segment in segments]
             if due := self._due([ids for ids in covered if ids - rewritten], _RATIO):
                 reason = f"{name} has {len(due)} segments of like size, and a query reads each"
                 yield Step(MERGE_SEGMENTS, reason, due, least_units=2, index=name)
+
+    def dead_entry_removals(self, rewritten: AbstractBitMap) -> Iterator[Step]:
+        """A rewrite rids the segments of its own fragments of them."""
+        for name, segments in self.indices.items():
+            if coverage_of(segments) & self.snapshot.fragment_ids <= rewritten:
+                continue
+            fragments, reason = with_dead_entries(self.snapshot, name)
+            if fragments:
+                yield Step(REMOVE_DEAD, f"{name}: {reason}", (fragments,), index=name)
 
     def sorting(self, key: Key, runs: Sequence[Run]) -> Iterator[Step]:
         buckets: dict[str, list[FrozenBitMap]] = {} if key.bucketing else {"": []}
@@ -91,9 +107,9 @@ class Needs:
 
     def compaction(self, target_rows: int | None) -> Iterator[Step]:
         fullness, worn = {}, BitMap()
-        for id_ in self.among:
+        for id_, size in sizing.bytes_by_fragment(self.snapshot, self.among).items():
             fragment = self.snapshot.fragments[id_]
-            rows, size = fragment.num_rows, sizing.fragment_bytes(fragment)
+            rows = fragment.num_rows
             if (
                 share := rows / sizing.full_fragment_rows(rows, size, target_rows)
             ) < sizing.SMALL_SHARE:
@@ -130,7 +146,7 @@ class Needs:
 
     @cached_property
     def _overhead(self) -> int:
-        models = sum(model_bytes(self.snapshot, name) for name in self.snapshot.indices)
+        models = sum(model_bytes(self.snapshot, name) for name in self.indices)
         return 2 * models + _COMMITS * int(self.snapshot.manifest.ByteSize())
 
     def _due(self, sets: list[FrozenBitMap], ratio: float) -> tuple[FrozenBitMap, ...]:

@@ -1,0 +1,205 @@
+"""Finds segments that hold too many entries of rows that are gone. Nothing here writes.
+
+Queries never return such rows. But the entries take space, and in a full-text index they count in
+each word's document frequency, and so in BM25 scores.
+"""
+
+import math
+import re
+import threading
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from cachetools import LRUCache, cached
+from lance.query import MatchQuery
+from pyroaring import FrozenBitMap
+
+from raylance.indices import inverted
+from raylance.indices.codec import Codec
+from raylance.indices.moves import Moves, holds_row_ids
+from raylance.indices.registry import codec_for
+from raylance.kernels.arrays import GONE, U64
+from raylance.kernels.row_sets import values_of
+from raylance.table.deletions import deleted_offsets
+from raylance.table.internals import RowIdSequence
+from raylance.table.location import in_parallel
+from raylance.table.segments import Segment
+from raylance.table.snapshot import Snapshot
+
+MOST_DEAD_ENTRIES = 0.1
+MOST_DEAD_DOCUMENTS = 0.01
+MOST_UNREADABLE_DOCUMENTS = 0.001
+"""Dead ones whose text is gone too, so that their effect on scores cannot be checked."""
+_MOST_SCORE_ERROR = 0.005
+_PART_BUDGET, _MOST_PARTS = 64 << 20, 16
+_DEAD_SAMPLE, _LIVE_SAMPLE, _MOST_WORDS = 64, 256, 32
+_LEAST_DEAD_WITH_A_WORD = 3
+"""In upkeep. With fewer, each deleted row of natural text would have its segment rebuilt."""
+
+
+@dataclass(frozen=True)
+class _Dead:
+    """The dead entries of a few evenly spread parts of a segment."""
+
+    ids: U64
+    seen: int
+    """The entries of those parts."""
+    entries: int
+    """Those of the whole segment."""
+
+
+def _inputs(
+    snapshot: Snapshot,
+    segment: Segment,
+    fragments: FrozenBitMap | None = None,
+    is_rewrite: bool = False,
+) -> tuple[object, ...]:
+    """What the answer depends on: upkeep asks again after each of its commits."""
+    covered = segment.coverage & snapshot.fragment_ids if fragments is None else fragments
+    rows = snapshot.live_rows(covered)
+    return snapshot.table.call, segment.uuid, covered, rows, is_rewrite, *snapshot.pending_remaps
+
+
+@cached(LRUCache(64), _inputs, threading.Lock())
+def why_too_many_dead(
+    snapshot: Snapshot,
+    segment: Segment,
+    fragments: FrozenBitMap | None = None,
+    is_rewrite: bool = False,
+) -> str | None:
+    """Why the segment must be rid of its dead entries, if it must.
+
+    Only the live rows of `fragments` count as alive; by default, those of all that it covers. A
+    rewrite drops the text of deleted rows, so it may keep fewer of their documents.
+    """
+    covered = segment.coverage & snapshot.fragment_ids if fragments is None else fragments
+    if not (dead := _find_dead(snapshot, segment, covered)):
+        return None
+    is_text = segment.kind == "inverted"
+    if (share := len(dead.ids) / dead.seen) > (
+        MOST_DEAD_DOCUMENTS if is_text else MOST_DEAD_ENTRIES
+    ):
+        return f"{share:.0%} of a segment's entries are of rows that are gone"
+    if not is_text:
+        return None
+    readable = _deleted_rows(snapshot, segment, covered, dead.ids)
+    if reason := _why_orphaned(dead, 0 if is_rewrite else len(readable)):
+        return reason
+    least = 1 if is_rewrite else _LEAST_DEAD_WITH_A_WORD
+    if _skews_scores(snapshot, segment, readable, dead.entries / dead.seen, least):
+        return "deleted documents still count in scores, and skew those of some words"
+    return None
+
+
+def why_too_many_orphaned(snapshot: Snapshot, segment: Segment) -> str | None:
+    """Why a full-text segment is wrong, counting only documents that no fragment has any more."""
+    covered = segment.coverage & snapshot.fragment_ids
+    if segment.kind != "inverted" or not (dead := _find_dead(snapshot, segment, covered)):
+        return None
+    return _why_orphaned(dead, len(_deleted_rows(snapshot, segment, covered, dead.ids)))
+
+
+def _why_orphaned(dead: _Dead, readable: int) -> str | None:
+    if (share := (len(dead.ids) - readable) / dead.seen) <= MOST_UNREADABLE_DOCUMENTS:
+        return None
+    return f"{share:.1%} of a segment's documents are gone, and still count in scores"
+
+
+def _find_dead(snapshot: Snapshot, segment: Segment, fragments: FrozenBitMap) -> _Dead | None:
+    """None if there are no dead entries, or if the number of entries shows that they are few."""
+    rows = snapshot.live_rows(fragments)
+    if not rows or not (codec := _counting_codec(segment)):
+        return None
+    entries = codec.count_entries(segment)
+    if segment.kind == "inverted":
+        has_deletions = any(snapshot.fragments[id_].deletion_file for id_ in fragments)
+        are_few = entries == rows and fragments == segment.coverage and not has_deletions
+    else:
+        are_few = entries * (1 - MOST_DEAD_ENTRIES) <= rows
+    if are_few or not entries:
+        return None
+    moves = Moves(snapshot, fragments, holds_row_ids(snapshot, segment))
+    parts, dead, seen = codec.parts(segment, _PART_BUDGET), [np.empty(0, np.uint64)], 0
+    for part in parts[:: math.ceil(len(parts) / _MOST_PARTS)]:
+        for batch in codec.entries(segment, part):
+            dead.append(batch.ids[moves(batch.ids) == GONE])
+            seen += len(batch.ids)
+    return _Dead(np.concatenate(dead), seen, entries) if any(map(len, dead)) else None
+
+
+def _counting_codec(segment: Segment) -> Codec | None:
+    """Every full-text layout lists its documents alike, also those that we cannot remap."""
+    if segment.kind == "inverted":
+        return inverted.CODEC
+    return codec_for(segment) if segment.kind in ("vector", "btree") else None
+
+
+def _deleted_rows(snapshot: Snapshot, segment: Segment, fragments: FrozenBitMap, ids: U64) -> U64:
+    """The addresses of those of these dead entries whose rows are only marked as deleted."""
+    addresses, stored = [np.empty(0, np.uint64)], [np.empty(0, np.uint64)]
+    for fragment in (snapshot.fragments[id_] for id_ in fragments):
+        if fragment.deletion_file:
+            offsets = values_of(deleted_offsets(snapshot, fragment.id))
+            addresses.append(np.uint64(fragment.id << 32) | offsets)
+            if holds_row_ids(snapshot, segment):
+                row_ids = RowIdSequence.from_inline_metadata(fragment.row_id_meta)
+                stored.append(row_ids.to_pyarrow().to_numpy()[offsets])
+            else:
+                stored.append(addresses[-1])
+    found: U64 = np.concatenate(addresses)[np.isin(np.concatenate(stored), ids)]
+    return found
+
+
+def _skews_scores(
+    snapshot: Snapshot, segment: Segment, deleted: U64, weight: float, least: int
+) -> bool:
+    """Check the words that are more common in deleted documents, of which each stands for `weight`.
+
+    A word must be in `least` of the sampled ones.
+    """
+    if len(deleted) < least:
+        return False
+    dataset, path = snapshot.dataset, snapshot.field_paths[segment.fields[0]]
+    sample = deleted[:: math.ceil(len(deleted) / _DEAD_SAMPLE)].tolist()
+
+    def text_at(address: int) -> object:
+        row = dataset.scanner(
+            [path],
+            fragments=[dataset.get_fragment(address >> 32)],
+            offset=address & 0xFFFFFFFF,
+            limit=1,
+            with_row_id=True,
+            include_deleted_rows=True,
+        )
+        return row.to_table().column(0)[0].as_py()
+
+    in_dead = _document_frequencies(in_parallel(text_at, sample))
+    live = dataset.head(_LIVE_SAMPLE, columns=[path]).column(0).to_pylist()
+    in_live = _document_frequencies(live)
+    suspects = [
+        (word, count * weight * len(deleted) / len(sample))
+        for word, count in in_dead.most_common()
+        if count >= least and count / len(sample) > 2 * in_live[word] / len(live)
+    ]
+    rows = snapshot.live_rows(snapshot.fragment_ids)
+    for word, dead in suspects[:_MOST_WORDS]:
+        enough = math.ceil(2 * dead / _MOST_SCORE_ERROR)  # beside so many, the dead do not matter
+        matches = dataset.to_table(
+            ["_score"], full_text_query=MatchQuery(word, path), limit=enough, fast_search=True
+        ).num_rows
+        if 0 < matches < enough:
+            skewed = _idf(rows + weight * len(deleted), matches + dead)
+            if abs(skewed / _idf(rows, matches) - 1) > _MOST_SCORE_ERROR:
+                return True
+    return False
+
+
+def _document_frequencies(documents: Iterable[object]) -> Counter[str]:
+    words = (dict.fromkeys(re.findall(r"\w+", str(text).lower())) for text in documents)
+    return Counter(word for distinct in words for word in distinct)
+
+
+def _idf(documents: float, matches: float) -> float:
+    return math.log1p((max(documents - matches, 0) + 0.5) / (matches + 0.5))

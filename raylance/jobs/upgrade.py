@@ -1,0 +1,59 @@
+"""The upgrade job: build indices anew in today's format, where their own cannot be kept up."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from functools import partial
+
+from raylance.commit.new_index import publish_retrained
+from raylance.indices.assembly import segment_bytes
+from raylance.indices.builders import Builder
+from raylance.indices.refusals import upgradable_indices
+from raylance.indices.upgrade import build_upgraded
+from raylance.jobs.job import Job
+from raylance.jobs.train import private_workspace, until_not_stale
+from raylance.report import Action, Report
+from raylance.table.snapshot import Snapshot, Table
+
+UPGRADE = "upgrade"
+
+
+def preview_upgrades(snapshot: Snapshot, names: Collection[str]) -> list[Action]:
+    rows = snapshot.live_rows(snapshot.fragment_ids)
+    return [_action(name, segment_bytes(snapshot, name, rows)) for name in sorted(names)]
+
+
+def upgrade_indices(
+    table: Table, names: Collection[str], memory_budget: int, job: Job
+) -> list[Action]:
+    attempts = {name: partial(_attempt, job, table, name, memory_budget) for name in sorted(names)}
+    sizes = {name: until_not_stale(job, f"index {name}", attempts[name]) for name in attempts}
+    return [replace(_action(name, size), done=True) for name, size in sizes.items() if size]
+
+
+def with_upgrades(report: Report, before: Snapshot, upgrades: list[Action]) -> Report:
+    """The report of a call that upgraded some indices first."""
+    return replace(
+        report,
+        version_before=before.version,
+        bytes_written=report.bytes_written + sum(action.bytes for action in upgrades),
+        actions=(*upgrades, *report.actions),
+    )
+
+
+def _attempt(job: Job, table: Table, name: str, memory_budget: int) -> int:
+    """The bytes written; none if somebody else has upgraded or dropped the index."""
+    snapshot = table.latest()
+    if name not in upgradable_indices(snapshot):
+        return 0
+    with private_workspace(job, snapshot) as workspace, job.phase(UPGRADE):
+        builder = Builder(
+            job.engine, snapshot, lambda built: workspace.claim([built.folder]), memory_budget
+        )
+        segment = build_upgraded(builder, name).with_files_listed()
+        built = replace(segment, built_at=snapshot.version)
+        job.engine.commit(table.uri, publish_retrained, snapshot, built)
+    return segment.size
+
+
+def _action(name: str, size: int) -> Action:
+    return Action(UPGRADE, f"{name} is built anew in the present format", size)
