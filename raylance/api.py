@@ -78,10 +78,13 @@ def recluster(
             clients may then fail on it.
         index_options: For a vector column that has no index, as for pylance's `create_index`.
     """
-    limits = _limits(memory_budget, shuffle_budget, target_rows_per_fragment, max_manifest_bytes)
+    runner = Runner(
+        engine, ray_remote_args, on_progress, max_concurrency, commit_lock, memory_budget
+    )
+    budget = runner.task_budget()
+    limits = _limits(budget, shuffle_budget, target_rows_per_fragment, max_manifest_bytes)
     request = limits.sorting(by, bucket_by, within, where)
     options = IndexOptions.parse(index_options)
-    runner = Runner(engine, ray_remote_args, on_progress, max_concurrency, commit_lock)
     table = locate(uri, storage_options, namespace_client, table_id, commit_lock)
 
     def call(snapshot: Snapshot, dry_run: bool, upgraded: frozenset[str]) -> Report:
@@ -186,12 +189,15 @@ def optimize(
         max_bytes: Write about this much at most, best gain first.
         max_time: Start no step after this long, and pause a rewrite. The next call goes on.
     """
-    limits = _limits(memory_budget, shuffle_budget, target_rows_per_fragment, max_manifest_bytes)
+    runner = Runner(
+        engine, ray_remote_args, on_progress, max_concurrency, commit_lock, memory_budget
+    )
+    budget = runner.task_budget()
+    limits = _limits(budget, shuffle_budget, target_rows_per_fragment, max_manifest_bytes)
     kept_for, most_bytes, most_time = _bounds(
         retrain, upgrade_indices, retention, max_bytes, max_time
     )
     deadline = None if most_time is None else time.time() + most_time.total_seconds()
-    runner = Runner(engine, ray_remote_args, on_progress, max_concurrency, commit_lock)
     table = locate(uri, storage_options, namespace_client, table_id, commit_lock)
 
     def call(snapshot: Snapshot, dry_run: bool, upgraded: frozenset[str]) -> Report:
@@ -293,8 +299,10 @@ def merge_indices(
 
     An index that fails does not stop the others: see `Report.ok` and `Report.indices`.
     """
-    budget = parse_bytes(memory_budget, "memory_budget")
-    runner = Runner(engine, ray_remote_args, on_progress, max_concurrency, commit_lock)
+    runner = Runner(
+        engine, ray_remote_args, on_progress, max_concurrency, commit_lock, memory_budget
+    )
+    budget = runner.task_budget()
     table = locate(uri, storage_options, namespace_client, table_id, commit_lock)
 
     def call(snapshot: Snapshot, dry_run: bool, upgraded: frozenset[str]) -> Report:
@@ -326,8 +334,8 @@ def verify(
     memory_budget: int | str = MEMORY_BUDGET,
 ) -> Verification:
     """Check each index, or those in `names`, against a scan; with `sample`, only some rows."""
-    budget = parse_bytes(memory_budget, "memory_budget")
-    runner = Runner(engine, ray_remote_args, None, max_concurrency)
+    runner = Runner(engine, ray_remote_args, None, max_concurrency, None, memory_budget)
+    budget = runner.task_budget()
     table = locate(uri, storage_options, namespace_client, table_id)
     with own_errors(table):
         snapshot = open_latest(table)

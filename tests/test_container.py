@@ -11,8 +11,10 @@ import lance
 import pyarrow as pa
 import pytest
 
+import raylance
 from raylance import container
 from raylance.container import Container
+from raylance.engine import LocalEngine
 from raylance.running import Runner
 
 GIB = 1 << 30
@@ -80,6 +82,7 @@ def test_threads_budgets_and_the_engine_follow_the_container(cgroups):
 ON_ONE_CPU = """
 import os
 from raylance import loopback
+from raylance.engine import LocalEngine
 from raylance.running import Runner
 
 loopback.confine()
@@ -120,3 +123,11 @@ def test_bitmaps_merge_and_verify_where_no_cache_can_be_written(tmp_path):
     environment = os.environ | folders | {"NUMBA_OPT": "0"}  # compiles sooner
     subprocess.run(command, env=environment, cwd=install, check=True)
     assert lance.dataset(dataset.uri).count_rows("a = 2") == 2
+
+
+def test_a_call_has_as_many_threads_as_its_budget_allows(cgroups, tmp_path, monkeypatch):
+    cgroups({"memory.max": 4 * GIB})
+    uri, threads = lance.write_dataset(pa.table({"id": [2, 1, 0]}), tmp_path / "table").uri, []
+    monkeypatch.setattr(LocalEngine, "close", lambda engine: threads.append(engine.cpus))
+    assert raylance.recluster(uri, "id", memory_budget="1.5GiB").ok
+    assert threads == [2]

@@ -72,6 +72,8 @@ def test_a_bad_filter_is_bad_input_whatever_it_quotes(tmp_path, word):
     assert not is_transient(raised(dataset.to_table, filter=where))
     with pytest.raises(raylance.InvalidInputError):
         raylance.search(dataset, "v", tables.vectors(1)[0], filter=where)
+    with pytest.raises(raylance.InvalidInputError):
+        raylance.recluster(tmp_path, "id", where=where)
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,7 @@ from raylance.jobs.merge_plan import (
 )
 from raylance.jobs.workspace import Workspace, remove_void_workspaces
 from raylance.report import IndexOutcome, Report
+from raylance.table.location import Location
 from raylance.table.segments import Segment
 from raylance.table.snapshot import Snapshot, Table
 
@@ -111,6 +112,10 @@ def _attempt(
         raise
     if plan.scopes:  # no later call takes these up
         _remove(table, workspaces)
+    # A job that got there first removes the files of the others, which then fail in any way.
+    for name in _changed_since(plan.snapshot, list(errors)):
+        del errors[name]
+        stale[name] = f"index {name} was merged, remapped, replaced or dropped"
     if errors and not table.has_version(plan.snapshot.version):
         errors, stale = {}, stale | dict.fromkeys(errors, VERSION_GONE)
     return {name: made[name] for name in made if name not in stale}, errors, stale
@@ -120,6 +125,16 @@ def _remove(table: Table, workspaces: list[Workspace]) -> None:
     latest = with_retries(table.latest)
     for workspace in workspaces:
         workspace.remove(latest)
+
+
+def _changed_since(snapshot: Snapshot, names: list[str]) -> list[str]:
+    """Pick the indices whose segments have changed since the snapshot."""
+
+    def uuids(version: Snapshot, name: str) -> set[str]:
+        return {segment.uuid for segment in version.indices.get(name, ())}
+
+    latest = with_retries(snapshot.table.latest) if names else snapshot
+    return [name for name in names if uuids(latest, name) != uuids(snapshot, name)]
 
 
 def _left_earlier(snapshot: Snapshot, name: str, leftovers: list[Workspace]) -> Segment | None:
@@ -143,10 +158,14 @@ def _merge(job: Job, plan: MergePlan, name: str, workspaces: list[Workspace]) ->
     signature = f"{Workspace.merging(namesake)}-{uuid.uuid4().hex}"
     baseline = Baseline.of(snapshot, plan.scope(name) if is_part else FrozenBitMap())
     workspace = Workspace.create(baseline, snapshot.table, signature)
+    folders: list[Location] = []
     try:
-        segment = _write(job, plan, name, workspace).with_files_listed()
+        segment = _write(job, plan, name, workspace, folders).with_files_listed()
+        if workspace.baseline() is None:
+            raise StaleIndexError(FILES_GONE)
     except Exception as error:
-        was_removed = workspace.baseline() is None  # by a job that got there first
+        if was_removed := workspace.baseline() is None:  # by a job that got there first
+            workspace.claim(folders)  # again, for what was written since
         workspace.remove(snapshot)
         if was_removed:
             raise StaleIndexError(FILES_GONE) from error
@@ -158,7 +177,13 @@ def _merge(job: Job, plan: MergePlan, name: str, workspaces: list[Workspace]) ->
     return replace(segment, built_at=snapshot.version)
 
 
-def _write(job: Job, plan: MergePlan, name: str, workspace: Workspace) -> Segment:
+def _write(
+    job: Job, plan: MergePlan, name: str, workspace: Workspace, folders: list[Location]
+) -> Segment:
+    def claim(segment: Segment) -> None:
+        folders.append(segment.folder)
+        workspace.claim([segment.folder])
+
     snapshot, scope = plan.snapshot, plan.scope(name)
     builder = Builder(
         job.engine, snapshot, lambda built: workspace.claim([built.folder]), plan.memory_budget
@@ -166,6 +191,8 @@ def _write(job: Job, plan: MergePlan, name: str, workspace: Workspace) -> Segmen
     inputs = Inputs.choose(snapshot, name, scope).without_dead_entries(
         snapshot, plan.precedes_rewrite
     )
+    builder = Builder(job.engine, snapshot, claim, plan.memory_budget)
+    inputs = Inputs.choose(snapshot, name, scope)
     by_lance = inputs.codec is None or not inputs.codec.merges(inputs.model)
     if by_lance and (inputs.tail or len(inputs.shares) > 1):
         return inputs.merged_by_lance(builder)
@@ -173,7 +200,7 @@ def _write(job: Job, plan: MergePlan, name: str, workspace: Workspace) -> Segmen
         return builder.whole(inputs.model, scope)
     coverage = inputs.model.coverage if by_lance else scope
     target = inputs.model.successor(snapshot.table.root, coverage)
-    workspace.claim([target.folder])
+    claim(target)
     if by_lance:  # the other segments have no rows left, and Lance will not merge just one
         target.folder.copy_folder_from(inputs.model.folder)
         return target

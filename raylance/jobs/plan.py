@@ -8,6 +8,7 @@ import numpy as np
 from pyroaring import BitMap, FrozenBitMap
 
 from raylance.errors import InvalidInputError, describe
+from raylance.faults import is_storage_failure
 from raylance.indices.refusals import refuse_rewrite
 from raylance.jobs.rows import sizing
 from raylance.jobs.sorting.ordering import Key, parse_key
@@ -138,7 +139,7 @@ def _touched_by(snapshot: Snapshot, where: str) -> FrozenBitMap:
         )
         scanner.explain_plan()
     except (OSError, ValueError) as error:
-        if "LanceError(IO)" in str(error):
+        if is_storage_failure(error):
             raise
         reason = describe(error, snapshot.table.storage_options)
         raise InvalidInputError(
