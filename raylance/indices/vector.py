@@ -9,7 +9,7 @@ import pyarrow as pa
 from raylance.engine import Engine
 from raylance.indices.codec import Codec, Entries, SegmentSpec, Written
 from raylance.indices.translation import BYTES_PER_ID, Translation, translate
-from raylance.indices.vector_files import ENTRIES, ROW_ID, VectorFiles, known_files, open_files
+from raylance.indices.vector_files import ROW_ID, VectorFiles, known_files, open_files
 from raylance.kernels import code_layouts
 from raylance.kernels.arrays import GONE, U64, Array, pack, spans_of
 from raylance.kernels.code_layouts import by_partition
@@ -24,13 +24,14 @@ _WINDOW_BYTES = 16 << 20
 
 class VectorCodec(Codec):
     def recognizes(self, segment: Segment) -> bool:
-        return segment.version in (1, 2) and open_files(segment.folder) is not None
+        return segment.version in (0, 1, 2) and open_files(segment.folder) is not None
 
     def merges(self, segment: Segment) -> bool:
         return not known_files(segment.folder).has_graphs
 
     def model_of(self, segment: Segment) -> str:
-        return f"{segment.version} {known_files(segment.folder).model}"
+        # Not the version: Lance gives its newest to parts that it builds for an earlier model.
+        return known_files(segment.folder).model
 
     def write(self, engine: Engine, spec: SegmentSpec) -> Written:
         entries = sum(int(known_files(s.segment.folder).bounds[-1]) for s in spec.sources)
@@ -72,7 +73,7 @@ def _write_files(spec: SegmentSpec, new_ids: list[RowArray]) -> Written:
     sizes = np.sum([np.diff(source.bounds) for source in sources], axis=0)
     lengths = np.zeros(len(sizes), np.int64)
     has_tombstones = False
-    version = (spec.model.folder / ENTRIES).lance_version()
+    version = known_files(spec.model.folder).file_version
     most = max(min(_WINDOW_BYTES, spec.memory_budget // 8) // model.entry_bytes, 1)
     is_by_row = not (model.quantizer.get("transposed") or model.quantizer.get("packed"))
     with model.create_like(spec.target, version, lengths) as writer:
