@@ -185,14 +185,9 @@ def _write(
         workspace.claim([segment.folder])
 
     snapshot, scope = plan.snapshot, plan.scope(name)
-    builder = Builder(
-        job.engine, snapshot, lambda built: workspace.claim([built.folder]), plan.memory_budget
-    )
-    inputs = Inputs.choose(snapshot, name, scope).without_dead_entries(
-        snapshot, plan.precedes_rewrite
-    )
     builder = Builder(job.engine, snapshot, claim, plan.memory_budget)
     inputs = Inputs.choose(snapshot, name, scope)
+    inputs = inputs.without_dead_entries(snapshot, plan.precedes_rewrite)
     by_lance = inputs.codec is None or not inputs.codec.merges(inputs.model)
     if by_lance and (inputs.tail or len(inputs.shares) > 1):
         return inputs.merged_by_lance(builder)
