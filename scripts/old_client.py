@@ -36,6 +36,7 @@ COLUMNS = {
     "JSON": "document",
     "FM": "line",
     "RTREE": "point",
+    "MINHASHLSH": "passage",
     "INVERTED": "text",
 }
 CONFIGS = {"JSON": {"target_index_type": "btree", "path": "n"}, "FM": {}}
@@ -56,7 +57,8 @@ def rows(first, columns):
         "hashed": [i % 53 for i in ids],
         "document": [json.dumps({"n": i % 11}) for i in ids],
         "line": phrases,
-        "point": [{"x": i % 23 + 0.5, "y": i % 29 + 0.5} for i in ids],
+        "passage": phrases,
+        "point": [{"x": i % 23 + 0.5, "y": i % 29 + 0.5} if i % 31 else None for i in ids],
         "text": phrases,
         "v": pa.FixedSizeListArray.from_arrays(pa.array(points, pa.float32()), DIMENSIONS),
     }
@@ -100,7 +102,7 @@ class Pylance:
         return self.open().to_table(filter=condition)
 
     def matching(self, word):
-        return self.open().to_table(full_text_query=word)
+        return self.open().to_table(full_text_query=word, limit=10_000)
 
     def nearest(self, query):
         nearest = {"column": "v", "q": query, "k": 10, "nprobes": 4, "refine_factor": 20}
@@ -179,12 +181,20 @@ def answers(path):
     return found
 
 
-def use(path):
-    """The answers before and after an append and a delete."""
-    table, before = Client(path), answers(path)
+def change(path):
+    table = Client(path)
     table.append(rows(3 * FRAGMENT_ROWS, table.open().schema.names))
     table.open().delete("id % 5 = 1")
-    return {"before": before, "after": answers(path)}
+
+
+def use(path):
+    """By step, what the client got before and after an append and a delete."""
+    steps = {}
+    for name, step in (("before", answers), ("write", change), ("after", answers)):
+        got = attempt(step, path)
+        parts = got if isinstance(got, dict) else {"it": got}
+        steps.update({f"{name} {part}": value for part, value in parts.items()})
+    return steps
 
 
 def attempt(function, *arguments):
@@ -200,6 +210,6 @@ if __name__ == "__main__":
         tables = json.loads(sys.argv[3]).items()
         results = {name: attempt(write, folder / f"{name}.lance", kinds) for name, kinds in tables}
     else:
-        results = {path.stem: attempt(use, path) for path in sorted(folder.glob("*.lance"))}
+        results = {path.stem: use(path) for path in sorted(folder.glob("*.lance"))}
     (folder / "results.json").write_text(json.dumps(results))
     os._exit(0)  # some releases abort while Python shuts down

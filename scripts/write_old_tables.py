@@ -1,6 +1,10 @@
 """Writes the tables in tests/old_tables with the releases that they are named after.
 
 python scripts/write_old_tables.py write [RELEASE ...]
+python scripts/write_old_tables.py check [RELEASE ...]
+
+`check` runs each of raylance's jobs on the tables. The release must then see the same indices and
+give the same answers as on an untouched table, before and after it appends and deletes rows.
 """
 
 import argparse
@@ -9,15 +13,24 @@ import subprocess
 import sys
 import tarfile
 import tempfile
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import uv
+
+import raylance
+from raylance.errors import UnsupportedTableError
 
 ARCHIVES = Path(__file__).parents[1] / "tests/old_tables"
 CLIENT = Path(__file__).with_name("old_client.py")
 SCALAR = ["BTREE", "BITMAP", "LABEL_LIST", "NGRAM", "ZONEMAP", "BLOOMFILTER", "JSON", "RTREE", "FM"]
 VECTOR = ["IVF_PQ", "IVF_HNSW_SQ", "IVF_HNSW_PQ", "IVF_FLAT", "IVF_HNSW_FLAT", "IVF_SQ", "IVF_RQ"]
+JOBS = {
+    "merge_indices": lambda path: raylance.merge_indices(path, engine="local"),
+    "optimize": lambda path: raylance.optimize(path, retention=0, engine="local"),
+    "recluster": lambda path: raylance.recluster(path, "number", engine="local"),
+}
 
 
 @dataclass(frozen=True)
@@ -26,7 +39,8 @@ class Release:
     scalar: list[str]
     vector: list[str]
     has_full_text: bool = True
-    has_stable_row_ids: bool = False
+    stable: list[str] = field(default_factory=list)
+    """The scalar kinds for a table with stable row ids, if the release has those."""
 
     @property
     def tables(self):
@@ -34,9 +48,8 @@ class Release:
         tables = {"scalar": self.scalar} if self.scalar else {"plain": []}
         tables |= {"fts": ["INVERTED"]} if self.has_full_text else {}
         tables |= {kind.lower(): [kind] for kind in self.vector}
-        if self.has_stable_row_ids:
-            allowed = [kind for kind in self.scalar if kind != "JSON"]
-            tables["all_stable"] = [*allowed, "INVERTED", "IVF_PQ"]
+        if self.stable:
+            tables["all_stable"] = [*self.stable, "INVERTED", "IVF_PQ"]
         return tables
 
 
@@ -48,11 +61,16 @@ RELEASES = {
     "pylance-0.25": Release("pylance==0.25.2 pyarrow<20", SCALAR[:4], []),
     "pylance-0.28": Release("pylance==0.28.* pyarrow<21", SCALAR[:4], VECTOR[:1]),
     "pylance-0.30": Release("pylance==0.30.* pyarrow<21", SCALAR[:4], VECTOR[:4]),
-    "pylance-0.38": Release("pylance==0.38.*", SCALAR[:7], VECTOR, has_stable_row_ids=True),
-    "pylance-4": Release("pylance==4.*", SCALAR[:8], VECTOR, has_stable_row_ids=True),
-    "pylance-7": Release("pylance==7.*", SCALAR[:8], VECTOR, has_stable_row_ids=True),
-    "pylance-12": Release("pylance==12.*", SCALAR, VECTOR, has_stable_row_ids=True),
-    "pylance-14": Release("pylance==14.*", SCALAR, VECTOR, has_stable_row_ids=True),
+    "pylance-0.38": Release("pylance==0.38.*", SCALAR[:7], VECTOR, stable=SCALAR[:7]),
+    "pylance-4": Release("pylance==4.*", SCALAR[:8], VECTOR, stable=SCALAR[:8]),
+    "pylance-7": Release("pylance==7.*", SCALAR[:8], VECTOR, stable=SCALAR[:8]),
+    "pylance-12": Release("pylance==12.*", SCALAR, VECTOR, stable=SCALAR),
+    "pylance-14": Release(
+        "pylance==14.*",
+        [*SCALAR, "MINHASHLSH"],
+        VECTOR,
+        stable=[*SCALAR[:6], *SCALAR[7:], "MINHASHLSH"],
+    ),
     "lancedb-0.24": Release("lancedb==0.24.* pyarrow<22", SCALAR[:3], VECTOR[:4]),
     "lancedb-0.25.0": Release("lancedb==0.25.0 pyarrow<22", SCALAR[:3], VECTOR[:4]),
 }
@@ -83,8 +101,28 @@ def write(release, python, folder):
     return [f"{name}: {error}" for name, error in errors.items() if error]
 
 
+def check(release, python, folder):
+    """Return each difference that a job made to the release."""
+    results = {}
+    for job, run in {"untouched": lambda path: None, **JOBS}.items():
+        with tarfile.open(ARCHIVES / f"{release}.tar.xz") as archive:
+            archive.extractall(folder / job, filter="data")
+        for path in (folder / job).glob("*.lance"):
+            with suppress(UnsupportedTableError):
+                run(path)
+        results[job] = run_client(python, "use", folder / job)
+    return [
+        f"{table}, {job}, {step}: {results[job][table].get(step)}"[:400]
+        for job in JOBS
+        for table, steps in results["untouched"].items()
+        for step, expected in steps.items()
+        # An error is text: the release fails at that step with no help from us.
+        if not isinstance(expected, str) and results[job][table].get(step) != expected
+    ]
+
+
 def main():
-    commands = {"write": write}
+    commands = {"write": write, "check": check}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("command", choices=commands)
     parser.add_argument("releases", nargs="*", default=list(RELEASES))

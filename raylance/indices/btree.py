@@ -11,6 +11,7 @@ from raylance.indices.btree_files import (
     LOOKUP,
     Pages,
     finish_read,
+    has_legacy_pages,
     read_entries,
     start_read,
     write_pages,
@@ -37,7 +38,9 @@ class BTreeCodec(Codec):
         if segment.version not in _VERSIONS or segment.details or len(segment.fields) != 1:
             return False
         names = [file.name for file in segment.files] or segment.folder.files()
-        return sorted(names) == [DATA, LOOKUP] and _pages(segment).is_ordinary
+        if sorted(names) != [DATA, LOOKUP] or has_legacy_pages(segment):
+            return False
+        return _pages(segment).is_ordinary
 
     def write(self, engine: Engine, spec: SegmentSpec) -> Written:
         model = _pages(spec.model)

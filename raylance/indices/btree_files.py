@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 import pyarrow as pa
@@ -12,10 +12,12 @@ from raylance.errors import InvariantError
 from raylance.kernels.page_lookup import PageLookup
 from raylance.kernels.sort_keys import first_descent, has_sort_keys
 from raylance.table.location import Location, format_version
+from raylance.table.segments import Segment
 
 DATA, LOOKUP = "page_data.lance", "page_lookup.lance"
 _PAGE_ROWS, _PARTITIONED = b"batch_size", b"range_partitioned"
 _DEFAULT_PAGE_ROWS = 4096
+_LEGACY_ENDS = (b"\0\0\1\0LANC", b"\0\0\2\0LANC")
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,8 @@ class Pages:
             and self.summary.schema.types == [kind, kind, pa.uint32(), pa.uint32()]
             and page_rows.isdigit()
             and self.page_rows > 0
-            and np.array_equal(self.summary["page_idx"], np.arange(-(-self.rows // self.page_rows)))
+            and len(self.summary) == -(-self.rows // self.page_rows)
+            and np.array_equal(self.summary["page_idx"], np.arange(len(self.summary)))
         )
 
     @cached_property
@@ -74,6 +77,15 @@ class Pages:
 
     def rows_of(self, pages: range) -> range:
         return range(pages.start * self.page_rows, min(pages.stop * self.page_rows, self.rows))
+
+
+@lru_cache(maxsize=256)
+def has_legacy_pages(segment: Segment) -> bool:
+    """Whether its files have Lance's first file format, which pylance has no reader for."""
+    if segment.to_lance().created_at:  # recorded only since long after
+        return False
+    file = segment.folder / DATA
+    return file.read(file.size() - 8, 8).to_pybytes() in _LEGACY_ENDS
 
 
 def read_entries(folder: Location, rows: range) -> pa.RecordBatch:

@@ -6,7 +6,7 @@ ends, in that order, so they stay small however often one key occurs.
 
 import threading
 from _thread import LockType
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import pairwise
@@ -128,10 +128,17 @@ def _start_reading(share: Share) -> pa.RecordBatchReader:
         return start_read(reader, share.rows)
 
 
-@lru_cache(maxsize=128)
 def _reader(folder: Location, call: str) -> tuple[LanceFileReader, LockType]:
     """Shared by a process's tasks of one call, each of which reads from most sources."""
-    return (folder / DATA).open_lance_for_many_reads(), threading.Lock()
+    return _opener(call)(folder)
+
+
+@lru_cache(maxsize=2)
+def _opener(call: str) -> Callable[[Location], tuple[LanceFileReader, LockType]]:
+    """A cache for each call, so that its readers go when later calls come."""
+    return lru_cache(maxsize=128)(
+        lambda folder: ((folder / DATA).open_lance_for_many_reads(), threading.Lock())
+    )
 
 
 def _between_cuts(share: Share, entries: pa.RecordBatch) -> tuple[range, pa.RecordBatch]:

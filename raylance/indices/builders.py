@@ -9,6 +9,8 @@ from pyroaring import AbstractBitMap, BitMap
 
 from raylance.engine import Engine
 from raylance.errors import InvariantError, UnsupportedTableError
+from raylance.indices.downgrade import downgrade, is_downgraded
+from raylance.indices.moves import holds_row_ids
 from raylance.indices.vector_encoder import can_encode, encode_segment
 from raylance.indices.vector_files import ENTRIES, open_files
 from raylance.kernels.arrays import pack
@@ -57,7 +59,15 @@ class Builder:
     ) -> Segment:
         """One segment for the fragments, and for all that the given segments cover."""
         wanted = (coverage_of([*committed, *uncommitted]) | fragments) & self.snapshot.fragment_ids
-        if self._divides(model):
+        if is_downgraded(self.snapshot, model):
+            return self._downgraded(model, wanted)
+        if model.kind == "inverted" and model.version == 0:
+            # Lance keeps this format only when it updates a segment, be it one without rows.
+            absorb = committed if len(committed) == 1 and not uncommitted else ()
+            tail = list(wanted - coverage_of(absorb))
+            absorb = absorb or [model.covering(BitMap())]
+            built = self.engine.run(_build, self.snapshot, model, tail, absorb)
+        elif self._divides(model):
             parts = [*uncommitted, *self.parts(model, fragments)]
             if len(parts) == 1 and not committed:
                 return parts[0]
@@ -68,6 +78,9 @@ class Builder:
         else:
             built = self.engine.run(_build, self.snapshot, model, list(fragments), committed)
         segment = self._adopt(built)
+        files = open_files(model.folder) if model.kind == "vector" else None
+        if files and not files.has_early_codebook:  # Lance raises the version, and keeps the layout
+            segment = segment.of_version(model.version)
         if segment.version != model.version:
             raise UnsupportedTableError(
                 f"Lance would take index {model.name} from format version {model.version} to "
@@ -79,6 +92,18 @@ class Builder:
                 return self.whole(model, wanted)
             raise InvariantError(f"Lance left fragment {lacking.min()} out of index {model.name}.")
         return segment
+
+    def _downgraded(self, model: Segment, fragments: AbstractBitMap) -> Segment:
+        """Index all the fragments again, since Lance does not add rows to the model's format."""
+        # Given a model that holds row ids, Lance would index every fragment of the table.
+        reference = model.of_version(1) if holds_row_ids(self.snapshot, model) else model
+        built = self.at_once(reference, fragments)
+        if built.coverage != fragments or built.version != 1:
+            raise InvariantError(f"Lance did not build index {model.name} as it was asked to.")
+        target = model.successor(self.snapshot.table.root, fragments)
+        self.on_built(target)
+        self.engine.run(downgrade, self.snapshot, built, target.folder)
+        return target.with_files_listed()
 
     def _reference(self, model: Segment) -> Segment:
         """The model, or an empty copy of it with which Lance picks the right PQ codes.

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 from pyroaring import BitMap, FrozenBitMap
 
+from raylance.indices.kinds import KINDS, is_known
 from raylance.kernels.arrays import GONE, U64, high_halves, low_halves
 from raylance.kernels.row_sets import RowSet, bitmap_of
 from raylance.table.deletions import deleted_offsets
@@ -16,25 +17,12 @@ from raylance.table.row_ids import live_row_ids
 from raylance.table.segments import Segment
 from raylance.table.snapshot import Snapshot
 
-# With stable row ids, the format version from which each kind holds addresses all the same.
-_ADDRESSES_SINCE = {
-    "bitmap": 1,
-    "btree": 1,
-    "ngram": 1,
-    "labellist": 2,
-    "zonemap": 0,
-    "bloomfilter": 0,
-    "fm": 0,
-    "json": 1,
-    "rtree": 1,
-}
-
 
 def holds_row_ids(snapshot: Snapshot, segment: Segment) -> bool:
-    """Whether the segment refers to rows by stable row id, and not by address."""
-    if not snapshot.has_stable_row_ids:
+    """Whether the segment is known to refer to rows by stable row id, and not by address."""
+    if not snapshot.has_stable_row_ids or not is_known(segment):
         return False
-    since = _ADDRESSES_SINCE.get(segment.kind)
+    since = KINDS[segment.kind].addresses_since
     return since is None or segment.version < since
 
 

@@ -43,7 +43,7 @@ def _clone(snapshot: Snapshot, scratch: Location) -> tuple[Snapshot, int]:
     A detached commit would do too, but tables with the older manifest names cannot have one.
     """
     source, options = snapshot.table, snapshot.table.storage_options
-    root = Location(f"{scratch.root}/{scratch.path}/{uuid.uuid4().hex}", scratch.options)
+    root = (scratch / uuid.uuid4().hex).as_table_root()
     # A dataset of its own: while one is cloned, no other thread may use it.
     cloned = source.open(snapshot.version).shallow_clone(root.root, snapshot.version, options)
     base = next(id_ for id_ in cloned.base_paths() if id_ not in snapshot.dataset.base_paths())
