@@ -10,7 +10,11 @@ from raylance.errors import InvalidInputError, UnsupportedTableError
 from raylance.indices.assembly import largest
 from raylance.indices.registry import codec_for
 from raylance.indices.vector_files import known_files
-from raylance.indices.vector_formats import vector_format_refusal
+from raylance.indices.vector_formats import (
+    is_upgradable_vector,
+    stored_options,
+    vector_format_refusal,
+)
 from raylance.kernels.buckets import UNITS
 from raylance.kernels.scales import is_scalar, plain_type
 from raylance.table import record
@@ -228,6 +232,10 @@ def _part(snapshot: Snapshot, field: int) -> VectorKey | ScalarKey:
     name = largest(snapshot, segments).name
     model = largest(snapshot, snapshot.indices[name])
     if codec_for(model) is None:
+        if vector_format_refusal(snapshot, name) and is_upgradable_vector(snapshot, name):
+            # A plan refuses it, unless it is to be upgraded first.
+            options = stored_options(model)
+            return VectorKey(field, name, options["metric"], options["num_partitions"])
         raise UnsupportedTableError(
             vector_format_refusal(snapshot, name)
             or f"Vector index {name} is untrained, or has a layout that raylance does not know. "

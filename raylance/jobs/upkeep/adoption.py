@@ -63,6 +63,8 @@ class _Order:
 
 def find_sorted(snapshot: Snapshot, key: Key, fragments: AbstractBitMap) -> list[Run]:
     """Small fragments are not looked at: sorting them merges them too."""
+    if not all(vector.model for vector in key.vectors):  # an index that awaits its upgrade
+        return []
     share = _LEAST_SHARE * snapshot.live_rows(snapshot.fragment_ids)
     least = np.clip(share, _LEAST_ROWS, _AMPLE_ROWS)
     ids = [id_ for id_ in fragments if snapshot.fragments[id_].num_rows >= least]
