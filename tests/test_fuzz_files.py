@@ -124,7 +124,8 @@ def test_damaged_pages_are_weighed_in_bounded_memory_or_refused(varied, part, rn
                 content = whole[:start] + rng.randbytes(20_000) + whole[start + 20_000 :]
             is_cut = part == "footer" and rng.random() < 0.2
             file.write_bytes(whole[: -rng.randrange(1, 200)] if is_cut else content)
-            weigher = Weigher(Window(snapshot, [0], range(ROWS)), snapshot.dataset.schema.names, 99)
+            window = Window(snapshot, [0], range(ROWS))
+            weigher = Weigher(window, snapshot.dataset.schema.names, memory=1 << 18)
             try:
                 marks, found = weigher.marks(weigher.columns), list(weigher.pieces())
             except StorageError:
