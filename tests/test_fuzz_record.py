@@ -101,6 +101,14 @@ def test_a_key_that_cannot_be_read_counts_as_none(table, old, new):
     assert record.has_unreadable_key(latest(table))
 
 
+def test_optimize_leaves_sorted_rows_and_their_record_alone_while_the_key_cannot_be_read(table):
+    table.update_config({KEY: "{"})
+    report = raylance.optimize(table.uri, engine="local")
+    assert "key cannot be read" in report.skipped[0]
+    assert tables.latest(table).config().items() >= table.config().items()
+    assert tables.latest(table).get_fragments()[0].metadata == table.get_fragments()[0].metadata
+
+
 def test_a_higher_format_is_still_refused(table):
     table.update_config({"raylance.format": "3", KEY: "{"})
     with pytest.raises(UnsupportedTableError, match="Upgrade raylance"):

@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from functools import partial
 from pathlib import Path
 
 import judges
@@ -13,6 +14,7 @@ import pytest
 import tables
 from fuzzing import damaged, flipped, seeded
 
+import raylance
 from raylance.commit.changes import Baseline
 from raylance.jobs.workspace import Workspace, remove_void_workspaces
 from raylance.table.opening import locate
@@ -91,6 +93,33 @@ def test_a_job_resumes_rightly_from_a_damaged_workspace(table, pattern, rng):
     judges.assert_finished(table, orphans=pattern == "**/*.*")
 
 
+@seeded
+def test_rows_in_a_damaged_scratch_file_are_sorted_again(live_templates, tmp_path, rng):
+    table = others.copy(live_templates[False], tmp_path)
+    options = {"shuffle_budget": "40KB", "max_concurrency": 1}
+    interrupt(table, others.recluster, "write", **options)
+    file = rng.choice([file for file in left(table, "scratch/*.arrows") if file.stat().st_size])
+    file.write_bytes(flipped(file.read_bytes(), rng))
+    assert others.recluster(table.uri, **options).redone == (
+        "the rows: a scratch file was damaged",
+    )
+    judges.assert_finished(table, orphans=True)
+
+
+def test_copies_that_are_grouped_anew_get_a_new_address_map(tmp_path, monkeypatch):
+    monkeypatch.setattr("raylance.jobs.rows.copying._LEAST_PAGE_BYTES", 0)
+    table = tables.write(tmp_path, fragments=6)
+    table.create_scalar_index("number", "BTREE")
+    compact = partial(raylance.optimize, engine="local", target_rows_per_fragment=600)
+    interrupt(table, compact, "reserve")
+    left(table, "steps/copies-*")[0].write_text("{")
+    # As on a cluster of another size.
+    monkeypatch.setattr("raylance.jobs.rows.copying.fragment_rows", lambda *args: 400)
+    assert compact(table.uri).ok
+    assert len(tables.latest(table).get_fragments()) == 3
+    judges.assert_finished(table)
+
+
 def test_two_swapped_rows_in_the_address_map_do_not_reach_an_index(table):
     for step in left(table, "steps/index-*"):
         step.unlink()
@@ -102,9 +131,9 @@ def test_two_swapped_rows_in_the_address_map_do_not_reach_an_index(table):
 
 
 def test_new_data_and_index_files_that_a_crash_cut_short_are_written_again(table):
-    steps = [*left(table, "steps/fragment-*")[:1], *left(table, "steps/index-*")]
-    for step in steps:
-        os.truncate(Path(table.uri, json.loads(step.read_text())["files"][0]), 9)
+    for name in judges.leftovers(table):
+        if name.startswith(("data/", "_indices/")):
+            os.truncate(Path(table.uri, name), 9)
     assert others.recluster(table.uri).ok
     judges.assert_finished(table)
 

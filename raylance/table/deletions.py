@@ -2,21 +2,20 @@
 
 import secrets
 import sys
-import threading
 from dataclasses import replace
 
 import lance
 import pyarrow as pa
-from cachetools import LRUCache, cached
 from pyroaring import BitMap
 
 from raylance.errors import StorageError
 from raylance.kernels.row_sets import bitmap_of
+from raylance.table.caches import cached_by_bytes
 from raylance.table.internals import DeletionFile
 from raylance.table.location import Location
 from raylance.table.snapshot import Snapshot
 
-_HELD_BYTES, _ENTRY_BYTES = 64 << 20, 4 << 10
+_HELD_BYTES = 64 << 20
 
 
 def deleted_offsets(snapshot: Snapshot, fragment_id: int) -> BitMap:
@@ -31,10 +30,7 @@ def deleted_offsets(snapshot: Snapshot, fragment_id: int) -> BitMap:
     return BitMap(offsets)
 
 
-@cached(
-    LRUCache(_HELD_BYTES, lambda offsets: sys.getsizeof(offsets) + _ENTRY_BYTES),
-    lock=threading.Lock(),
-)
+@cached_by_bytes(_HELD_BYTES, sys.getsizeof)
 def _read(file: Location, kind: str) -> BitMap:
     """Each step of a job asks again, and a file of that name never changes."""
     content = file.read()

@@ -4,15 +4,13 @@ Sort keys and the old-to-new address map are both such arrays. They are produced
 order: each producer scatters its values by piece, and one task for each piece gathers them.
 """
 
-import threading
 import uuid
-import zlib
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
-from cachetools import LRUCache, cached
+import xxhash
 from pyroaring import AbstractBitMap
 
 from raylance.errors import InvariantError
@@ -26,12 +24,13 @@ from raylance.kernels.arrays import (
     spans_of,
     stable_order,
 )
+from raylance.table.caches import cached_by_bytes
 from raylance.table.location import Location, in_parallel
 from raylance.table.snapshot import Snapshot
 
 PIECE_ROWS = 1 << 22
 _PIECES_HELD = 4
-_HELD_BYTES = _PIECES_HELD * 8 * PIECE_ROWS
+_HELD_BYTES = _PIECES_HELD * 8 * PIECE_ROWS + (1 << 20)  # with room for the cache's own
 _LEAST_HELD_BYTES = _HELD_BYTES // 16  # a small piece, too, keeps a deleted file mapped
 _SUFFIX = ".u64"
 
@@ -120,7 +119,7 @@ def is_damaged(file: Location) -> bool:
 
 
 def _ending(content: bytes | memoryview) -> str:
-    return f"-{zlib.crc32(content):08x}{_SUFFIX}"
+    return f"-{xxhash.xxh3_64_hexdigest(content)}{_SUFFIX}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -162,10 +161,7 @@ def _read(file: Location, start: int, stop: int) -> U64:
     return values
 
 
-@cached(
-    LRUCache(_HELD_BYTES, lambda values: max(values.nbytes, _LEAST_HELD_BYTES)),
-    lock=threading.Lock(),
-)
+@cached_by_bytes(_HELD_BYTES, lambda values: max(values.nbytes, _LEAST_HELD_BYTES))
 def _joined(folder: Location, files: tuple[str, ...]) -> U64:
     pieces = [np.frombuffer((folder / name).read(), np.uint64) for name in files]
     return np.concatenate(pieces) if len(pieces) > 1 else pieces[0]

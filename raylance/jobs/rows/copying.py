@@ -58,7 +58,8 @@ def copy_rows(job: Job, plan: Plan, workspace: Workspace) -> Shuffled | None:
         return names, [scratch / name for name in names]
 
     with job.phase("addresses"):
-        places = RowArray(scratch, space, workspace.checkpoint("copied").get(map_addresses))
+        checkpoint = workspace.checkpoint("copied", groups)
+        places = RowArray(scratch, space, checkpoint.get(map_addresses))
     return Shuffled(fragments, [""] * len(fragments), places, 0, [], [])
 
 

@@ -16,6 +16,7 @@ import pyarrow as pa
 from raylance.errors import InvariantError
 from raylance.jobs.rows.cargo import Cargo
 from raylance.jobs.rows.layout import Split
+from raylance.jobs.rows.spills import read_stream, write_stream
 from raylance.jobs.rows.weighing import Read
 from raylance.jobs.sorting.keys import sort_keys
 from raylance.jobs.workspace import Checkpoint, Workspace
@@ -124,9 +125,8 @@ def spill(shuffle: Shuffle, cuts: U64, *inputs: pa.Table | None) -> tuple[str, l
     with (shuffle.workspace.scratch / name).create() as file:
         for tables in sorted_runs.cut(filter(None, inputs), cuts):
             if tables:
-                with pa.ipc.new_stream(file, tables[0].schema) as writer:
-                    for block in in_key_order(shuffle, tables):
-                        writer.write_table(shuffle.portable(block))
+                blocks = map(shuffle.portable, in_key_order(shuffle, tables))
+                write_stream(file, tables[0].schema, blocks)
             bounds.append(file.tell())
     return name, bounds
 
@@ -168,8 +168,7 @@ def write_from_scratch(
 
     def read(share: Spilled) -> pa.Table:
         name, offset, length = share
-        content = (shuffle.workspace.scratch / name).read(offset, length)
-        return pa.ipc.open_stream(content).read_all()
+        return read_stream(shuffle.workspace.scratch / name, offset, length)
 
     def ranges() -> Iterator[list[pa.Table]]:
         for shares in spilled:
