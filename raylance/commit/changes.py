@@ -152,7 +152,7 @@ def may_have_happened(after: int, latest: Snapshot, *operations: str) -> bool:
     return any(name is None or name in operations for name in found)
 
 
-@lru_cache(maxsize=1 << 16)
+@lru_cache(maxsize=1 << 12)
 def _operation(table: Table, version: int) -> str | None:
     try:
         transaction = table.open(version).read_transaction(version)

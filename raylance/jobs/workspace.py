@@ -177,16 +177,23 @@ class Workspace:
             reason = describe(error, self.table.storage_options)
             logging.getLogger("raylance").warning("Could not remove %s: %s", self.name, reason)
 
-    def _remove(self, latest: Snapshot) -> None:
-        claims, baseline = self.folder / "claims", self.baseline()
+    def unused_files(self, latest: Snapshot) -> list[Location]:
+        """The files and index folders that it claims, and that no version refers to."""
+        return _unused(latest, self._claimed_files(), self.baseline())
+
+    def _claimed_files(self) -> list[Location]:
+        claims = self.folder / "claims"
         listed = in_parallel(_claimed, [claims / name for name in claims.files()])
-        files = [self.table.root / path for paths in listed for path in paths]
+        return [self.table.root / path for paths in listed for path in paths]
+
+    def _remove(self, latest: Snapshot) -> None:
+        files, baseline = self._claimed_files(), self.baseline()
         if files and baseline is None and (self.folder / _BASELINE).exists():
             if self._may_be_committing(latest):  # so a later job deletes what it claims
                 self.scratch.delete_folder()
                 return
             latest = self.table.latest()
-        _delete_unused(latest, files, baseline.version if baseline else None)
+        in_parallel(_delete, _unused(latest, files, baseline))
         self.folder.delete_folder()
 
     def _may_be_committing(self, latest: Snapshot) -> bool:
@@ -218,8 +225,8 @@ def remove_void_workspaces(latest: Snapshot) -> None:
             workspace.remove(latest)
 
 
-def _delete_unused(latest: Snapshot, files: list[Location], since: int | None) -> None:
-    """Delete the files and index folders that no version from `since` on refers to."""
+def _unused(latest: Snapshot, files: list[Location], since: Baseline | None) -> list[Location]:
+    """The files and index folders that no version from `since` on refers to."""
     unused = {file.path: file for file in files}
     for segment in latest.segments:
         unused.pop(segment.folder.path, None)
@@ -227,12 +234,12 @@ def _delete_unused(latest: Snapshot, files: list[Location], since: int | None) -
         for file in fragment.files:
             unused.pop(f"data/{file.path}", None)
     if not unused:
-        return
-    for batch in latest.dataset.tracked_files(min_version=since):
+        return []
+    for batch in latest.dataset.tracked_files(min_version=since.version if since else None):
         for path in batch["path"].unique().to_pylist():
             unused.pop(path, None)
             unused.pop("/".join(path.split("/")[:2]), None)
-    in_parallel(_delete, unused.values())
+    return list(unused.values())
 
 
 def _delete(file: Location) -> None:

@@ -53,22 +53,19 @@ def _header(data: Array, start: int, stop: int) -> tuple[int, int, int, int]:
 
 
 @compiled
-def _count(data: Array, start: int, stop: int) -> int:
-    """How many ids a bitmap has. Its containers must ascend, and fill its bytes exactly."""
-    containers, flags, keys, at = _header(data, start, stop)
-    total, previous = 0, -1
+def _count(data: Array, header: tuple[int, int, int, int], stop: int) -> int:
+    """How many ids a bitmap has, or -1 unless its containers ascend and fill its bytes."""
+    containers, flags, keys, at = header
+    total, previous, ascends = 0, -1, True
     for container in range(containers):
-        key, count = load16(data, keys + 4 * container), load16(data, keys + 4 * container + 2) + 1
-        if key <= previous or at + 2 > stop:
-            raise ValueError(_DAMAGED)
+        described = load32(data, keys + 4 * container)
+        key, count = described & 0xFFFF, (described >> 16) + 1
         if flags >= 0 and data[flags + container // 8] >> container % 8 & 1:
-            at += 2 + 4 * load16(data, at)
+            at += 2 + 4 * load16(data, min(at, stop - 2))
         else:
             at += min(2 * count, _BITSET_BYTES)
-        total, previous = total + count, key
-    if at != stop:
-        raise ValueError(_DAMAGED)
-    return total
+        total, previous, ascends = total + count, key, ascends & (key > previous)
+    return total if ascends and at == stop else -1
 
 
 @compiled
@@ -89,7 +86,9 @@ def split(data: Array, offsets: Array) -> Array:
             if at + 8 > stop or at + 8 + load32(data, at + 4) > stop:
                 raise ValueError(_DAMAGED)
             high, size, at = load32(data, at), load32(data, at + 4), at + 8
-            count = _count(data, at, at + size) if size else 0
+            count = _count(data, _header(data, at, at + size), at + size) if size else 0
+            if count < 0:
+                raise ValueError(_DAMAGED)
             if count >> 32:
                 raise ValueError("A posting holds 2**32 consecutive ids.")
             _set_row(table, row, key, high, at, size, count)
