@@ -40,7 +40,7 @@ class SegmentSpec:
 @dataclass(frozen=True)
 class Written:
     entries: int | None
-    """Entries for live rows, where the codec has exactly one for each row; checked on commit."""
+    """The live rows that it accounts for, where the codec can tell; checked before the commit."""
     has_tombstones: bool = False
 
 

@@ -1,6 +1,7 @@
 """IVF segments: merged partition by partition and remapped, with no vector encoded again."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -9,6 +10,7 @@ import pyarrow as pa
 from raylance.engine import Engine
 from raylance.indices.codec import Codec, Entries, SegmentSpec, Written
 from raylance.indices.translation import BYTES_PER_ID, Translation, translate
+from raylance.indices.vector_counts import count_rows_without_vector
 from raylance.indices.vector_files import ROW_ID, VectorFiles, known_files, open_files
 from raylance.kernels import code_layouts
 from raylance.kernels.arrays import GONE, U64, Array, pack, spans_of
@@ -49,7 +51,11 @@ class VectorCodec(Codec):
         ]
         has_one_vector = VectorColumn.of(spec.snapshot, spec.model.fields[0]) is not None
         new_ids = translate(engine, translations, may_join=has_one_vector)
-        return engine.run(_write_files, spec, new_ids)
+        count, has_tombstones = engine.run(_write_files, spec, new_ids)
+        if count < sum(spec.snapshot.live_rows(source.moves.fragments) for source in spec.sources):
+            rows = ((s.segment, replace(s.moves, address_map=None)) for s in spec.sources)
+            count += sum(engine.map(count_rows_without_vector, rows))
+        return Written(count if has_one_vector else None, has_tombstones)
 
     def parts(self, segment: Segment, memory_budget: int) -> list[range]:
         count = int(known_files(segment.folder).bounds[-1])
@@ -66,13 +72,16 @@ def _read_ids(folder: Location, entries: range) -> U64:
     return known_files(folder).ids(entries)
 
 
-def _write_files(spec: SegmentSpec, new_ids: list[RowArray]) -> Written:
-    """Holds a window of whole partitions, or a piece of one if its codes are stored by row."""
+def _write_files(spec: SegmentSpec, new_ids: list[RowArray]) -> tuple[int, bool]:
+    """Return the number of live entries, and whether there are tombstones besides.
+
+    Holds a window of whole partitions, or a piece of one if its codes are stored by row.
+    """
     sources = [known_files(source.segment.folder) for source in spec.sources]
     model = sources[0]
     sizes = np.sum([np.diff(source.bounds) for source in sources], axis=0)
     lengths = np.zeros(len(sizes), np.int64)
-    has_tombstones = False
+    tombstones = 0
     version = known_files(spec.model.folder).file_version
     most = max(min(_WINDOW_BYTES, spec.memory_budget // 8) // model.entry_bytes, 1)
     is_by_row = not (model.quantizer.get("transposed") or model.quantizer.get("packed"))
@@ -85,7 +94,7 @@ def _write_files(spec: SegmentSpec, new_ids: list[RowArray]) -> Written:
                 entries, partitions = _read_window(sources, new_ids, bounds)
                 ids = entries[ROW_ID].to_numpy()
                 if model.has_graphs:  # they refer to entries by position, so none can be dropped
-                    has_tombstones |= bool((ids == GONE).any())
+                    tombstones += int(np.count_nonzero(ids == GONE))
                     ids = spec.sources[0].moves.bury(ids, int(bounds[0][0]))
                     entries = _with_column(entries, ROW_ID, pa.array(ids))
                 kept = np.flatnonzero(ids != GONE)
@@ -94,7 +103,7 @@ def _write_files(spec: SegmentSpec, new_ids: list[RowArray]) -> Written:
                     order = kept[np.argsort(partitions[kept], kind="stable")]
                     entries = _rearrange(entries, order, sources, window, lengths[window])
                 writer.write_batch(entries)
-    return Written(entries=None, has_tombstones=has_tombstones)
+    return int(lengths.sum()) - tombstones, tombstones > 0
 
 
 def _pieces(spans: list[Array], most: int) -> Iterator[list[Array]]:

@@ -21,6 +21,7 @@ from raylance.errors import (
 )
 from raylance.indices.assembly import Inputs, check_entries, write_segment
 from raylance.indices.builders import Builder
+from raylance.indices.vector_counts import check_built_segment
 from raylance.jobs.job import Job
 from raylance.jobs.merge_plan import (
     MergePlan,
@@ -190,7 +191,9 @@ def _write(
     inputs = inputs.without_dead_entries(snapshot, plan.precedes_rewrite)
     by_lance = inputs.codec is None or not inputs.codec.merges(inputs.model)
     if by_lance and (inputs.tail or len(inputs.shares) > 1):
-        return inputs.merged_by_lance(builder)
+        merged = inputs.merged_by_lance(builder)
+        check_built_segment(job.engine, snapshot, merged)
+        return merged
     if by_lance and snapshot.has_pending_remap:  # a copy would pass old addresses off as current
         return builder.whole(inputs.model, scope)
     coverage = inputs.model.coverage if by_lance else scope
