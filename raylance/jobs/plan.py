@@ -15,6 +15,7 @@ from raylance.jobs.sorting.ordering import Key, parse_key
 from raylance.kernels.arrays import high_halves
 from raylance.kernels.row_sets import union_of
 from raylance.table.opening import refuse_unknown_features
+from raylance.table.segments import coverage_of
 from raylance.table.snapshot import Snapshot
 
 
@@ -108,7 +109,9 @@ def plan_recluster(snapshot: Snapshot, request: Request) -> Plan | NoWork:
     if request.fragments is None and _is_in_order(snapshot, key, fragments):
         names = ", ".join(snapshot.field_paths[part.field] for part in key.parts)
         return NoWork(f"the rows are already in order of {names}", key)
-    refuse_rewrite(snapshot, fragments, request.upgraded)
+    # A key's index must take in the rows that it lacks, so it counts wherever they lie.
+    of_key = (segment for v in key.vectors if v.index for segment in snapshot.indices[v.index])
+    refuse_rewrite(snapshot, fragments | coverage_of(of_key), request.upgraded)
     budgets = {"memory_budget": request.memory_budget, "shuffle_budget": request.shuffle_budget}
     row_bytes, manifest_bytes = sizing.weigh_rows(snapshot, fragments, budgets), 0
     if snapshot.has_stable_row_ids and key.parts:
