@@ -18,7 +18,7 @@ from raylance.report import Action, IndexOutcome, Progress, Report
 from raylance.searching import search
 from raylance.verification import Problem, Verification
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Action",
     "CommitFailedError",
