@@ -192,8 +192,10 @@ def use(path):
     steps = {}
     for name, step in (("before", answers), ("write", change), ("after", answers)):
         got = attempt(step, path)
-        parts = got if isinstance(got, dict) else {"it": got}
-        steps.update({f"{name} {part}": value for part, value in parts.items()})
+        if isinstance(got, dict):
+            steps.update({f"{name} {part}": value for part, value in got.items()})
+        else:
+            steps[name] = got
     return steps
 
 

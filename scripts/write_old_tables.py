@@ -4,7 +4,8 @@ python scripts/write_old_tables.py write [RELEASE ...]
 python scripts/write_old_tables.py check [RELEASE ...]
 
 `check` runs each of raylance's jobs on the tables. The release must then see the same indices and
-give the same answers as on an untouched table, before and after it appends and deletes rows.
+give the same answers as on an untouched table, before and after it appends and deletes rows,
+unless stock upkeep spoils that too.
 """
 
 import argparse
@@ -15,8 +16,11 @@ import tarfile
 import tempfile
 from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import timedelta
+from itertools import product
 from pathlib import Path
 
+import lance
 import uv
 
 import raylance
@@ -101,24 +105,38 @@ def write(release, python, folder):
     return [f"{name}: {error}" for name, error in errors.items() if error]
 
 
+def stock_upkeep(path):
+    with suppress(OSError, ValueError):  # it cannot open some of the earliest indices
+        lance.dataset(path).optimize.compact_files()
+        lance.dataset(path).optimize.optimize_indices()
+        lance.dataset(path).cleanup_old_versions(timedelta(0))
+
+
 def check(release, python, folder):
-    """Return each difference that a job made to the release."""
-    results = {}
-    for job, run in {"untouched": lambda path: None, **JOBS}.items():
+    """Return each step that a job spoils for the release, and stock upkeep does not."""
+    results, failures = {}, []
+    for job, run in {"untouched": lambda path: None, "stock": stock_upkeep, **JOBS}.items():
         with tarfile.open(ARCHIVES / f"{release}.tar.xz") as archive:
             archive.extractall(folder / job, filter="data")
         for path in (folder / job).glob("*.lance"):
             with suppress(UnsupportedTableError):
                 run(path)
         results[job] = run_client(python, "use", folder / job)
-    return [
-        f"{table}, {job}, {step}: {results[job][table].get(step)}"[:400]
-        for job in JOBS
-        for table, steps in results["untouched"].items()
-        for step, expected in steps.items()
-        # An error is text: the release fails at that step with no help from us.
-        if not isinstance(expected, str) and results[job][table].get(step) != expected
-    ]
+    for (table, expected), job in product(results["untouched"].items(), JOBS):
+        ours, stock = (spoiled(expected, results[each][table]) for each in (job, "stock"))
+        if ours - stock:
+            step = min(ours - stock)
+            failures.append(f"{table}, {job}, {step}: {results[job][table].get(step)}"[:200])
+        elif ours:
+            print(f"{release} {table}, {job}, as after stock upkeep: {', '.join(sorted(ours))}")
+    return failures
+
+
+def spoiled(expected, got):
+    """The steps that differ, up to a write that fails. Text is an error, and is not expected."""
+    steps = [step for step, value in expected.items() if not isinstance(value, str)]
+    differing = [step for step in steps if got.get(step) != expected[step]]
+    return set(differing[: differing.index("write") + 1] if "write" in differing else differing)
 
 
 def main():
