@@ -70,17 +70,14 @@ class Builder:
         elif self._divides(model):
             parts = [*uncommitted, *self.parts(model, fragments)]
             if len(parts) == 1 and not committed:
-                return parts[0]
+                return _of_models_version(parts[0], model)
             built = self.engine.run(_merge, self.snapshot, committed, parts)
         elif self.snapshot.has_pending_remap or model.kind == "json":
             # Lance would copy entries without their remap, and cannot extend most JSON indices.
             built = self.engine.run(_build, self.snapshot, model, list(wanted), ())
         else:
             built = self.engine.run(_build, self.snapshot, model, list(fragments), committed)
-        segment = self._adopt(built)
-        files = open_files(model.folder) if model.kind == "vector" else None
-        if files and not files.has_early_codebook:  # Lance raises the version, and keeps the layout
-            segment = segment.of_version(model.version)
+        segment = _of_models_version(self._adopt(built), model)
         if segment.version != model.version:
             raise UnsupportedTableError(
                 f"Lance would take index {model.name} from format version {model.version} to "
@@ -132,6 +129,12 @@ class Builder:
         segment = Segment.parse(metadata, self.snapshot.table.root / "_indices")
         self.on_built(segment)
         return segment
+
+
+def _of_models_version(built: Segment, model: Segment) -> Segment:
+    """Lance gives a vector segment its newest version, though it keeps the model's layout."""
+    files = open_files(model.folder) if model.kind == "vector" else None
+    return built.of_version(model.version) if files and not files.has_early_codebook else built
 
 
 def _build(
