@@ -10,6 +10,7 @@ from raylance.indices import vector_legacy
 from raylance.indices.assembly import largest
 from raylance.indices.builders import Builder
 from raylance.indices.options import GRAPH_OPTIONS, IndexOptions
+from raylance.indices.vector_counts import check_built_segment
 from raylance.indices.vector_encoder import can_encode
 from raylance.indices.vector_files import ENTRIES, STRUCTURE, open_files
 from raylance.indices.vector_training import Training
@@ -66,14 +67,11 @@ def build_upgraded_vector(builder: Builder, name: str) -> Segment:
     filled = options.for_column(column, snapshot.live_rows(live))
     version = snapshot.dataset.data_storage_version
     builder.on_built(claimed := old.successor(snapshot.table.root, BitMap()))
-    model = Training(column, filled, builder.memory_budget, version).run(
-        builder.engine, claimed.folder
-    )
-    return (
-        builder.at_once(model, live)
-        if "HNSW" in str(filled.index_type)
-        else builder.whole(model, live)
-    )
+    training = Training(column, filled, builder.memory_budget, version)
+    build = builder.at_once if "HNSW" in str(filled.index_type) else builder.whole
+    segment = build(training.run(builder.engine, claimed.folder), live)
+    check_built_segment(builder.engine, snapshot, segment)
+    return segment
 
 
 def _build_by_lance(snapshot: Snapshot, model: Segment) -> Segment:

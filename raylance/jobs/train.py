@@ -23,6 +23,7 @@ from raylance.errors import (
 )
 from raylance.indices.builders import Builder
 from raylance.indices.options import IndexOptions
+from raylance.indices.vector_counts import check_built_segment
 from raylance.indices.vector_files import known_files
 from raylance.indices.vector_training import Training
 from raylance.jobs.job import Job
@@ -122,7 +123,9 @@ def index_rows(
     builder = Builder(job.engine, snapshot, lambda built: workspace.claim([built.folder]), budget)
     build = builder.at_once if known_files(model.folder).has_graphs else builder.whole
     with job.phase("encode"):
-        return build(model, fragments).with_files_listed()
+        segment = build(model, fragments).with_files_listed()
+        check_built_segment(job.engine, snapshot, segment)
+    return segment
 
 
 def _column(snapshot: Snapshot, field_id: int) -> VectorColumn:

@@ -55,7 +55,10 @@ def measure_drift(snapshot: Snapshot, name: str, new_fragments: AbstractBitMap) 
     updated = replace(hint, usual=usual, seen=signs.in_new_rows)
     # Skewed data has uneven partitions from the start, so only a change counts.
     reasons = (*signs.in_new_rows, *signs.in_table, *_outgrown(index), *_lopsided(index, np.inf))
-    return Drift(name, () if index.is_settled else reasons, updated if updated != hint else None)
+    # A table's first config key locks out writers as old as some that made legacy files.
+    may_store = index.files.file_version != "0.1" or snapshot.dataset.config()
+    news = updated if updated != hint and may_store else None
+    return Drift(name, () if index.is_settled else reasons, news)
 
 
 def remember_drift(job: Job, table: Table, drift: Drift) -> None:
