@@ -146,9 +146,9 @@ def test_an_interrupted_job_keeps_its_work_until_it_is_a_week_old(interrupted):
     assert (versions(table)[0], judges.leftovers(table)) == (pinned, work)
     age(Path(table.uri, "_raylance"), days=8)
     size = stored(table)
-    assert reclaim(table, NOW, dry_run=True).bytes_freeable
+    freeable = reclaim(table, NOW, dry_run=True).bytes_freeable
     assert stored(table) == size
-    assert reclaim(table, NOW).bytes_freed == size - stored(table)
+    assert reclaim(table, NOW).bytes_freed == size - stored(table) == freeable
     assert (versions(table), judges.leftovers(table)) == ([table.version], [])
     judges.assert_indices_answer_rightly(lance.dataset(table.uri))
 

@@ -1,5 +1,6 @@
 """How much storage fragments take: their data files, and the blob files beside them."""
 
+import sys
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
@@ -7,6 +8,7 @@ import lance
 
 from raylance.table import internals
 from raylance.table.blobs import Blobs, sidecar_bytes
+from raylance.table.caches import cached_by_bytes
 from raylance.table.location import Location
 from raylance.table.snapshot import Snapshot
 
@@ -58,7 +60,7 @@ def _location(snapshot: Snapshot, fragment: lance.FragmentMetadata, number: int)
     return folder / internals.data_file_names(fragment)[number]
 
 
-@lru_cache(maxsize=2)
+@cached_by_bytes(64 << 10, sys.getsizeof, lambda snapshot: (snapshot.table, snapshot.version))
 def _blob_fields(snapshot: Snapshot) -> frozenset[int]:
     return Blobs(snapshot).fields_with_sidecars()
 

@@ -1,7 +1,6 @@
 """Packed structs that Lance misreads: it does not skip a field that was dropped from one."""
 
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
 
 import lance
 import pyarrow as pa
@@ -9,11 +8,14 @@ from pyroaring import FrozenBitMap
 
 from raylance.errors import UnsupportedTableError
 from raylance.kernels import nested
+from raylance.table.caches import cached_by_bytes
 from raylance.table.location import in_parallel
 from raylance.table.snapshot import Snapshot
 
 
-@lru_cache(maxsize=2)
+@cached_by_bytes(
+    64 << 10, lambda _: 0, lambda snapshot, fragments: (snapshot.table, snapshot.version, fragments)
+)
 def refuse_misread_structs(snapshot: Snapshot, fragments: FrozenBitMap) -> None:
     """The files have the right values still, and a rewrite would store the wrong ones."""
     packed = {id_: f.arrow.type for id_, f in snapshot.fields.items() if nested.is_packed(f.arrow)}

@@ -1,7 +1,6 @@
 """Which columns of a rewrite go through the shuffle, and which are fetched as they are written."""
 
 from dataclasses import dataclass
-from functools import lru_cache
 
 import numpy as np
 from pyarrow.types import is_struct
@@ -10,6 +9,7 @@ from pyroaring import FrozenBitMap
 from raylance.errors import UnsupportedTableError
 from raylance.kernels.arrays import Array, offsets_of
 from raylance.table.blobs import Blobs
+from raylance.table.caches import cached_by_bytes
 from raylance.table.packed import refuse_misread_structs
 from raylance.table.snapshot import Snapshot
 from raylance.table.weights import Weigher
@@ -62,7 +62,11 @@ class Cargo:
         return Cargo(columns, carried, fetched, *map(float, means))
 
 
-@lru_cache(maxsize=2)
+@cached_by_bytes(
+    1 << 20,
+    lambda sizes: sum(part.nbytes for part in sizes.values()),
+    lambda snapshot, fragments: (snapshot.table, snapshot.version, fragments),
+)
 def sample_sizes(snapshot: Snapshot, fragments: FrozenBitMap) -> dict[str, Array]:
     """By top-level column, the bytes of the rows in a few short runs."""
     ids, names = list(fragments), snapshot.dataset.schema.names

@@ -62,9 +62,7 @@ def _estimate(snapshot: Snapshot) -> Reclaimed:
             break
     files = pa.Table.from_batches(batches)
     paths = files["path"]
-    owners = pc.replace_substring_regex(paths, r"^(_indices/[^/]+)/.*", r"\1")
-    owners = pc.replace_substring_regex(owners, r"^(data/[^/]+)/[^/]+\.blob$", r"\1.lance")
-    used = list(_files_in_use(snapshot))
+    owners, used = _owners(paths), list(_files_in_use(snapshot))
     if pc.any(pc.starts_with(paths, "_blobs/")).as_py():
         used += set().union(*snapshot.table.root.ask_each(managed_files, blob_data_files(snapshot)))
     is_used = pc.is_in(owners, pa.array(used, pa.string()))
@@ -78,6 +76,12 @@ def _estimate(snapshot: Snapshot) -> Reclaimed:
     elif pc.any(pc.starts_with(paths, "_refs/")).as_py():
         note += ", less what tags and branches keep"
     return Reclaimed(bytes_freeable=spare, notes=(f"{note}.",))
+
+
+def _owners(paths: pa.ChunkedArray) -> pa.ChunkedArray:
+    """The path by which a version knows each file: an index's folder, or a blob's data file."""
+    owners = pc.replace_substring_regex(paths, r"^(_indices/[^/]+)/.*", r"\1")
+    return pc.replace_substring_regex(owners, r"^(data/[^/]+)/[^/]+\.blob$", r"\1.lance")
 
 
 def _files_in_use(snapshot: Snapshot) -> Iterator[str]:
@@ -195,11 +199,13 @@ def _spare_jobs(versions: list[int], jobs: list[_Unfinished]) -> tuple[list[int]
 
 
 def _remove_workspaces(snapshot: Snapshot, abandoned: list[Workspace], dry_run: bool) -> int:
-    """The bytes that go. A dry run counts their folders, but not the files that they claim."""
+    """The bytes that go: their folders, and the files that they claim and no version uses."""
     before = _listing(snapshot)
     if dry_run:
         folders = tuple(f"{workspace.folder.path}/" for workspace in abandoned)
-        is_gone = [path.startswith(folders) for path in before["path"].to_pylist()]
+        unused = {file.path for one in abandoned for file in one.unused_files(snapshot)}
+        owners = _owners(before["path"]).to_pylist()
+        is_gone = [owner.startswith(folders) or owner in unused for owner in owners]
     else:
         for workspace in abandoned:
             workspace.remove(snapshot)
