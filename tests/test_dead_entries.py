@@ -1,5 +1,6 @@
 """Entries of rows that are gone neither skew BM25 scores nor pile up."""
 
+import json
 from unittest import mock
 
 import judges
@@ -8,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import tables
+from lance.query import DocumentGranularity
 
 import raylance
 from raylance.indices.builders import Builder
@@ -75,6 +77,39 @@ def test_scores_and_storage_hold_through_rounds_of_upserts(tmp_path, key, stable
         assert raylance.optimize(tmp_path, retention=0).ok
         judges.assert_scores_as_fresh(lance.dataset(tmp_path), QUERIES[:2])
     judges.assert_storage_as_fresh(lance.dataset(tmp_path))
+
+
+SHAPES = {
+    "json": (lambda text: json.dumps({"a": text}), pa.json_(), "text", [{}]),
+    "below a list": (lambda text: [{"a": text}], None, "text.a", [{}]),
+    "whole values": (
+        lambda text: text.partition(" w")[0],
+        None,
+        "text",
+        [{"base_tokenizer": "raw"}],
+    ),
+    "rows and elements": (
+        str.split,
+        None,
+        "text",
+        [{}, {"document_granularity": DocumentGranularity.LIST_ELEMENT}],
+    ),
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_few_deleted_documents_go_whatever_their_shape(tmp_path, shape):
+    make, kind, column, indices = SHAPES[shape]
+    rows = documents(np.arange(2000))
+    values = pa.array(map(make, rows["text"].to_pylist()), kind)
+    dataset = lance.write_dataset(rows.set_column(2, "text", values), tmp_path)
+    for number, options in enumerate(indices):
+        dataset.create_scalar_index(column, "INVERTED", f"index{number}", **options)
+    dataset.delete(DELETES["a few with a rare word"])
+    report = raylance.optimize(tmp_path)
+    assert report.ok
+    assert [action.kind for action in report.actions] == ["remove dead entries"] * len(indices)
+    assert not raylance.optimize(tmp_path).actions
 
 
 def test_a_few_dead_documents_keep_the_fast_remap(tmp_path):

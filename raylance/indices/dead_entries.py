@@ -5,21 +5,23 @@ each word's document frequency, and so in BM25 scores.
 """
 
 import math
-import re
 import threading
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from cachetools import LRUCache, cached
-from lance.query import MatchQuery
+from lance.query import DocumentGranularity, MatchQuery
 from pyroaring import FrozenBitMap
 
 from raylance.indices import inverted
 from raylance.indices.codec import Codec
 from raylance.indices.moves import Moves, holds_row_ids
 from raylance.indices.registry import codec_for
+from raylance.indices.words import tokenizer
 from raylance.kernels.arrays import GONE, U64
 from raylance.kernels.row_sets import values_of
 from raylance.table.deletions import deleted_offsets
@@ -31,12 +33,13 @@ from raylance.table.snapshot import Snapshot
 MOST_DEAD_ENTRIES = 0.1
 MOST_DEAD_DOCUMENTS = 0.01
 MOST_UNREADABLE_DOCUMENTS = 0.001
-"""Dead ones whose text is gone too, so that their effect on scores cannot be checked."""
+"""Dead ones whose effect on scores cannot be checked, as when their text is gone too."""
 _MOST_SCORE_ERROR = 0.005
 _PART_BUDGET, _MOST_PARTS = 64 << 20, 16
 _DEAD_SAMPLE, _LIVE_SAMPLE, _MOST_WORDS = 64, 256, 32
 _LEAST_DEAD_WITH_A_WORD = 3
 """In upkeep. With fewer, each deleted row of natural text would have its segment rebuilt."""
+_Tokenizer = Callable[[str], list[str]]
 
 
 @dataclass(frozen=True)
@@ -84,11 +87,13 @@ def why_too_many_dead(
         return f"{share:.0%} of a segment's entries are of rows that are gone"
     if not is_text:
         return None
+    if not (words_of := _tokenizer_of(snapshot, segment)):
+        return _why_orphaned(dead, 0)
     readable = _deleted_rows(snapshot, segment, covered, dead.ids)
     if reason := _why_orphaned(dead, 0 if is_rewrite else len(readable)):
         return reason
     least = 1 if is_rewrite else _LEAST_DEAD_WITH_A_WORD
-    if _skews_scores(snapshot, segment, readable, dead.entries / dead.seen, least):
+    if _skews_scores(snapshot, segment, words_of, readable, dead.entries / dead.seen, least):
         return "deleted documents still count in scores, and skew those of some words"
     return None
 
@@ -152,8 +157,32 @@ def _deleted_rows(snapshot: Snapshot, segment: Segment, fragments: FrozenBitMap,
     return found
 
 
+def _tokenizer_of(snapshot: Snapshot, segment: Segment) -> _Tokenizer | None:
+    """None unless a scan can select the documents, and a query can name each of their words.
+
+    That leaves out JSON, fields below a list, and tokenizers that load a dictionary for each text.
+    """
+    id_, described = segment.fields[0], snapshot.dataset.describe_indices()
+    settings = next(dict(index.details) for index in described if index.name == segment.name)
+    parents = (f for key, f in snapshot.fields.items() if key != id_ and id_ in f.family)
+    if (
+        pa.types.is_large_binary(snapshot.fields[id_].arrow.type)
+        or not all(pa.types.is_struct(parent.arrow.type) for parent in parents)
+        or settings.get("document_granularity", "row") != "row"
+        or settings.get("lance_tokenizer") not in (None, "text")
+        or str(settings.get("base_tokenizer")).startswith(("jieba", "lindera"))
+    ):
+        return None
+    return tokenizer(settings | {"stem": False})  # a query stems its word, and must do so only once
+
+
 def _skews_scores(
-    snapshot: Snapshot, segment: Segment, deleted: U64, weight: float, least: int
+    snapshot: Snapshot,
+    segment: Segment,
+    words_of: _Tokenizer,
+    deleted: U64,
+    weight: float,
+    least: int,
 ) -> bool:
     """Check the words that are more common in deleted documents, of which each stands for `weight`.
 
@@ -164,7 +193,7 @@ def _skews_scores(
     dataset, path = snapshot.dataset, snapshot.field_paths[segment.fields[0]]
     sample = deleted[:: math.ceil(len(deleted) / _DEAD_SAMPLE)].tolist()
 
-    def text_at(address: int) -> object:
+    def text_at(address: int) -> Any:
         row = dataset.scanner(
             [path],
             fragments=[dataset.get_fragment(address >> 32)],
@@ -175,9 +204,9 @@ def _skews_scores(
         )
         return row.to_table().column(0)[0].as_py()
 
-    in_dead = _document_frequencies(in_parallel(text_at, sample))
+    in_dead = _document_frequencies(words_of, in_parallel(text_at, sample))
     live = dataset.head(_LIVE_SAMPLE, columns=[path]).column(0).to_pylist()
-    in_live = _document_frequencies(live)
+    in_live = _document_frequencies(words_of, live)
     suspects = [
         (word, count * weight * len(deleted) / len(sample))
         for word, count in in_dead.most_common()
@@ -186,8 +215,9 @@ def _skews_scores(
     rows = snapshot.live_rows(snapshot.fragment_ids)
     for word, dead in suspects[:_MOST_WORDS]:
         enough = math.ceil(2 * dead / _MOST_SCORE_ERROR)  # beside so many, the dead do not matter
+        query = MatchQuery(word, path, document_granularity=DocumentGranularity.ROW)
         matches = dataset.to_table(
-            ["_score"], full_text_query=MatchQuery(word, path), limit=enough, fast_search=True
+            ["_score"], full_text_query=query, limit=enough, fast_search=True
         ).num_rows
         if 0 < matches < enough:
             skewed = _idf(rows + weight * len(deleted), matches + dead)
@@ -196,8 +226,10 @@ def _skews_scores(
     return False
 
 
-def _document_frequencies(documents: Iterable[object]) -> Counter[str]:
-    words = (dict.fromkeys(re.findall(r"\w+", str(text).lower())) for text in documents)
+def _document_frequencies(words_of: _Tokenizer, documents: Iterable[Any]) -> Counter[str]:
+    """A document is a text, a list of texts or null."""
+    texts = (" ".join(filter(None, d)) if isinstance(d, list) else d or "" for d in documents)
+    words = (dict.fromkeys(words_of(text)) for text in texts)
     return Counter(word for distinct in words for word in distinct)
 
 

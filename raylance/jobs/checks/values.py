@@ -1,13 +1,12 @@
 """Which values a vector or full-text index may leave out."""
 
-import inspect
 from typing import Any
 
-import lance
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from raylance.indices.words import tokenizer
 from raylance.jobs.checks.claims import Claim
 from raylance.kernels.arrays import Array, Mask
 
@@ -64,6 +63,5 @@ def _are_usable(matrix: Array, metric: str | None) -> Any:
 
 
 def _have_tokens(texts: list[str], settings: dict[str, Any]) -> Mask:
-    known = inspect.signature(lance.tokenize).parameters.keys()
-    options = {name: settings[name] for name in known & settings.keys()}
-    return np.array([bool(lance.tokenize(text, **options)) for text in texts], np.bool_)
+    words_of = tokenizer(settings)
+    return np.array([bool(words_of(text)) for text in texts], np.bool_)
