@@ -257,6 +257,14 @@ def test_formats_survive_a_deferred_remap(path, job):
     assert (formats(path), unindexed(path)) == (before, set())
 
 
+@pytest.mark.parametrize("table", ["pylance-0.28/scalar"])
+def test_a_lost_file_fails_only_its_own_index(path):
+    next(path.glob("_indices/*/page_data.lance")).unlink()
+    report = JOBS["merge_indices"](path)
+    assert {index.name for index in report.indices if index.error} <= {"number_idx"}
+    assert unindexed(path) <= {"number_idx"}
+
+
 @pytest.mark.parametrize("kind", [pa.float32(), pa.float64()], ids=str)
 def test_an_old_zone_map_marks_nans_in_its_bounds(tmp_path, kind):
     values = pa.array([1, np.nan, -np.nan, 2, None, None, np.nan, np.nan, 3, 4], kind)

@@ -85,7 +85,8 @@ def has_legacy_pages(segment: Segment) -> bool:
     if segment.to_lance().created_at:  # recorded only since long after
         return False
     file = segment.folder / DATA
-    return file.read(file.size() - 8, 8).to_pybytes() in _LEGACY_ENDS
+    # A lost file is to fail its own index later, and not the plan for all of them.
+    return file.exists() and file.read(file.size() - 8, 8).to_pybytes() in _LEGACY_ENDS
 
 
 def read_entries(folder: Location, rows: range) -> pa.RecordBatch:

@@ -49,14 +49,14 @@ def _locked_out(snapshot: Snapshot, segment: Segment) -> str | None:
     """The clients that could not use the index as Lance would build it, if we cannot do better."""
     if is_unpartitioned(segment):
         return "pylance 0.36 and older, and LanceDB 0.25.0 and older"
-    if segment.kind == "btree" and segment.coverage and has_legacy_pages(segment):
+    if segment.kind == "btree" and has_legacy_pages(segment):
         return "pylance 0.20 and older, and the LanceDB releases of that time"
     if segment.kind == "inverted" or is_downgraded(snapshot, segment):
         return None
     if holds_row_ids(snapshot, segment):
         clients = "pylance 14 and older, and the LanceDB releases of that time"
     elif segment.kind == "labellist" and segment.version == 0:
-        clients = "the pylance releases before 4, and the LanceDB releases of that time"
+        clients = "clients without format version 1 of LABEL_LIST, such as pylance 0.38"
     else:
         return None
     return None if codec_for(segment) else clients
