@@ -199,6 +199,13 @@ def test_an_index_that_nothing_can_upgrade_is_left_alone(path):
     assert identity(path, "v_idx") == old
 
 
+@pytest.mark.parametrize("table", ["pylance-0.16/fts"])
+def test_an_upgrade_keeps_the_stemmer_that_was_not_recorded(path):
+    assert JOBS["merge_indices"](path, upgrade_indices=True).ok
+    found = lance.dataset(path).to_table(["id", "_score"], full_text_query="cedars")["id"]
+    assert sorted(found.to_pylist()) == tables.ids(lance.dataset(path), "contains(text, 'cedar')")
+
+
 @pytest.mark.parametrize("table", ["pylance-0.25/fts"])
 def test_an_upgrade_keeps_positions_and_the_tokenizer(path):
     assert JOBS["merge_indices"](path, upgrade_indices=True).ok

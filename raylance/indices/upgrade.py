@@ -10,7 +10,7 @@ from raylance.table.segments import Segment
 from raylance.table.snapshot import Snapshot
 
 # What releases did before they recorded a tokenizer. Today's defaults differ.
-_FIRST_TOKENIZER = {"stem": False, "remove_stop_words": False, "ascii_folding": False}
+_FIRST_TOKENIZER = {"stem": True, "remove_stop_words": False, "ascii_folding": False}
 
 
 def build_upgraded(builder: Builder, name: str) -> Segment:
