@@ -66,6 +66,8 @@ def _lines(
     for index in outcome.indices:
         if index.error:
             yield logging.ERROR, f"index {index.name} failed: {index.error}"
+    for error in outcome.errors:
+        yield logging.ERROR, f"refused: {error}"
     said = (*before.skipped, *before.notes) if isinstance(before, Report) else ()
     for remark in (*outcome.skipped, *outcome.notes):
         if remark not in said:

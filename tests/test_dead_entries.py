@@ -19,13 +19,13 @@ STABLE = pytest.mark.parametrize("stable", [False, True], ids=["addresses", "sta
 
 
 def documents(ids, seed=0):
-    """Six in ten have `apple`, and one in 250 has `plum`."""
+    """Six in ten have `apple`, and eleven have `plum`."""
     rng = np.random.default_rng(seed)
     texts = [
         " ".join(
             [
                 "apple" if id_ % 10 < 6 else "pear",
-                *["plum"] * int(id_ % 250 == 0),
+                *["plum"] * int(id_ % 250 == 0 and id_ < 2600),
                 *(f"w{word}" for word in rng.integers(20, size=rng.integers(2, 8))),
             ]
         )
@@ -49,6 +49,7 @@ JOBS = {
 DELETES = {
     "most with one word": "id % 10 < 5 OR id % 10 = 9 OR id % 20 < 7",
     "a few with a rare word": "id % 250 = 0 AND id < 1100 AND id > 0",
+    "one with a rare word": "id = 250",
     "a whole fragment": "id < 1250",
 }
 

@@ -341,3 +341,11 @@ def test_an_unknown_index_is_refused_by_name_and_kept(tmp_path, changes, cause, 
     assert identity(tmp_path, "strange") == strange
     assert "label_idx" not in unindexed(tmp_path)
     assert rows_of(tmp_path).equals(rows)
+
+
+def test_inspect_advises_the_upgrade_that_upkeep_waits_for(tmp_path):
+    with tarfile.open(ARCHIVES / "pylance-0.25.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    (uri,) = tmp_path.rglob("fts.lance")
+    (advice,) = [a for a in raylance.inspect(uri).advice if "--upgrade-indices" in a.command]
+    assert "locks out" in advice.reason

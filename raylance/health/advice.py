@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from raylance.health.findings import Advice, IndexHealth
 from raylance.health.prediction import Cost, TopK
+from raylance.indices.refusals import upgradable_indices
 from raylance.jobs.carry import carried_bytes
 from raylance.jobs.rows.sizing import stored_bytes
 from raylance.jobs.upkeep.planner import Settings, plan_upkeep
@@ -26,6 +27,11 @@ def next_steps(
         *_reclustering(snapshot, indices, key, rewrite),
         *(Advice(optimize, f"{a.kind}: {a.reason}", a.bytes) for a in agenda.actions),
         *_retraining(snapshot, indices, key, rewrite),
+        *(
+            Advice(f"{optimize} --upgrade-indices", agenda.refused[index.name], index.bytes)
+            for index in indices
+            if index.name in upgradable_indices(snapshot, agenda.refused)
+        ),
     )
 
 

@@ -36,9 +36,10 @@ MOST_UNREADABLE_DOCUMENTS = 0.001
 """Dead ones whose effect on scores cannot be checked, as when their text is gone too."""
 _MOST_SCORE_ERROR = 0.005
 _PART_BUDGET, _MOST_PARTS = 64 << 20, 16
-_DEAD_SAMPLE, _LIVE_SAMPLE, _MOST_WORDS = 64, 256, 32
-_LEAST_DEAD_WITH_A_WORD = 3
-"""In upkeep. With fewer, each deleted row of natural text would have its segment rebuilt."""
+_DEAD_SAMPLE, _LIVE_SAMPLE, _MOST_WORDS = 64, 256, 128
+_CHEAPLY_REBUILT, _LEAST_DEAD_WITH_A_WORD = 100_000, 3
+"""Upkeep of a larger segment checks only words that so many deleted documents have. Otherwise
+each deleted row of natural text would have it rebuilt."""
 _Tokenizer = Callable[[str], list[str]]
 
 
@@ -92,7 +93,7 @@ def why_too_many_dead(
     readable = _deleted_rows(snapshot, segment, covered, dead.ids)
     if reason := _why_orphaned(dead, 0 if is_rewrite else len(readable)):
         return reason
-    least = 1 if is_rewrite else _LEAST_DEAD_WITH_A_WORD
+    least = 1 if is_rewrite or dead.entries <= _CHEAPLY_REBUILT else _LEAST_DEAD_WITH_A_WORD
     if _skews_scores(snapshot, segment, words_of, readable, dead.entries / dead.seen, least):
         return "deleted documents still count in scores, and skew those of some words"
     return None
