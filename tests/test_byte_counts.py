@@ -8,6 +8,8 @@ import pyarrow as pa
 import pytest
 
 import raylance
+from raylance.errors import StaleRowsError
+from raylance.table.blobs import Blobs
 
 ROWS, IMAGE = 20, 150_000
 
@@ -72,3 +74,23 @@ def test_files_whose_size_the_manifest_lacks_are_counted(tmp_path):
     assert not dataset.get_fragments()[0].metadata.files[0].file_size_bytes
     assert raylance.inspect(tmp_path).data_bytes == stored(tmp_path)
     assert raylance.optimize(tmp_path, dry_run=True).bytes_written == stored(tmp_path)
+
+
+def test_a_fragment_whose_rows_fail_midway_leaves_no_blob_files(tmp_path, monkeypatch):
+    images(tmp_path)
+    before, fetch, calls = set(tmp_path.glob("data/**/*.*")), Blobs.fetch, []
+
+    def fail_later(*arguments):
+        calls.append(1)
+        if len(calls) == 3:
+            raise StaleRowsError("a scratch file was damaged")
+        return fetch(*arguments)
+
+    monkeypatch.setattr(Blobs, "fetch", fail_later)
+    report = raylance.recluster(tmp_path, "id", engine="local", memory_budget="8MB")
+    assert report.redone == ("the rows: a scratch file was damaged",)
+    (fragment,) = lance.dataset(tmp_path).get_fragments()
+    new = set(tmp_path.glob("data/**/*.*")) - before
+    assert {file.relative_to(tmp_path).parts[1].removesuffix(".lance") for file in new} == {
+        fragment.metadata.files[0].path.removesuffix(".lance")
+    }

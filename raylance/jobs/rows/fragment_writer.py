@@ -93,8 +93,10 @@ def write_data_file(
         field.names[0] in columns and len(field.family) == 1 for field in snapshot.fields.values()
     )
     page = min(shuffle.memory_budget // (_PAGE_SHARE * max(fields, 1)), _PAGE_BYTES)
+    failure: list[Exception] = []
+    source = _until_failure(chain(_given_up(first), batches), failure)
     (fragment,) = lance.fragment.write_fragments(
-        pa.RecordBatchReader.from_batches(first[0].schema, chain(_given_up(first), batches)),
+        pa.RecordBatchReader.from_batches(first[0].schema, source),
         snapshot.dataset,
         mode=mode,
         max_rows_per_file=(1 << 32) - 1,
@@ -109,6 +111,8 @@ def write_data_file(
     )
     file = snapshot.table.root / "data" / fragment.files[0].path
     shuffle.workspace.claim([file])
+    if failure:
+        raise failure.pop()
     blob_files = Blobs(snapshot).first_files(file, shuffle.cargo.fetched)
     if missing(blob_files):  # a cleanup sees these before the data file that names them
         raise StaleRowsError(FILES_GONE)
@@ -135,6 +139,16 @@ def _usual_dictionaries(shuffle: Shuffle) -> dict[dictionaries.Names, pa.Array]:
 def _given_up(batches: list[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     """So that the first batch is not held until the last is written."""
     yield batches.pop()
+
+
+def _until_failure(
+    batches: Iterator[pa.RecordBatch], failure: list[Exception]
+) -> Iterator[pa.RecordBatch]:
+    """Lance would turn an error into text, and leave blob files whose names we never learn."""
+    try:
+        yield from batches
+    except Exception as error:
+        failure.append(error)
 
 
 def _completed(shuffle: Shuffle, block: pa.Table) -> pa.Table:
