@@ -180,3 +180,11 @@ def test_a_call_made_while_handling_a_spent_error_has_its_own_tries():
         spent = pickle.loads(pickle.dumps(raised(with_retries, fail)))
     assert len(tries) == 12
     assert errors._is_spent(spent, None)
+
+
+def test_a_damaged_table_is_not_called_missing_for_its_name(tmp_path):
+    lance.write_dataset(pa.table({"id": [0]}), uri := tmp_path / "was not found")
+    (manifest,) = uri.glob("_versions/*.manifest")
+    manifest.write_bytes(bytes(100))
+    assert "no Lance table" not in str(raised(raylance.inspect, uri))
+    assert "no Lance table" in str(raised(raylance.inspect, uri / "absent"))

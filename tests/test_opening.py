@@ -150,3 +150,6 @@ def test_a_declared_clustering_key_is_listed_in_its_order(tmp_path):
     schema = pa.schema([pa.field(name, pa.int64(), metadata=marks[name]) for name in marks])
     lance.write_dataset(pa.table([[1], [2], [3]], schema=schema), tmp_path)
     assert declared_clustering_key(locate(tmp_path, None).latest()) == ["c", "a"]
+    for is_dry in (True, False):
+        report = raylance.recluster(tmp_path, by="b", engine="local", dry_run=is_dry)
+        assert "clustering key (c, a)" in str(report)

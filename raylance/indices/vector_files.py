@@ -259,11 +259,12 @@ def _open_legacy(folder: Location) -> VectorFiles | None:
         return None
     ivf, pq = header.vector.stages[0].ivf, header.vector.stages[1].pq
     bounds, width = offsets_of(list(ivf.lengths)), pq.num_sub_vectors
+    end = vector_legacy.entries_end(folder / STRUCTURE)
     if not (
         ivf.lengths
         and pq.num_bits == 8
         and header.vector.metric < len(vector_legacy.METRICS)
-        and list(ivf.offsets) == (bounds[:-1] * (width + vector_legacy.ID_BYTES)).tolist()
+        and [*ivf.offsets, end] == (bounds * (width + vector_legacy.ID_BYTES)).tolist()
     ):
         return None
     tensor, codebook = vector_legacy.centroids_of(header), vector_legacy.codebook_of(header)

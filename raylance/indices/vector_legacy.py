@@ -33,6 +33,11 @@ def read_header(file: Location) -> Any | None:
     return protos.message("LegacyIndex", file.read(position + 4, length).to_pybytes())
 
 
+def entries_end(file: Location) -> int:
+    """Where the message of a one-file segment starts."""
+    return int.from_bytes(_footer(file)[:8], "little")
+
+
 def has_columns(file: Location) -> bool:
     """Whether it is laid out as a legacy data file, as those of the first HNSW indices were."""
     return _footer(file)[8:] == _TABLE_MAGIC

@@ -20,6 +20,7 @@ from raylance.table.sources import TableLike as TableLike
 _SAFE_SCHEMES = ("s3", "gs", "az", "abfss", "oss", "tos", "goosefs", "file-object-store")
 # A user name, a password (which may hold slashes), or a query. Azure has `container@account`.
 _CREDENTIALS_IN_URL = re.compile(r"^(?!abfss:|az:)[^/]*//[^/]*@|^[^/]*//[^/]*:.*@|\?")
+_NO_TABLE = re.compile(r"Dataset at path .* was not found: ", re.DOTALL)
 _MOST_COLUMNS_LISTED = 20
 # Manifest feature flags by bit: deletion files, stable row ids, the v2 format, table config,
 # base paths, inline transactions, managed blobs, and one that Lance sets beside stable row ids.
@@ -87,7 +88,7 @@ def open_latest(table: Table, cache_bytes: int | None = CACHE_BYTES) -> Snapshot
     try:
         return Snapshot(table, with_retries(table.open, None, cache_bytes))
     except ValueError as error:
-        if "was not found" not in str(error):
+        if not _NO_TABLE.match(str(error)):
             raise
         raise InvalidInputError(
             f"There is no Lance table at {table.uri}. Name the folder that holds `_versions`."
