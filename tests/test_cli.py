@@ -74,7 +74,7 @@ def test_every_option_reaches_the_api(monkeypatch):
     monkeypatch.setattr(raylance, "recluster", lambda *a, **k: calls.append((a, k)) or REPORT)
     line = """recluster s3://b/t --by v --engine ray --memory-budget 2GiB --shuffle-budget 3GiB
         --target-rows-per-fragment 7k --max-manifest-bytes 1gb --storage-option a=b==
-        --storage-option c= --dry-run"""
+        --storage-option c= --dry-run --upgrade-indices"""
     cli(*line.split())
     [(arguments, options)] = calls
     assert callable(options.pop("on_progress"))
@@ -87,6 +87,7 @@ def test_every_option_reaches_the_api(monkeypatch):
         "shuffle_budget": "3GiB",
         "target_rows_per_fragment": "7k",
         "max_manifest_bytes": "1gb",
+        "upgrade_indices": True,
         "dry_run": True,
     }
 

@@ -46,8 +46,9 @@ def test_a_merge_that_keeps_being_undone_says_by_what_and_merges_the_rest(live_t
 
 
 def test_after_a_starved_recluster_the_next_call_only_commits(live_table, monkeypatch):
+    live_table.drop_index("text_idx")  # which the deletes would have rebuilt
     monkeypatch.setattr(transaction, "MOST_CONFLICTS", 4)
-    meddler = Meddler(live_table, others.delete, times=-1)
+    meddler = Meddler(live_table, lambda d: d.delete(f"id = {d.version}"), times=-1)
     with in_commit_window(meddler, "Rewrite"), pytest.raises(ConflictError, match="got in first"):
         recluster(live_table)
     written = set(tables.files(live_table.uri))
@@ -59,6 +60,7 @@ def test_after_a_starved_recluster_the_next_call_only_commits(live_table, monkey
 
 
 def test_after_a_stopped_merge_the_next_call_only_commits(live_table):
+    live_table.drop_index("text_idx")  # which the deletes would have rebuilt
     with pytest.raises(ZeroDivisionError):
         merge(live_table, on_progress=Meddler(live_table, lambda _: 1 / 0).at("commit"))
     others.delete(live_table)

@@ -26,7 +26,6 @@ from raylance.kernels.arrays import GONE, U64
 from raylance.kernels.row_sets import values_of
 from raylance.table.deletions import deleted_offsets
 from raylance.table.internals import RowIdSequence
-from raylance.table.location import in_parallel
 from raylance.table.segments import Segment
 from raylance.table.snapshot import Snapshot
 
@@ -205,7 +204,7 @@ def _skews_scores(
         )
         return row.to_table().column(0)[0].as_py()
 
-    in_dead = _document_frequencies(words_of, in_parallel(text_at, sample))
+    in_dead = _document_frequencies(words_of, snapshot.table.root.ask_each(text_at, sample))
     live = dataset.head(_LIVE_SAMPLE, columns=[path]).column(0).to_pylist()
     in_live = _document_frequencies(words_of, live)
     suspects = [

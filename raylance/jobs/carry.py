@@ -19,7 +19,7 @@ from raylance.jobs.merge_plan import inseparable, plan_scoped_merge, with_dead_e
 from raylance.jobs.plan import Plan
 from raylance.jobs.staging import stage
 from raylance.jobs.workspace import Workspace
-from raylance.table.location import Location, missing
+from raylance.table.location import Location
 from raylance.table.segments import Segment, coverage_of
 from raylance.table.snapshot import Snapshot
 
@@ -166,7 +166,7 @@ class Carrier:
     def _carry(self, name: str, outside: FrozenBitMap) -> tuple[Segment, bool]:
         """A segment for the new fragments and those `outside`, and whether it has tombstones."""
         snapshot, old = self.snapshot, self._old
-        spare = [s for s in self.spare if s.name == name and not missing(s.files)]
+        spare = [s for s in self.spare if s.name == name and s.with_files_listed().size == s.size]
         inputs = Inputs.choose(snapshot, name, old | outside, spare)
         coverage = BitMap(fragment.id for fragment in self.fragments) | outside
         if inputs.codec is None:

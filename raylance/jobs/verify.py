@@ -21,7 +21,7 @@ from raylance.table.snapshot import Snapshot
 from raylance.verification import IndexCheck, Problem, Verification
 
 _KEYLESS = ("vector", "inverted")
-_SAMPLED_FRAGMENTS = 4
+_SAMPLED_FRAGMENTS, _RECENT_VERSIONS = 4, 256
 _MOST_SEGMENTS_AT_ONCE = 16
 
 
@@ -113,10 +113,20 @@ def _check(engine: Engine, claim: Claim, sample: bool, memory_budget: int) -> _F
 
 
 def _dead_entries(claim: Claim) -> str | None:
-    """Dead entries that rewrites have kept. Rows that are only marked as deleted are no fault."""
+    """Dead documents that our rewrites have kept. Those that stock Lance leaves are no fault."""
     with reading_index():
         reason = why_too_many_orphaned(claim.snapshot, claim.segment)
-    return reason and f"{reason}. optimize repairs this"
+    return f"{reason}. optimize repairs this" if reason and _has_been_rewritten(claim) else None
+
+
+def _has_been_rewritten(claim: Claim) -> bool:
+    """Whether raylance has written to the table. A segment that it swapped in lists no files."""
+    dataset = claim.snapshot.dataset
+    if not claim.segment.files or any(key.startswith("raylance.") for key in dataset.config()):
+        return True
+    own = claim.snapshot.table.open(dataset.version)  # no other thread may use it meanwhile
+    recent = filter(None, own.get_transactions(_RECENT_VERSIONS))
+    return any((t.transaction_properties or {}).get("writer") == "raylance" for t in recent)
 
 
 def _open(segment: Segment, memory_budget: int | None) -> tuple[Codec | None, list[range]]:

@@ -1,5 +1,6 @@
 """Consecutive stored rows: which of them are live, and which pages hold them."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -81,10 +82,16 @@ class Window:
 
     def row_pages(self, field: int) -> list[Page]:
         """Those of a field whose pages count rows. Arrays of their lengths will be made."""
+        rows = int(self._starts[-1])
         for page in self.pages[field]:
-            if page.rows.stop > self._starts[-1]:
+            if page.rows.stop > rows and page.rows.stop > rows * self._elements_in_a_row(field):
                 raise damaged(page.file)
         return self.pages[field]
+
+    def _elements_in_a_row(self, field: int) -> int:
+        """Below a fixed-size list of structs, pages count the list's elements."""
+        above = (f.arrow.type for f in self.snapshot.fields.values() if field in f.family)
+        return math.prod(getattr(kind, "list_size", 1) for kind in above)
 
     def overlap(self, page: Page) -> tuple[range, slice]:
         """The rows that it shares with the window, counted from its start and from ours."""

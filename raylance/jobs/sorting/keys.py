@@ -88,8 +88,7 @@ def find_keys(engine: Engine, plan: Plan, workspace: Workspace, sample_rate: flo
             "groups": [asdict(group) for group in ranking.groups(plan.rows)],
             "built": [s.to_text() for index in read.values() for s in index.built],
         }
-        built = [file for index in read.values() for s in index.built for file in s.files]
-        return result, [*built, *(scratch / name for name in [*pieces, sample])]
+        return result, [scratch / name for name in [*pieces, sample]]
 
     saved = workspace.checkpoint("keys").get(rank_rows)
     return Keys(
