@@ -8,9 +8,9 @@ import ray
 from ray.exceptions import RayActorError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from raylance.actors.results import result_of
-from raylance.engine import one_at_a_time
+from raylance.actors.cluster import result_of
 from raylance.errors import CommitOutcomeUnknownError
+from raylance.runtime.engine import one_at_a_time
 
 NAMESPACE = "raylance"
 _ATTEMPTS = 4

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from raylance.actors.cluster import POLL_SECONDS
 from raylance.actors.committer import committer
-from raylance.actors.engine import RayEngine
-from raylance.actors.results import POLL_SECONDS
-from raylance.engine import TaskSettings
-from raylance.jobs.job import Job
+from raylance.actors.ray_engine import RayEngine
 from raylance.report import Progress
+from raylance.runtime.engine import TaskSettings
+from raylance.runtime.job import Job
 
 T = TypeVar("T")
 

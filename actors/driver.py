@@ -15,17 +15,17 @@ import ray
 from ray import cloudpickle
 from ray.exceptions import RayActorError, RayError
 
+from raylance.actors.cluster import POLL_SECONDS, result_of
 from raylance.actors.committer import beside_this_process, get_or_start_committer
 from raylance.actors.coordinator import Coordinator
-from raylance.actors.engine import task_options, workers_called
-from raylance.actors.keyring import renewed_credentials
-from raylance.actors.results import POLL_SECONDS, result_of
-from raylance.container import Container
-from raylance.engine import TaskSettings
+from raylance.actors.credentials import renewed_credentials
+from raylance.actors.ray_engine import task_options, workers_called
 from raylance.errors import InvalidInputError, RaylanceError
-from raylance.jobs.job import Job
 from raylance.report import Progress
-from raylance.stopping import keeping_sigterm_handler, raise_if_set, stop_request
+from raylance.runtime.cancel import keeping_sigterm_handler, raise_if_set, stop_request
+from raylance.runtime.engine import TaskSettings
+from raylance.runtime.job import Job
+from raylance.runtime.memory import Container
 
 T = TypeVar("T")
 _ATTEMPTS = 4

@@ -11,12 +11,10 @@ from raylance.errors import (
     StorageError,
     UnsupportedTableError,
 )
-from raylance.health.findings import Health
-from raylance.maintenance import maintain
-from raylance.maintenance_log import Maintenance
-from raylance.report import Action, IndexOutcome, Progress, Report
-from raylance.searching import search
-from raylance.verification import Problem, Verification
+from raylance.health.render import Health
+from raylance.jobs.maintain import Maintenance, maintain
+from raylance.jobs.search import search
+from raylance.report import Action, IndexOutcome, Problem, Progress, Report, Verification
 
 __version__ = "0.3.0"
 __all__ = [

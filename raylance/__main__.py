@@ -1,3 +1,3 @@
-from raylance.cli import main
+from raylance.cli.main import main
 
 main()

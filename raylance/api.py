@@ -11,26 +11,29 @@ from typing import Any
 
 from lance.commit import CommitLock
 
-from raylance.errors import InvalidInputError, with_retries
-from raylance.health import inspection
-from raylance.health.findings import Health
+from raylance.errors import InvalidInputError
+from raylance.health import inspect as inspection
 from raylance.health.forecast import forecast
-from raylance.indices.options import IndexOptions
-from raylance.indices.refusals import upgradable_indices
-from raylance.jobs import merge, merge_plan, recluster_report, upgrade
-from raylance.jobs import optimize as optimizing
+from raylance.health.render import Health
+from raylance.indices.formats import upgradable_indices
+from raylance.indices.ivf.options import IndexOptions
+from raylance.jobs import recluster as recluster_report
 from raylance.jobs import recluster as reclustering
-from raylance.jobs.job import Job
-from raylance.jobs.optimize import Upkeep
-from raylance.jobs.plan import NoWork, Request, plan_recluster
-from raylance.jobs.upkeep.disk import Reclaimed, reclaim
-from raylance.jobs.workspace import remove_void_workspaces
-from raylance.report import Progress, Report
-from raylance.running import Runner, own_errors
-from raylance.table.opening import TableLike, locate, open_latest, refuse_unknown_features
+from raylance.jobs import upgrade
+from raylance.jobs.checkpoints import remove_void_workspaces
+from raylance.jobs.dispatch import Runner, own_errors
+from raylance.jobs.merge_indices import planner as merge_plan
+from raylance.jobs.merge_indices import runner as merge
+from raylance.jobs.optimize import runner as optimizing
+from raylance.jobs.optimize.cleanup import Reclaimed, reclaim
+from raylance.jobs.optimize.runner import Upkeep
+from raylance.jobs.rewrite.planner import NoWork, Request, plan_recluster
+from raylance.report import Progress, Report, Verification
+from raylance.runtime.job import Job
+from raylance.runtime.retry import with_retries
+from raylance.table.resolve import TableLike, locate, open_latest, refuse_unknown_features
 from raylance.table.snapshot import Snapshot
 from raylance.units import parse_bytes, parse_count, parse_duration
-from raylance.verification import Verification
 
 MEMORY_BUDGET = "1GiB"
 MAX_MANIFEST_BYTES = "64MiB"
@@ -352,6 +355,6 @@ def _timed(flow: Callable[..., Report], *arguments: Any) -> Report:
 def _verify(
     snapshot: Snapshot, names: list[str] | None, sample: bool, budget: int, job: Job
 ) -> Verification:
-    from raylance.jobs import verify as verifying  # it loads numba, which is slow
+    from raylance.jobs.verify import runner as verifying  # it loads numba, which is slow
 
     return verifying.verify(job.engine, snapshot, names=names, sample=sample, memory_budget=budget)

@@ -1,11 +1,87 @@
-"""What a job did, or in a dry run would do."""
+"""What calls return: the report of a job, its forecast, and the result of `verify`."""
 
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
+from typing import Literal, TypeAlias
 
-from raylance.health.prediction import Forecast
 from raylance.units import format_bytes
+
+_UPSERT_PRICE = (
+    "Such an upsert rewrites its columns in each fragment that it touches, which after sorting may "
+    "be all, and takes those fragments out of the columns' indices. Upsert whole rows."
+)
+Kind: TypeAlias = Literal[
+    "coverage", "missing", "extra", "doubled", "misplaced", "unreadable", "dead entries"
+]
+_PROBLEMS_PRINTED = 50
+
+
+@dataclass(frozen=True)
+class Cost:
+    """What stock Lance asks of object storage for one query that returns every column."""
+
+    reads: int
+    bytes: int
+
+    def __str__(self) -> str:
+        return f"{self.reads:,} read{'' if self.reads == 1 else 's'}, {format_bytes(self.bytes)}"
+
+
+@dataclass(frozen=True)
+class TopK:
+    k: int
+    now: Cost
+    after: Cost
+
+
+@dataclass(frozen=True)
+class SearchForecast:
+    column: str
+    top_k: tuple[TopK, ...]
+
+
+@dataclass(frozen=True)
+class FilterForecast:
+    """Fetching what a filter matches, for a column that follows the present order of the rows."""
+
+    column: str
+    rows: int
+    """How many the filter matches."""
+    now: Cost
+    after: Cost
+
+    @property
+    def is_loss(self) -> bool:
+        return self.after.reads > 2 * self.now.reads or self.after.bytes > 2 * self.now.bytes
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """What a new order would gain, and what it would lose."""
+
+    searches: tuple[SearchForecast, ...] = ()
+    filters: tuple[FilterForecast, ...] = ()
+    bucket_by: str | None = None
+    """A `bucket_by` that would limit the losses."""
+    partial_upserts: int = 0
+    """Recent commits that rewrote some columns of whole fragments."""
+    upserted_columns: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    def lines(self) -> Iterator[tuple[str, str]]:
+        for search in self.searches:
+            for top in search.top_k:
+                yield "search", f"{search.column}, top {top.k:,}: {top.now} -> {top.after}"
+        for range_ in self.filters:
+            rows = f"{range_.rows:,} rows by {range_.column}"
+            yield "loss" if range_.is_loss else "filter", f"{rows}: {range_.now} -> {range_.after}"
+        if self.bucket_by:
+            yield "suggestion", f"bucket_by={self.bucket_by!r} keeps such rows together"
+        if self.partial_upserts:
+            upserts = f"{self.partial_upserts} recent upsert(s) rewrote only"
+            yield "loss", f"{upserts} {', '.join(self.upserted_columns)}. {_UPSERT_PRICE}"
+        yield from (("note", note) for note in self.notes)
 
 
 @dataclass(frozen=True)
@@ -134,3 +210,59 @@ class Report:
 def printable(text: str) -> str:
     """Escape control characters, so that names from a table cannot steer a terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+@dataclass(frozen=True)
+class Problem:
+    index: str
+    fragment: int | None
+    """None where the fault is in a whole segment, or in a query."""
+    kind: Kind
+    detail: str
+
+    def __str__(self) -> str:
+        place = "" if self.fragment is None else f", fragment {self.fragment}"
+        return f"{self.index}{place}: {self.kind}: {self.detail}"
+
+
+@dataclass(frozen=True)
+class IndexCheck:
+    name: str
+    segments: int
+    rows: int
+    """The live rows that the index claims."""
+    unindexed_rows: int
+    method: str
+    """How it was checked, or why it was not."""
+
+
+@dataclass(frozen=True)
+class Verification:
+    uri: str
+    version: int
+    indices: tuple[IndexCheck, ...] = ()
+    problems: tuple[Problem, ...] = ()
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def to_json(self) -> str:
+        return json.dumps({"ok": self.ok, **asdict(self)}, indent=2)
+
+    def __str__(self) -> str:
+        return "\n".join(printable(line) for line in self._lines())
+
+    def _lines(self) -> Iterator[str]:
+        verdict = "ok" if self.ok else f"{len(self.problems):,} problem(s)"
+        yield f"verify {self.uri}: {verdict} at version {self.version}"
+        if not self.indices:
+            yield "  no index to check"
+        for index in self.indices:
+            tail = f", {index.unindexed_rows:,} not indexed yet" if index.unindexed_rows else ""
+            size = f"{index.rows:,} rows in {index.segments} segment(s){tail}"
+            yield f"  {'index':<14}{index.name}: {size}; {index.method}"
+        for problem in self.problems[:_PROBLEMS_PRINTED]:
+            yield f"  {'problem':<14}{problem}"
+        if len(self.problems) > _PROBLEMS_PRINTED:
+            yield f"  and {len(self.problems) - _PROBLEMS_PRINTED:,} more, listed in the JSON form"

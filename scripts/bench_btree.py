@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import raylance
-from raylance import loopback
+from raylance.cli import local_ray
 
 SEGMENTS = 26
 TABLES = ["int-uniform", "int-skewed", "string-uniform", "string-skewed"]
@@ -101,7 +101,7 @@ def main():
     ]
     if args.part == "merge":
         if "ray" in args.engines:
-            loopback.start_ray()
+            local_ray.start_ray()
         rows = [merge_row(path, args.engines, args.repeat) for path in paths]
         benchlib.print_table("Merge, seconds", ["keys", "stock", *args.engines], rows)
     else:

@@ -13,8 +13,8 @@ import pyarrow as pa
 from benchlib import argument_parser, cached, copy_of, in_new_process, print_table, timed
 
 import raylance
-from raylance.mixture import mixture, query_cost, sample_queries, with_payload
-from raylance.table.location import Location
+from raylance.cli.sample_table import mixture, query_cost, sample_queries, with_payload
+from raylance.storage.location import Location
 
 YEAR_ROWS = 365_000
 ORDERS = [

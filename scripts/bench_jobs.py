@@ -19,7 +19,7 @@ import lance
 from benchlib import argument_parser, cached, copy_of, print_table
 
 import raylance
-from raylance.mixture import mixture
+from raylance.cli.sample_table import mixture
 
 SCRIPTS = Path(__file__).resolve().parent
 sys.path.append(str(SCRIPTS.parent / "tests"))

@@ -9,9 +9,9 @@ import numpy as np
 from benchlib import argument_parser, copy_of, print_table, scan_cost
 
 import raylance
-from raylance.jobs.sorting.ranking import rank_partitions
-from raylance.kernels.hilbert import interleave
-from raylance.mixture import query_cost, sample_queries
+from raylance.cli.sample_table import query_cost, sample_queries
+from raylance.jobs.sort_order.ranking import rank_partitions
+from raylance.kernels.locality import interleave
 
 QUERIES = 30
 
@@ -25,8 +25,10 @@ def raw_ids(folder):
 
 
 ORDERS = {
-    "Z-order": lambda: mock.patch("raylance.jobs.sorting.ranking.hilbert_index", z_order),
-    "Hilbert on raw ids": lambda: mock.patch("raylance.jobs.sorting.keys.rank_partitions", raw_ids),
+    "Z-order": lambda: mock.patch("raylance.jobs.sort_order.ranking.hilbert_index", z_order),
+    "Hilbert on raw ids": lambda: mock.patch(
+        "raylance.jobs.rewrite.shuffle.row_keys.rank_partitions", raw_ids
+    ),
     "ours": contextlib.nullcontext,
 }
 

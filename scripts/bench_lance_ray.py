@@ -17,7 +17,7 @@ import benchlib
 import lance
 import uv
 
-from raylance import loopback
+from raylance.cli import local_ray
 
 PACKAGES = ["lance-ray==0.5.0", "pylance==12.*", f"ray=={importlib.metadata.version('ray')}"]
 TABLES = {"small": bench_tables.lancedb_defaults, "large": bench_tables.mixture}
@@ -56,7 +56,7 @@ def lance_ray_python(cache):
 
 @contextlib.contextmanager
 def timer(python, side):
-    command = [python, "-c", TIMER, side.replace("-", "_"), loopback.__file__]
+    command = [python, "-c", TIMER, side.replace("-", "_"), local_ray.__file__]
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     ) as child:

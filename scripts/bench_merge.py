@@ -21,7 +21,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import raylance
-from raylance import loopback
+from raylance.cli import local_ray
 
 SEGMENTS = 26
 ENGINES = ("ray", "local")
@@ -142,7 +142,7 @@ def measure(case, table, repeat):
 
 def warm_up():
     """Start Ray, and have every process import its modules and load its kernels."""
-    loopback.start_ray()
+    local_ray.start_ray()
     with tempfile.TemporaryDirectory() as folder:
         table = Path(folder, "table")
         Case("tail", "BITMAP", 1_000_000, "uniform", "string", 1_300_000).build(table)

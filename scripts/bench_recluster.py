@@ -23,8 +23,8 @@ from benchlib import (
 )
 
 import raylance
-from raylance import loopback
-from raylance.mixture import query_cost, sample_queries
+from raylance.cli import local_ray
+from raylance.cli.sample_table import query_cost, sample_queries
 from raylance.units import format_bytes
 
 TABLES = {
@@ -53,7 +53,7 @@ def stock_route(path):
 
 def ray_seconds(path, one_round, many_rounds, repeat):
     """Also reclusters the two given copies, for their reads."""
-    start, _ = timed(loopback.start_ray)
+    start, _ = timed(local_ray.start_ray)
     first, _ = timed(on_ray, one_round)
     in_rounds = partial(on_ray, shuffle_budget=data_bytes(path) // 16)
     rounds = in_rounds(many_rounds).shuffle_rounds
@@ -118,7 +118,7 @@ def compare(path, repeat, query_count):
 
 
 def measure_size(path, budgets):
-    loopback.start_ray()
+    local_ray.start_ray()
     warm_up(on_ray)
     with copy_of(path) as copy, PeakMemory() as memory:
         seconds, report = timed(on_ray, copy, **budgets)

@@ -14,10 +14,10 @@ import lance
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import raylance.jobs.job
 from benchlib import argument_parser, cached, compact, copy_of, median_seconds, print_table, warm_up
 
 import raylance
-import raylance.jobs.job
 
 FRAGMENTS = 26
 

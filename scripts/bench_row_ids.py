@@ -9,7 +9,7 @@ import lance
 from benchlib import argument_parser, cached, copy_of, print_table, timed
 
 import raylance
-from raylance.mixture import mixture
+from raylance.cli.sample_table import mixture
 from raylance.units import format_bytes
 
 ROWS = 1_000_000

@@ -24,7 +24,7 @@ import s3_server
 from benchlib import argument_parser, cached, print_table, timed
 
 import raylance
-from raylance.mixture import sample_queries, write_mixture
+from raylance.cli.sample_table import sample_queries, write_mixture
 
 S3_BLOCK_BYTES = 65536  # makes a local table merge nearby reads as it would on S3
 BUCKET = "bench-search"

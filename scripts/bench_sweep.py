@@ -16,8 +16,8 @@ import pyarrow as pa
 from benchlib import argument_parser, cached, median_seconds, print_table
 
 import raylance
-from raylance import loopback
-from raylance.mixture import mixture
+from raylance.cli import local_ray
+from raylance.cli.sample_table import mixture
 
 # Rows, dimensions, fragments, further columns, and the vector index.
 SHAPES = {
@@ -144,7 +144,7 @@ if __name__ == "__main__":
     parser.add_argument("--shape", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--call", nargs="+", choices=CALLS, default=list(CALLS))
     args = parser.parse_args()
-    loopback.start_ray()
+    local_ray.start_ray()
     rows = []
     for shape in args.shape:
         base = written(args.cache, shape)

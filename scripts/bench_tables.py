@@ -6,7 +6,7 @@ import pyarrow as pa
 from benchlib import cached
 from lance.file import LanceFileReader
 
-from raylance.mixture import with_payload, write_mixture
+from raylance.cli.sample_table import with_payload, write_mixture
 
 MODEL = "FacebookAI/xlm-roberta-base"
 

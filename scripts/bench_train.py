@@ -11,7 +11,7 @@ import numpy as np
 from benchlib import argument_parser, copy_of, in_new_process, median_seconds, print_table, timed
 
 import raylance
-from raylance.mixture import mixture, sample_queries, with_payload
+from raylance.cli.sample_table import mixture, sample_queries, with_payload
 
 QUERIES, PROBES = 2000, 20
 SHIFTS = {"shuffled": 0, "shuffled and moved": 1}

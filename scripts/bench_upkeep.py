@@ -12,7 +12,7 @@ import pyarrow as pa
 from benchlib import argument_parser, copy_of, median_seconds, print_table, timed, warm_up
 
 import raylance
-from raylance.mixture import mixture, query_cost, sample_queries
+from raylance.cli.sample_table import mixture, query_cost, sample_queries
 
 KS = (1000, 10_000)
 

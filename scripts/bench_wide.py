@@ -25,11 +25,12 @@ from benchlib import (
 )
 
 import raylance
-from raylance import loopback
-from raylance.jobs.rows import cargo, weighing
+from raylance.cli import local_ray
+from raylance.jobs.row_sizes import projection
+from raylance.jobs.row_sizes import runner as weighing
 from raylance.kernels import selection
-from raylance.kernels.splits import Marks, plan_spans
-from raylance.memory import return_freed_memory
+from raylance.kernels.range_bounds import Marks, plan_spans
+from raylance.runtime.memory import return_freed_memory
 
 MIB = 1 << 20
 BUDGET = 512 * MIB
@@ -62,7 +63,7 @@ def in_one_process(job, path, changes=()):
 
 
 def on_ray(path):
-    loopback.start_ray()
+    local_ray.start_ray()
     warm_up(job := partial(recluster, engine="ray"))
     with copy_of(path) as copy:
         return measured(job, copy)
@@ -149,7 +150,7 @@ SHAPES = {
 
 
 def worker_memory(path, jobs):
-    loopback.start_ray(object_store_memory=8 << 30)
+    local_ray.start_ray(object_store_memory=8 << 30)
     warm_up(partial(recluster, engine="ray"))
     with PeakMemory() as idle:
         pass
@@ -185,8 +186,8 @@ def _eager(self):
 TECHNIQUES = {
     "every boundary": (weighing, "plan_spans", _every_boundary),
     "no boundary": (weighing, "plan_spans", _no_boundary),
-    "never fetch": (cargo, "_LOCAL_FETCH_BYTES", 1 << 40),
-    "always fetch": (cargo, "_LOCAL_FETCH_BYTES", 512),
+    "never fetch": (projection, "_LOCAL_FETCH_BYTES", 1 << 40),
+    "always fetch": (projection, "_LOCAL_FETCH_BYTES", 512),
     "eager": (selection.Selection, "rebuild", _eager),
 }
 alone = partial(recluster, engine="local", shuffle_budget="2GiB")

@@ -20,14 +20,14 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from raylance import loopback
-from raylance.mixture import write_mixture
+from raylance.cli import local_ray
+from raylance.cli.sample_table import write_mixture
 
 # `confine` moves HOME; downloaded models should outlive the run.
 os.environ.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache"))
-loopback.confine()
+local_ray.confine()
 # As any install has it. Under PYTHONDONTWRITEBYTECODE, each process would compile the source.
-compileall.compile_dir(Path(loopback.__file__).parent, quiet=1)
+compileall.compile_dir(Path(local_ray.__file__).parent, quiet=1)
 # Ray forks only to run other programs at once.
 warnings.filterwarnings("ignore", "lance is not fork-safe")
 

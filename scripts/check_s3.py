@@ -17,7 +17,7 @@ import lance
 import s3_server
 
 import raylance
-from raylance import loopback
+from raylance.cli import local_ray
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import judges
@@ -178,7 +178,7 @@ def main():
         check_conditional_put(endpoint, s3_server.new_bucket(endpoint).removeprefix("s3://"))
         print("ok: conditional put", flush=True)
         if "ray" in engines:
-            loopback.start_ray(num_cpus=2, object_store_memory=1 << 30)
+            local_ray.start_ray(num_cpus=2, object_store_memory=1 << 30)
         for name, is_stable in {"addresses": False, "stable row ids": True}.items():
             others.build(template := Path(folder, name), is_stable, count=9_000)
             for engine in engines:

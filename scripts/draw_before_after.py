@@ -10,10 +10,10 @@ import numpy as np
 from benchlib import argument_parser, copy_of
 
 import raylance
+from raylance.cli.sample_table import query_cost, sample_queries
+from raylance.health.io_cost import Files
 from raylance.health.partitions import Partitions
-from raylance.health.reads import Files
-from raylance.mixture import query_cost, sample_queries
-from raylance.table.opening import locate, open_latest
+from raylance.table.resolve import locate, open_latest
 
 WIDTH, HEIGHT, DOTS, K = 360, 170, 2400, 1000
 # An image cannot tell its page's colours, so these have contrast on both white and black.

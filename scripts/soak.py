@@ -22,8 +22,8 @@ import pyarrow as pa
 from benchlib import argument_parser, cached, copy_of, loopback, print_table, timed, warm_up
 
 import raylance
+from raylance.cli.sample_table import with_payload, write_mixture
 from raylance.errors import ConflictError
-from raylance.mixture import with_payload, write_mixture
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import stores

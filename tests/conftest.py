@@ -4,11 +4,11 @@ from pathlib import Path
 import pytest
 import stores
 
-from raylance import loopback
+from raylance.cli import local_ray
 
 # `confine` moves HOME; uv should still find its downloads.
 os.environ.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache"))
-loopback.confine()
+local_ray.confine()
 
 pytest.register_assert_rewrite("index_kinds", "judges", "tables")
 
@@ -20,7 +20,7 @@ class SharedRay:
         import ray
 
         if not ray.is_initialized():
-            loopback.start_ray(num_cpus=2, object_store_memory=1 << 30)
+            local_ray.start_ray(num_cpus=2, object_store_memory=1 << 30)
 
     def stop(self):
         import ray
@@ -46,7 +46,7 @@ def ray_cluster(shared_ray):
 def ray_only_on_request(request, monkeypatch):
     """Or a Ray that an earlier test left running would decide the default engine."""
     if "shared_ray" not in request.fixturenames:
-        for module in ("running", "maintenance_log"):
+        for module in ("jobs.dispatch", "jobs.maintain"):
             monkeypatch.setattr(f"raylance.{module}.ray_is_running", lambda: False)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import lance
 from lance.file import LanceFileReader, LanceFileWriter
 
-from raylance.table.location import Location
+from raylance.storage.location import Location
 from raylance.table.snapshot import Table
 
 

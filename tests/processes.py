@@ -16,7 +16,7 @@ import clusters
 import others
 import psutil
 
-from raylance import loopback
+from raylance.cli import local_ray
 
 PHASES = {
     "recluster": [
@@ -121,10 +121,10 @@ def _drive(job, uri, engine, phase):
         sys.stdin.readline()
 
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell ignores it
-    loopback.confine()
+    local_ray.confine()
     folders = [os.environ["HOME"]]
     if engine == "ray":
-        loopback.start_ray(num_cpus=2, object_store_memory=100 << 20)
+        local_ray.start_ray(num_cpus=2, object_store_memory=100 << 20)
     assert run(job, uri, engine, on_progress=once_at({phase: wait})).ok
 
 

@@ -10,9 +10,9 @@ import pytest
 import tables
 
 import raylance
-from raylance.indices.bitmap import CODEC
-from raylance.indices.bitmap_file import FILE_NAME
-from raylance.table.location import Location
+from raylance.indices.bitmap.codec import CODEC
+from raylance.indices.bitmap.files import FILE_NAME
+from raylance.storage.location import Location
 from raylance.table.snapshot import Table
 
 NAN, INFINITY = float("nan"), float("inf")

@@ -15,14 +15,15 @@ from lance.file import LanceFileReader, LanceFileWriter
 from posting_oracle import dump, load
 from pyroaring import FrozenBitMap
 
-from raylance.engine import LocalEngine
 from raylance.errors import InvariantError, UnsupportedTableError
-from raylance.indices import bitmap_file, bitmap_ranges
-from raylance.indices.bitmap import CODEC
-from raylance.indices.bitmap_file import FILE_NAME, Layout
+from raylance.indices.bitmap import files as bitmap_file
+from raylance.indices.bitmap import tasks as bitmap_ranges
+from raylance.indices.bitmap.codec import CODEC
+from raylance.indices.bitmap.files import FILE_NAME, Layout
 from raylance.indices.codec import SegmentSpec, Source
-from raylance.indices.moves import Moves
-from raylance.table.location import Location
+from raylance.indices.remap import Moves
+from raylance.runtime.engine import LocalEngine
+from raylance.storage.location import Location
 from raylance.table.snapshot import Table
 
 FRAGMENT_ROWS, FRAGMENTS = 1000, 6

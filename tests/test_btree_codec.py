@@ -10,12 +10,12 @@ from btree_keys import KEYS, PAGE_ROWS, draw, index_in_segments, ranks
 from damage import folder_of, read, rewrite, snapshot_of
 from pyroaring import FrozenBitMap
 
-from raylance.engine import LocalEngine
 from raylance.errors import InvariantError
-from raylance.indices.btree import CODEC
+from raylance.indices.btree.codec import CODEC
 from raylance.indices.codec import SegmentSpec, Source
-from raylance.indices.moves import Moves
-from raylance.table.location import Location
+from raylance.indices.remap import Moves
+from raylance.runtime.engine import LocalEngine
+from raylance.storage.location import Location
 
 
 class WatchedEngine(LocalEngine):

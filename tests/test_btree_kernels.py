@@ -6,8 +6,7 @@ import pytest
 from btree_keys import KEYS, draw, ranks
 
 from raylance.kernels.merge_runs import merged_order
-from raylance.kernels.page_lookup import Cut, PageLookup
-from raylance.kernels.sort_keys import first_descent, has_sort_keys, sort_keys
+from raylance.kernels.total_order import Cut, PageLookup, first_descent, has_sort_keys, sort_keys
 
 
 def python_order(values):

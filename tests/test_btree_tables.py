@@ -9,7 +9,7 @@ from btree_keys import draw, index_in_segments
 from damage import replace_segments, snapshot_of, with_column
 
 import raylance
-from raylance.indices.btree import CODEC
+from raylance.indices.btree.codec import CODEC
 
 PIVOTS = {
     "int8": ["-1", "127"],

@@ -10,7 +10,7 @@ import tables
 from typer.testing import CliRunner
 
 import raylance
-from raylance.cli import app
+from raylance.cli.main import app
 from raylance.report import IndexOutcome, Report
 
 REPORT = Report("recluster", "table", 1, 2)

@@ -26,10 +26,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from ray import cloudpickle
 
 import raylance
-from raylance.actors import nodes
-from raylance.actors.engine import RayEngine
-from raylance.engine import TaskSettings
-from raylance.running import Runner
+from raylance.actors import cluster as nodes
+from raylance.actors.ray_engine import RayEngine
+from raylance.jobs.dispatch import Runner
+from raylance.runtime.engine import TaskSettings
 
 EXAMPLES = Path(__file__).parents[1] / "scripts/cluster"
 cloudpickle.register_pickle_by_value(sys.modules[__name__])  # workers cannot import a test

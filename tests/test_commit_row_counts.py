@@ -12,9 +12,9 @@ import tables
 from lance import LanceOperation
 
 import raylance
-from raylance.commit.steps import reserve_fragment_ids
+from raylance.commit.metadata import reserve_fragment_ids
 from raylance.commit.transaction import commit
-from raylance.table.opening import locate
+from raylance.table.resolve import locate
 
 
 @pytest.mark.parametrize("kind", ["nullable", "required", "format 0.1"])

@@ -12,10 +12,10 @@ import pyarrow as pa
 import pytest
 
 import raylance
-from raylance import container
-from raylance.container import Container
-from raylance.engine import LocalEngine
-from raylance.running import Runner
+from raylance.jobs.dispatch import Runner
+from raylance.runtime import memory as container
+from raylance.runtime.engine import LocalEngine
+from raylance.runtime.memory import Container
 
 GIB = 1 << 30
 

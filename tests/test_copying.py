@@ -7,7 +7,7 @@ import pytest
 import tables
 
 import raylance
-from raylance.table import internals
+from raylance.format import internals
 
 
 @pytest.fixture
@@ -20,7 +20,7 @@ def copies(monkeypatch):
             found.append(len(fragments))
         return made
 
-    monkeypatch.setattr("raylance.jobs.rows.copying._LEAST_PAGE_BYTES", 0)
+    monkeypatch.setattr("raylance.jobs.rewrite.binary_copy._LEAST_PAGE_BYTES", 0)
     monkeypatch.setattr(internals, "copy_pages", spy)
     return found
 

@@ -15,8 +15,9 @@ import tables
 from lance_namespace import DescribeTableResponse
 
 import raylance
-from raylance.errors import InvalidInputError, StorageError, describe
-from raylance.table.opening import locate
+from raylance.errors import InvalidInputError, StorageError
+from raylance.runtime.redact import describe
+from raylance.table.resolve import locate
 
 SECRETS = ("key-of-", "secret/of+", "token/of+", "%2Fof%2B")
 
@@ -249,7 +250,7 @@ def test_no_secret_is_printed_or_stored(ray_cluster, s3, table, keys, capfd, cap
 
 
 def test_the_command_repeats_no_secret_that_the_store_quotes(s3, keys, monkeypatch, capfd):
-    from raylance import cli
+    from raylance.cli import main
 
     settings = keys.place | keys.issue("ann")
     keys.revoke("ann")
@@ -257,7 +258,7 @@ def test_the_command_repeats_no_secret_that_the_store_quotes(s3, keys, monkeypat
     monkeypatch.setattr(sys, "stdout", sys.stdout)
     monkeypatch.setattr(sys, "argv", ["raylance", "verify", s3.uri, *options])
     with pytest.raises(SystemExit):
-        cli.main()
+        main.main()
     printed = capfd.readouterr()
     assert "<Message>*** ***</Message>" in printed.err
     assert_no_secret(*printed)

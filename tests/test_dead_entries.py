@@ -12,7 +12,7 @@ import tables
 from lance.query import DocumentGranularity
 
 import raylance
-from raylance.indices.builders import Builder
+from raylance.indices.lance_builder import Builder
 
 QUERIES = ["apple pear", "apple", "plum w3"]
 STABLE = pytest.mark.parametrize("stable", [False, True], ids=["addresses", "stable ids"])

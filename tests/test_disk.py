@@ -16,14 +16,14 @@ import pytest
 import tables
 
 import raylance
-from raylance.jobs.upkeep import disk
-from raylance.table.opening import locate
+from raylance.jobs.optimize import cleanup
+from raylance.table.resolve import locate
 
 NOW = timedelta(0)
 
 
 def reclaim(dataset, retention, dry_run=False):
-    return disk.reclaim(locate(dataset, None).latest(), retention, dry_run)
+    return cleanup.reclaim(locate(dataset, None).latest(), retention, dry_run)
 
 
 def stored(dataset):
@@ -74,14 +74,14 @@ def test_estimate_and_dry_run_delete_nothing_and_foretell_what_goes(table):
     assert estimate.bytes_freeable == done.bytes_freed
     assert (done.versions_removed, versions(table)) == (count - 1, [table.version])
     judges.assert_indices_answer_rightly(lance.dataset(table.uri), rows)
-    assert reclaim(table, None) == reclaim(table, NOW) == disk.Reclaimed()
+    assert reclaim(table, None) == reclaim(table, NOW) == cleanup.Reclaimed()
 
 
 def test_the_estimate_reads_no_old_manifest_and_says_when_it_is_partial(table):
     for manifest in sorted(Path(table.uri, "_versions").glob("*.manifest"))[1:]:
         manifest.write_bytes(b"unreadable")
     assert "first" not in reclaim(table, None).notes[0]
-    with mock.patch.object(disk, "_MOST_FILES_LISTED", 5):
+    with mock.patch.object(cleanup, "_MOST_FILES_LISTED", 5):
         assert "first" in reclaim(table, None).notes[0]
 
 
@@ -90,8 +90,8 @@ def test_the_version_that_was_the_latest_within_the_retention_stays(table):
     others.append(table)
     others.append(table)
     committed = [v["timestamp"].astimezone() for v in table.versions()[quiet - 1 :]]
-    assert reclaim(table, timedelta(days=1)) == disk.Reclaimed()
-    with mock.patch.object(disk, "datetime") as clock:
+    assert reclaim(table, timedelta(days=1)) == cleanup.Reclaimed()
+    with mock.patch.object(cleanup, "datetime") as clock:
         clock.now.return_value = committed[0] + (committed[1] - committed[0]) / 2 + timedelta(1)
         reclaim(table, timedelta(days=1))
     assert versions(table) == [quiet, quiet + 1, quiet + 2]

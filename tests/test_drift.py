@@ -11,12 +11,11 @@ from pyroaring import BitMap
 from training import once_at, run, table_of, train
 
 import raylance
-from raylance.indices.options import IndexOptions
-from raylance.jobs.retrain import retrain
-from raylance.jobs.train import create_index
-from raylance.jobs.upkeep.drift import measure_drift, remember_drift, signs_in_index
-from raylance.running import Runner
-from raylance.table.opening import locate
+from raylance.indices.ivf.options import IndexOptions
+from raylance.jobs.dispatch import Runner
+from raylance.jobs.train.drift import measure_drift, remember_drift, signs_in_index
+from raylance.jobs.train.runner import create_index, retrain
+from raylance.table.resolve import locate
 
 PQ = {"index_type": "IVF_PQ", "num_partitions": 12, "num_sub_vectors": 8, "num_bits": 4}
 FLAT = {"index_type": "IVF_FLAT", "num_partitions": 12}
@@ -195,7 +194,7 @@ def test_a_retrain_matches_a_fresh_index_and_is_not_repeated(tmp_path, options, 
 @pytest.mark.parametrize("other_column", ["a", "query_index"])
 def test_an_outgrown_index_gets_more_partitions(tmp_path, monkeypatch, other_column):
     monkeypatch.setattr(
-        "raylance.jobs.upkeep.recall._QUERIES", 100
+        "raylance.jobs.train.recall._QUERIES", 100
     )  # beside that name, one at a time
     indexed(tmp_path, draw(1200, 0), index_type="IVF_FLAT", num_partitions=4)
     drift = look(tmp_path, ingest(tmp_path, draw(4800, 1)))

@@ -16,10 +16,10 @@ from lance_namespace.errors import TableNotFoundError, ThrottlingError
 
 import raylance
 from raylance import errors
-from raylance.commit import merges
-from raylance.errors import is_out_of_space, is_transient, with_retries
-from raylance.running import Runner, own_errors
-from raylance.table.opening import locate
+from raylance.commit import create_index
+from raylance.jobs.dispatch import Runner, own_errors
+from raylance.runtime.retry import is_out_of_space, is_transient, with_retries
+from raylance.table.resolve import locate
 
 NAMES = ["throttle_events", "signatures", "timed out", "denied_quota", "a (os error 28)"]
 ENGINES = pytest.mark.parametrize("engine", ["local", "ray"], indirect=True)
@@ -136,7 +136,7 @@ def test_an_outage_at_the_commit_gets_one_round_of_tries(s3, proxy, monkeypatch)
         (latest.table.root / "data").exists()
 
     proxy.inject(None)
-    monkeypatch.setattr(merges, "refuse_unknown_features", cut_off)
+    monkeypatch.setattr(create_index, "refuse_unknown_features", cut_off)
     with pytest.raises(raylance.StorageError):
         others.merge(s3.uri, storage_options=through(proxy.endpoint(), s3))
     assert len(tries) == 6

@@ -11,7 +11,7 @@ import pytest
 import tables
 
 import raylance
-from raylance.jobs.carry import Carrier
+from raylance.jobs.rewrite.remap_indices import Carrier
 
 
 def with_work_to_do(uri):

@@ -10,9 +10,9 @@ import processes
 import pytest
 import tables
 
-from raylance import engine
 from raylance.errors import StorageError
-from raylance.table.location import Location
+from raylance.runtime import engine
+from raylance.storage.location import Location
 
 
 @pytest.fixture

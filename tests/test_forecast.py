@@ -15,7 +15,7 @@ import tables
 from sklearn.cluster import KMeans
 
 import raylance
-from raylance.mixture import mixture, query_cost, sample_queries
+from raylance.cli.sample_table import mixture, query_cost, sample_queries
 
 ROWS = 36_000
 

@@ -16,17 +16,18 @@ from posting_oracle import dump, load
 from pyroaring import BitMap
 
 from raylance.errors import StorageError
-from raylance.indices.bitmap_file import FILE_NAME
-from raylance.indices.bitmap_ranges import Survey
-from raylance.kernels import codebooks
+from raylance.indices.bitmap.files import FILE_NAME
+from raylance.indices.bitmap.tasks import Survey
+from raylance.jobs.row_sizes import estimator
+from raylance.jobs.row_sizes.estimator import Weigher
+from raylance.kernels import pq
+from raylance.kernels.arrays import RowSet
 from raylance.kernels.merge_runs import merged_order
 from raylance.kernels.postings import Pieces, merge
-from raylance.kernels.row_sets import RowSet
-from raylance.table import deletions, weights
-from raylance.table.location import Location
-from raylance.table.opening import locate
+from raylance.storage.location import Location
+from raylance.table import deletions
+from raylance.table.resolve import locate
 from raylance.table.row_array import PIECE_ROWS, RowArray, RowSpace, _joined, save
-from raylance.table.weights import Weigher
 from raylance.table.window import Window
 
 ROWS = 300
@@ -81,7 +82,7 @@ def test_offsets_that_leave_their_buffer_reach_no_kernel(offsets):
 
 def test_a_codebook_for_longer_vectors_reaches_no_kernel():
     with pytest.raises(ValueError, match="does not suit"):
-        codebooks.encode(np.zeros((9, 8), np.float32), np.zeros((4, 16, 4), np.float32))
+        pq.encode(np.zeros((9, 8), np.float32), np.zeros((4, 16, 4), np.float32))
 
 
 @pytest.fixture(scope="module", params=["2.0", "2.2"])
@@ -113,7 +114,7 @@ def places_in(content, part):
 @pytest.mark.parametrize("part", ["footer", "records", "pages"])
 def test_damaged_pages_are_weighed_in_bounded_memory_or_refused(varied, part, rng, monkeypatch):
     snapshot, file, whole = varied
-    monkeypatch.setattr(weights, "scan", lambda *args: [])  # decoding is Lance's part
+    monkeypatch.setattr(estimator, "scan", lambda *args: [])  # decoding is Lance's part
     outcomes = Counter()
     tracemalloc.start()
     try:

@@ -6,11 +6,11 @@ import tables
 from fuzzing import damaged, flipped, seeded
 from test_old_vectors import unpack
 
-from raylance.errors import is_panic
-from raylance.indices import vector_legacy
-from raylance.indices.vector_files import ENTRIES, STRUCTURE, open_files
-from raylance.table.location import Location
-from raylance.table.opening import locate
+from raylance.indices.ivf import legacy_files
+from raylance.indices.ivf.files import ENTRIES, STRUCTURE, open_files
+from raylance.runtime.retry import is_panic
+from raylance.storage.location import Location
+from raylance.table.resolve import locate
 
 TAIL_BYTES = 400
 
@@ -51,9 +51,9 @@ def test_a_damaged_vector_footer_is_refused_or_gives_the_same_rows(tmp_path, rel
 @pytest.mark.parametrize("change", [-1, 1])
 def test_the_last_partition_of_a_one_file_segment_must_end_at_its_header(tmp_path, change):
     (folder,) = unpack(tmp_path, "0.20", "ivf_pq").glob("_indices/*")
-    header = vector_legacy.read_header(Location(str(folder)) / STRUCTURE)
+    header = legacy_files.read_header(Location(str(folder)) / STRUCTURE)
     whole, message = (folder / STRUCTURE).read_bytes(), header.SerializeToString()
-    vector_legacy.stage(header, "ivf").lengths[-1] += change
+    legacy_files.stage(header, "ivf").lengths[-1] += change
     start = int.from_bytes(whole[-16:-8], "little") + 4
     assert len(whole[start:-16]) == len(message)
     (folder / STRUCTURE).write_bytes(whole[:start] + header.SerializeToString() + whole[-16:])

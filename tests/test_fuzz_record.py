@@ -10,10 +10,10 @@ from fuzzing import damaged, seeded
 
 import raylance
 from raylance.errors import UnsupportedTableError
-from raylance.jobs.upkeep.planner import Settings, plan_upkeep
-from raylance.table import record
-from raylance.table.index_hints import Hint, Usual, read_hint
-from raylance.table.opening import locate
+from raylance.jobs.optimize.planner import Settings, plan_upkeep
+from raylance.table import properties
+from raylance.table.properties import Hint, Usual, read_hint
+from raylance.table.resolve import locate
 
 KEY, HINT = "raylance.key", "raylance.index.v_idx"
 USUAL = {"distance": 1.5, "error": 0.1, "outlying": 3, "imbalance": 1.1}
@@ -52,8 +52,8 @@ def test_an_unknown_field_loses_nothing(table):
         edit(table, name, novel=[1])
     table.update_config({HINT: json.dumps(SAVED_HINT | {"novel": 1})})
     after = latest(table)
-    assert record.key(after) == record.key(before) is not None
-    assert record.runs(after) == record.runs(before) != []
+    assert properties.key(after) == properties.key(before) is not None
+    assert properties.runs(after) == properties.runs(before) != []
     assert read_hint(after, "v_idx", "m") == Hint("m", Usual(**USUAL), ["far"], [4, 5])
     assert raylance.optimize(table.uri, engine="local").ok
 
@@ -77,7 +77,7 @@ def test_an_unknown_field_loses_nothing(table):
 def test_a_run_that_cannot_be_read_counts_as_none(table, fields):
     name, *rest = runs_of(table)
     edit(table, name, **fields)
-    assert [f"raylance.run.{run.first}" for run in record.runs(latest(table))] == rest
+    assert [f"raylance.run.{run.first}" for run in properties.runs(latest(table))] == rest
 
 
 def test_every_call_works_beside_unreadable_runs_and_the_next_record_removes_them(table):
@@ -88,7 +88,7 @@ def test_every_call_works_beside_unreadable_runs_and_the_next_record_removes_the
     assert raylance.optimize(table.uri, engine="local").ok
     assert raylance.recluster(table.uri, by=["number"], engine="local").ok
     tables.assert_same_rows(table, tables.latest(table))
-    assert len(runs_of(table)) == len(record.runs(latest(table))) > 0
+    assert len(runs_of(table)) == len(properties.runs(latest(table))) > 0
 
 
 @pytest.mark.parametrize(
@@ -97,8 +97,8 @@ def test_every_call_works_beside_unreadable_runs_and_the_next_record_removes_the
 )
 def test_a_key_that_cannot_be_read_counts_as_none(table, old, new):
     table.update_config({KEY: table.config()[KEY].replace(old, new)})
-    assert record.key(latest(table)) is None
-    assert record.has_unreadable_key(latest(table))
+    assert properties.key(latest(table)) is None
+    assert properties.has_unreadable_key(latest(table))
 
 
 def test_optimize_leaves_sorted_rows_and_their_record_alone_while_the_key_cannot_be_read(table):
@@ -118,13 +118,18 @@ def test_a_higher_format_is_still_refused(table):
 @seeded
 def test_upkeep_is_planned_whatever_byte_of_the_config_is_damaged(template, rng):
     whole = lance.dataset(template).config() | {HINT: json.dumps(SAVED_HINT)}
-    snapshot, names = locate(template, None).latest(), sorted(whole.keys() - {record.FORMAT_KEY})
-    kept = {run.first: run.fragments(snapshot) for run in record.runs(snapshot)}
+    snapshot, names = (
+        locate(template, None).latest(),
+        sorted(whole.keys() - {properties.FORMAT_KEY}),
+    )
+    kept = {run.first: run.fragments(snapshot) for run in properties.runs(snapshot)}
     with pytest.MonkeyPatch.context() as patch:  # a commit for each would take most of the time
         patch.setattr(snapshot.dataset, "config", lambda: config)
         for _ in range(400):
             name = rng.choice(names)
             config = whole | {name: damaged(whole[name].encode(), rng).decode(errors="replace")}
             assert read_hint(snapshot, "v_idx", "m").model == "m"
-            assert all(run.fragments(snapshot) <= kept[run.first] for run in record.runs(snapshot))
+            assert all(
+                run.fragments(snapshot) <= kept[run.first] for run in properties.runs(snapshot)
+            )
             assert plan_upkeep(snapshot, Settings()).snapshot is snapshot

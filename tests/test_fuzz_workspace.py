@@ -15,9 +15,9 @@ import tables
 from fuzzing import damaged, flipped, seeded
 
 import raylance
-from raylance.commit.changes import Baseline
-from raylance.jobs.workspace import Workspace, remove_void_workspaces
-from raylance.table.opening import locate
+from raylance.commit.conflicts import Baseline
+from raylance.jobs.checkpoints import Workspace, remove_void_workspaces
+from raylance.table.resolve import locate
 from raylance.table.row_array import save
 
 
@@ -107,14 +107,14 @@ def test_rows_in_a_damaged_scratch_file_are_sorted_again(live_templates, tmp_pat
 
 
 def test_copies_that_are_grouped_anew_get_a_new_address_map(tmp_path, monkeypatch):
-    monkeypatch.setattr("raylance.jobs.rows.copying._LEAST_PAGE_BYTES", 0)
+    monkeypatch.setattr("raylance.jobs.rewrite.binary_copy._LEAST_PAGE_BYTES", 0)
     table = tables.write(tmp_path, fragments=6)
     table.create_scalar_index("number", "BTREE")
     compact = partial(raylance.optimize, engine="local", target_rows_per_fragment=600)
     interrupt(table, compact, "reserve")
     left(table, "steps/copies-*")[0].write_text("{")
     # As on a cluster of another size.
-    monkeypatch.setattr("raylance.jobs.rows.copying.fragment_rows", lambda *args: 400)
+    monkeypatch.setattr("raylance.jobs.rewrite.binary_copy.fragment_rows", lambda *args: 400)
     assert compact(table.uri).ok
     assert len(tables.latest(table).get_fragments()) == 3
     judges.assert_finished(table)

@@ -6,11 +6,10 @@ import pytest
 from pyroaring import BitMap
 
 from raylance.kernels import code_layouts, sorted_runs
-from raylance.kernels.arrays import GONE, pack
+from raylance.kernels.arrays import GONE, RowSet, pack
 from raylance.kernels.locality import as_points, order_points, rank_centroids
-from raylance.kernels.row_sets import RowSet
-from raylance.kernels.splitters import even_cuts
-from raylance.table.location import Location
+from raylance.kernels.range_bounds import even_cuts
+from raylance.storage.location import Location
 from raylance.table.row_array import RowArray, RowSpace, gather, save, scatter, shares_of
 
 SEEDS = range(12)

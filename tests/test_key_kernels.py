@@ -5,10 +5,9 @@ import pyarrow as pa
 import pytest
 from sklearn.cluster import ward_tree
 
-from raylance.kernels.hilbert import hilbert_index
-from raylance.kernels.locality import _ward_merges
-from raylance.kernels.scales import Scale, comparable
-from raylance.kernels.tiers import due_to_merge
+from raylance.jobs.optimize.steps import due_to_merge
+from raylance.kernels.locality import _ward_merges, hilbert_index
+from raylance.kernels.quantiles import Scale, comparable
 
 
 @pytest.mark.parametrize(("axes", "bits"), [(2, 1), (2, 8), (3, 5), (4, 3), (5, 3), (6, 2)])

@@ -11,7 +11,7 @@ from lancedb.index import FTS, Bitmap, BTree, IvfPq
 
 import raylance
 from raylance.errors import UnsupportedTableError
-from raylance.table.opening import locate
+from raylance.table.resolve import locate
 
 QUERY = tables.vectors(1, seed=7)[0]
 

@@ -13,7 +13,7 @@ from lance.file import LanceFileReader
 from others import Meddler, in_commit_window, recluster
 
 import raylance
-from raylance.jobs.sorting import row_order
+from raylance.jobs.rewrite.shuffle import fragment_writer
 
 
 @pytest.fixture
@@ -188,7 +188,9 @@ def test_a_patch_is_not_reused_for_rows_that_were_shuffled_anew(merged_table, mo
         if path.startswith("data/") and "v" in LanceFileReader(str(file)).metadata().schema.names:
             file.unlink()
     # Another kind of processor may round otherwise, and so order rows otherwise.
-    monkeypatch.setattr(row_order, "order_points", lambda points: np.arange(len(points))[::-1])
+    monkeypatch.setattr(
+        fragment_writer, "order_points", lambda points: np.arange(len(points))[::-1]
+    )
     recluster(merged_table)
     assert_rows_kept(meddler.left, tables.latest(merged_table))
 

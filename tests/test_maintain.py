@@ -18,9 +18,11 @@ import tables
 from clusters import eventually
 
 import raylance
-from raylance import api, maintain, maintenance, terminal
+from raylance import api, maintain
+from raylance.cli import progress as terminal
+from raylance.jobs import maintain as maintenance
 from raylance.report import Progress
-from raylance.stopping import stop_request
+from raylance.runtime.cancel import stop_request
 
 
 def growing(uri, rows=300):

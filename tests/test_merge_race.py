@@ -6,7 +6,7 @@ import others
 import pytest
 import tables
 
-from raylance.table.location import Location
+from raylance.storage.location import Location
 
 
 @pytest.mark.parametrize("removal", ["half done", "done"])

@@ -23,7 +23,7 @@ from lance.indices import IndexConfig
 
 import raylance
 from raylance.errors import UnsupportedTableError
-from raylance.table.location import Location
+from raylance.storage.location import Location
 from raylance.table.snapshot import Table
 
 ARCHIVES = Path(__file__).with_name("old_tables")

@@ -13,8 +13,8 @@ import tables
 
 import raylance
 from raylance.errors import InvalidInputError, UnsupportedTableError
-from raylance.table.location import Location
-from raylance.table.opening import (
+from raylance.storage.location import Location
+from raylance.table.resolve import (
     declared_clustering_key,
     find_field,
     locate,

@@ -194,7 +194,7 @@ def test_max_time_pauses_a_rewrite_and_the_next_call_goes_on(tmp_path, monkeypat
     def run_out(progress):
         if progress.phase == "write":
             monkeypatch.setattr(
-                "raylance.jobs.optimize.time", type("Late", (), {"time": lambda: 1e12})
+                "raylance.jobs.optimize.runner.time", type("Late", (), {"time": lambda: 1e12})
             )
 
     report = optimize(tmp_path, max_time="1h", on_progress=run_out, **options)
@@ -232,7 +232,7 @@ def test_what_stock_compaction_mixed_with_new_rows_is_repaired(tmp_path):
 
 
 def test_rows_too_heavy_for_the_row_target_are_compacted_once(tmp_path, monkeypatch):
-    monkeypatch.setattr("raylance.jobs.rows.sizing.FRAGMENT_BYTES", 12 << 20)
+    monkeypatch.setattr("raylance.jobs.rewrite.planner.FRAGMENT_BYTES", 12 << 20)
     rng = np.random.default_rng(0)
     heavy = pa.table({"id": range(24), "image": [rng.bytes(1_500_000) for _ in range(24)]})
     dataset = tables.write(tmp_path, heavy, fragments=24)

@@ -11,7 +11,7 @@ import tables
 from test_optimize import assert_idle, kinds, optimize, runs, stored_bytes
 
 import raylance
-from raylance.jobs import merge
+from raylance.jobs.merge_indices import runner as merge
 
 ROWS = 3000
 

@@ -8,10 +8,9 @@ import pytest
 from posting_oracle import dump, load
 from pyroaring import BitMap
 
-from raylance.kernels.arrays import GONE
+from raylance.kernels.arrays import GONE, RowSet
 from raylance.kernels.key_ranks import deal, rank
 from raylance.kernels.postings import Pieces, merge
-from raylance.kernels.row_sets import RowSet
 
 HIGHS = [0, 1, 2, 70_000]
 KEYS = 6

@@ -11,7 +11,7 @@ import pytest
 import tables
 
 import raylance
-from raylance.engine import LocalEngine
+from raylance.runtime.engine import LocalEngine
 
 FILTERS = ["label = 'amber'", "label IS NULL", "number < 10", "number != 7"]
 IN_ROUNDS = {"shuffle_budget": "128KiB", "target_rows_per_fragment": 1000}

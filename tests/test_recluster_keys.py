@@ -12,7 +12,7 @@ import pytest
 import tables
 
 import raylance
-from raylance.indices import translation
+from raylance.indices import remap
 
 ROWS = 1500
 START = dt.datetime(2025, 1, 1)
@@ -185,7 +185,7 @@ def test_large_tenants_get_fragments_and_the_many_small_ones_share(tmp_path):
 
 
 def test_too_many_buckets_are_refused_with_nothing_left(tmp_path, monkeypatch):
-    monkeypatch.setattr("raylance.jobs.sorting.key_columns.MOST_BUCKETS", 100)
+    monkeypatch.setattr("raylance.jobs.rewrite.shuffle.row_keys.MOST_BUCKETS", 100)
     tables.indexed(tmp_path)
     files = tables.files(tmp_path)
     with pytest.raises(raylance.InvalidInputError, match="more than 100 buckets"):
@@ -231,10 +231,10 @@ def test_several_keys_and_buckets_on_ray(tmp_path, ray_cluster):
 
 @pytest.mark.parametrize("where", [None, "id >= 350 AND id < 800"])
 def test_with_a_map_of_many_pieces_index_entries_are_joined_to_it(live_table, where, monkeypatch):
-    joins, join = [], translation._join
-    monkeypatch.setattr("raylance.jobs.sorting.keys.PIECE_ROWS", 150)
-    monkeypatch.setattr(translation, "MOST_READS_OF_THE_MAP", 1)
-    monkeypatch.setattr(translation, "_join", lambda *given: joins.append(1) or join(*given))
+    joins, join = [], remap._join
+    monkeypatch.setattr("raylance.jobs.rewrite.shuffle.row_keys.PIECE_ROWS", 150)
+    monkeypatch.setattr(remap, "MOST_READS_OF_THE_MAP", 1)
+    monkeypatch.setattr(remap, "_join", lambda *given: joins.append(1) or join(*given))
     before = lance.dataset(live_table.uri)
     before.delete("id % 9 = 0")
     recluster(before.uri, ["v", "number"], where=where, memory_budget="30kB")

@@ -8,11 +8,12 @@ import pyarrow as pa
 import pytest
 
 import raylance
-from raylance.engine import LocalEngine
-from raylance.indices.vector_files import VectorFiles
-from raylance.jobs.rows import fragment_writer, shuffle_tasks
+from raylance.indices.ivf.files import VectorFiles
+from raylance.jobs.rewrite.shuffle import fragment_writer
+from raylance.jobs.rewrite.shuffle import tasks as shuffle_tasks
 from raylance.kernels import sorted_runs
 from raylance.kernels.selection import Selection
+from raylance.runtime.engine import LocalEngine
 
 ROWS, HEAVY, BUDGET = 3000, 400_000, 4 << 20
 IS_HEAVY = (np.arange(ROWS) >= 1000) & (np.arange(ROWS) < 1040)

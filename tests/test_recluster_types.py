@@ -12,7 +12,7 @@ import tables
 from lance.lance import bfloat16_array
 
 import raylance
-from raylance.jobs.rows import cargo
+from raylance.jobs.row_sizes import projection
 
 ROWS = 900
 
@@ -211,7 +211,7 @@ def test_a_dictionary_that_overflows_is_refused_before_an_index_is_made(tmp_path
 
 
 def test_large_values_that_are_fetched_by_address_are_unchanged(tmp_path, monkeypatch):
-    monkeypatch.setattr(cargo, "_LOCAL_FETCH_BYTES", 16_000)
+    monkeypatch.setattr(projection, "_LOCAL_FETCH_BYTES", 16_000)
     rng = np.random.default_rng(0)
     kind = pa.struct({"bytes": pa.binary(), "path": pa.dictionary(pa.int16(), pa.string())})
     large = {

@@ -10,7 +10,8 @@ import pytest
 import tables
 
 import raylance
-from raylance import search, searching
+from raylance import search
+from raylance.jobs import search as searching
 
 ROWS = 30_000
 MANY = 20_000  # more than two of Lance's batches

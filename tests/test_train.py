@@ -39,7 +39,7 @@ def test_new_rows_get_the_entries_that_lance_gives_them(
     tmp_path, monkeypatch, kind, dtype, metric, options
 ):
     from_count = 0 if dtype == np.float32 else np.inf  # so that both encoders are judged
-    monkeypatch.setattr("raylance.indices.vector_model._REPAYS_NUMBA", from_count)
+    monkeypatch.setattr("raylance.indices.ivf.model._REPAYS_NUMBA", from_count)
     ours, stock = tmp_path / "ours", tmp_path / "stock"
     dataset = tables.write(ours, table_of(tables.vectors(1100, dtype=dtype)))
     tables.index_vectors(dataset, kind=kind, metric=metric, num_partitions=4, **options)

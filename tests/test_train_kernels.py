@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from raylance.kernels.centroids import assign, train_centroids
-from raylance.kernels.codebooks import encode, train_codebook
 from raylance.kernels.fit import off_centre
+from raylance.kernels.kmeans import assign, train_centroids
+from raylance.kernels.pq import encode, train_codebook
 
 
 def squared_distances(points, centres):

@@ -7,7 +7,7 @@ import pytest
 import tables
 
 import raylance
-from raylance.indices import vector
+from raylance.indices.ivf import codec as vector
 from raylance.kernels.arrays import GONE
 
 STABLE = pytest.mark.parametrize("stable", [False, True], ids=["addresses", "stable ids"])

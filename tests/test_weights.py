@@ -5,13 +5,13 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from raylance.jobs.rows.cargo import Cargo
-from raylance.jobs.rows.scale import Scale
+from raylance.jobs.row_sizes import estimator
+from raylance.jobs.row_sizes.estimator import Weigher
+from raylance.jobs.row_sizes.projection import Cargo
+from raylance.jobs.row_sizes.runner import Scale
 from raylance.kernels.dictionaries import Unions
-from raylance.table import weights
-from raylance.table.opening import locate
+from raylance.table.resolve import locate
 from raylance.table.row_array import RowSpace
-from raylance.table.weights import Weigher
 from raylance.table.window import Window
 
 ROWS, HEAVY = 600, 200_000
@@ -52,8 +52,8 @@ def scans(monkeypatch):
             found[-1] = max(found[-1], batch.nbytes)
             yield batch
 
-    scan, found = weights.scan, []
-    monkeypatch.setattr(weights, "scan", watched)
+    scan, found = estimator.scan, []
+    monkeypatch.setattr(estimator, "scan", watched)
     return found
 
 
@@ -72,7 +72,7 @@ def test_rows_are_weighed_without_decoding_many_heavy_ones_at_once(snapshot, nam
 @pytest.mark.parametrize("name", ["random", "compressible"])
 def test_large_values_are_weighed_without_being_read(snapshot, name, monkeypatch):
     if snapshot.dataset.data_storage_version != "0.1":
-        monkeypatch.delattr(weights, "scan")
+        monkeypatch.delattr(estimator, "scan")
     pieces = Weigher(Window(snapshot, [0], range(ROWS)), [name], MEMORY).pieces()
     assert max(np.max(sizes) for _, _, sizes in pieces) == HEAVY + 8
 

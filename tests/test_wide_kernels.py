@@ -8,8 +8,8 @@ import pytest
 
 from raylance.kernels import dictionaries, nested
 from raylance.kernels.arrays import offsets_of
+from raylance.kernels.range_bounds import Marks, plan_spans, sample_by_bytes
 from raylance.kernels.selection import Lists, Selection
-from raylance.kernels.splits import Marks, plan_spans, sample_by_bytes
 
 SEEDS = range(40)
 

@@ -7,11 +7,11 @@ import numpy as np
 import pyarrow as pa
 import tables
 
-from raylance.engine import LocalEngine
-from raylance.indices.options import IndexOptions
-from raylance.jobs.job import Job
-from raylance.jobs.train import create_index
-from raylance.table.opening import locate
+from raylance.indices.ivf.options import IndexOptions
+from raylance.jobs.train.runner import create_index
+from raylance.runtime.engine import LocalEngine
+from raylance.runtime.job import Job
+from raylance.table.resolve import locate
 
 
 def run(flow, uri, *args, on_progress=None, storage_options=None):

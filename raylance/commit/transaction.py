@@ -10,24 +10,17 @@ from functools import partial
 from typing import TypeAlias
 
 import lance
+from lance import LanceOperation
 from lance.commit import CommitConflictError
 
-from raylance.commit.row_counts import (
-    drop_added_fragments,
-    have_same_row_count,
-    keeping_row_count,
-    version_before,
-)
 from raylance.errors import (
     CommitFailedError,
     CommitOutcomeUnknownError,
     ConflictError,
     InvariantError,
-    describe,
-    is_panic,
-    is_transient,
-    with_retries,
 )
+from raylance.runtime.redact import describe
+from raylance.runtime.retry import is_panic, is_transient, with_retries
 from raylance.table.snapshot import Snapshot, Table
 
 Operation: TypeAlias = lance.LanceOperation.BaseOperation
@@ -203,3 +196,45 @@ def _find(table: Table, unanswered: dict[str, int], latest: int) -> Snapshot | N
             if transaction is not None and transaction.uuid in unanswered:
                 return snapshot
     return None
+
+
+def keeping_row_count(
+    operation: LanceOperation.BaseOperation | None,
+) -> LanceOperation.BaseOperation | None:
+    """Return the operation, unless its own fragments show that it adds or removes rows."""
+    old, new = [], []
+    if isinstance(operation, LanceOperation.Append):
+        new = operation.fragments
+    elif isinstance(operation, LanceOperation.Rewrite):
+        old = [fragment for group in operation.groups for fragment in group.old_fragments]
+        new = [fragment for group in operation.groups for fragment in group.new_fragments]
+    removed, added = (sum(fragment.num_rows for fragment in some) for some in (old, new))
+    if removed != added:
+        raise InvariantError(
+            f"A commit would replace {removed:,} rows with {added:,}, so it was not made."
+        )
+    return operation
+
+
+def version_before(read: Snapshot, landed: Snapshot) -> Snapshot | None:
+    """The version just before ours, which Lance may have rebased on. None if it is cleaned up."""
+    if read.version == landed.version - 1:
+        return read
+    try:
+        return Snapshot(landed.table, landed.table.open(landed.version - 1))
+    except (OSError, ValueError):
+        if landed.table.has_version(landed.version - 1):
+            raise
+        return None
+
+
+def have_same_row_count(before: Snapshot, after: Snapshot) -> bool:
+    """By Lance's own count: it may recount the fragments of a commit."""
+    return bool(before.dataset.count_rows() == after.dataset.count_rows())
+
+
+def drop_added_fragments(
+    before: Snapshot, landed: Snapshot, latest: Snapshot
+) -> LanceOperation.BaseOperation | None:
+    added = (landed.fragment_ids - before.fragment_ids) & latest.fragment_ids
+    return LanceOperation.Delete([], list(added), "false") if added else None

@@ -5,16 +5,13 @@ from collections.abc import Iterator, Sequence
 import lance
 import pyarrow as pa
 
-from raylance.health.columns import Column, is_time, sample_columns
-from raylance.health.filters import predict_filter
-from raylance.health.orders import Order, present_order
+from raylance.health.filter_cost import Column, is_time, predict_filter, sample_columns
+from raylance.health.io_cost import Files
 from raylance.health.partitions import Partitions
-from raylance.health.prediction import FilterForecast, Forecast, SearchForecast
-from raylance.health.reads import Files
-from raylance.health.searches import predict_searches
-from raylance.jobs.plan import Plan
-from raylance.kernels.buckets import UNITS
-from raylance.kernels.scales import plain_type
+from raylance.health.topk_cost import Order, predict_searches, present_order
+from raylance.jobs.rewrite.planner import Plan
+from raylance.kernels.quantiles import UNITS, plain_type
+from raylance.report import FilterForecast, Forecast, SearchForecast
 from raylance.table.snapshot import Snapshot
 
 _RECENT_COMMITS = 20

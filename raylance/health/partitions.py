@@ -1,5 +1,6 @@
 """Where the rows of a vector index's partitions lie, from the row ids in the index."""
 
+import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -9,14 +10,14 @@ import numpy as np
 import pyarrow as pa
 from pyroaring import FrozenBitMap
 
-from raylance.health.spread import squared_radius
-from raylance.indices.assembly import Inputs
-from raylance.indices.moves import holds_row_ids
-from raylance.indices.vector_files import VectorFiles, known_files
-from raylance.jobs.sorting.ranking import rank_partitions
+from raylance.format import protos
+from raylance.indices.ivf.files import VectorFiles, known_files, tensor_values
+from raylance.indices.remap import holds_row_ids
+from raylance.indices.segment_writer import Inputs
+from raylance.jobs.sort_order.ranking import rank_partitions
 from raylance.kernels.arrays import GONE, U64, Array, high_halves, offsets_of, run_bounds
 from raylance.kernels.locality import as_points
-from raylance.table.location import in_parallel
+from raylance.storage.location import in_parallel
 from raylance.table.row_array import RowSpace
 from raylance.table.segments import Segment
 from raylance.table.snapshot import Snapshot
@@ -24,6 +25,8 @@ from raylance.table.snapshot import Snapshot
 _MOST_SAMPLED_ROWS = 1 << 14  # of one partition
 _WINDOW_ENTRIES = 1 << 17  # what one request holds
 _LONGEST_GAP = 4  # rows of other partitions that do not end a piece
+_PARTITIONS, _ENTRIES = 8, 32
+_RQ_NORM_PER_SCALE = 0.2  # half of the expected inner product of a unit vector and its ±1/2 signs
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,3 +159,41 @@ def _addresses(snapshot: Snapshot, segment: Segment, ids: U64, fragments: Frozen
         ids = snapshot.dataset.remap_row_addrs(pa.array(ids)).fill_null(pa.scalar(GONE))
     addresses = np.asarray(ids)
     return np.where(np.isin(high_halves(addresses), list(fragments)), addresses, GONE)
+
+
+def squared_radius(files: VectorFiles) -> float:
+    """The mean squared distance of a row from its partition's middle."""
+    quantizer, dimensions = files.compression, files.centroids.shape[1]
+    if quantizer == "PQ":  # its codewords stand for the rows' offsets from their centroids
+        radius = np.square(_codebook(files), dtype=np.float64).mean() * dimensions
+    elif quantizer == "RQ":
+        scales = np.concatenate(_samples(files, "__scale_factors"))
+        norms = scales * _RQ_NORM_PER_SCALE * (2 if files.metric == "dot" else 1)
+        radius = np.square(norms).mean() * dimensions
+    elif quantizer == "SQ":
+        bounds = files.quantizer["bounds"]
+        step = (bounds["end"] - bounds["start"]) / 255
+        radius = _variance([codes * step for codes in _samples(files, "__sq_code")])
+    else:
+        radius = _variance([as_points(rows, files.metric) for rows in _samples(files, "flat")])
+    # Under dot, centroids have unit length. Longer vectors then count as having no clusters.
+    return float(np.nan_to_num(min(radius, 1) if files.metric == "dot" else radius))
+
+
+def _codebook(files: VectorFiles) -> Array:
+    stored = files.quantizer_buffers or [bytes(files.quantizer["codebook_tensor"])]
+    return tensor_values(protos.message("Tensor", stored[0]))
+
+
+def _samples(files: VectorFiles, column: str) -> list[Array]:
+    """The first entries of some partitions, which are drawn by their sizes."""
+    entries = np.linspace(0, files.bounds[-1] - 1, _PARTITIONS)
+    samples = []
+    for partition in np.unique(np.searchsorted(files.bounds, entries, "right") - 1):
+        span = range(*files.bounds[partition : partition + 2])[:_ENTRIES]
+        samples.append(np.stack(files.read(span, [column])[column].to_numpy()))
+    return samples
+
+
+def _variance(partitions: list[Array]) -> float:
+    return statistics.fmean(np.var(rows, axis=0, dtype=np.float64).sum() for rows in partitions)

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from raylance.engine import Engine
-from raylance.indices.moves import Moves
+from raylance.indices.remap import Moves
 from raylance.kernels.arrays import U64
-from raylance.table.location import Location
+from raylance.runtime.engine import Engine
+from raylance.storage.location import Location
 from raylance.table.segments import Segment
 from raylance.table.snapshot import Snapshot
 

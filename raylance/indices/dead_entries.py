@@ -2,12 +2,17 @@
 
 Queries never return such rows. But the entries take space, and in a full-text index they count in
 each word's document frequency, and so in BM25 scores.
+
+A partial upsert or a backfill takes a fragment out of a segment's coverage, and leaves its entries.
+Lance hides those only while no segment of the index covers the fragment, so whatever covers it
+again must replace that segment. With stable row ids, and for other kinds, Lance masks each segment.
 """
 
 import math
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,18 +20,17 @@ import numpy as np
 import pyarrow as pa
 from cachetools import LRUCache, cached
 from lance.query import DocumentGranularity, MatchQuery
-from pyroaring import FrozenBitMap
+from pyroaring import AbstractBitMap, FrozenBitMap
 
+from raylance.format.internals import RowIdSequence
 from raylance.indices import inverted
 from raylance.indices.codec import Codec
-from raylance.indices.moves import Moves, holds_row_ids
 from raylance.indices.registry import codec_for
+from raylance.indices.remap import Moves, holds_row_ids
 from raylance.indices.words import tokenizer
-from raylance.kernels.arrays import GONE, U64
-from raylance.kernels.row_sets import values_of
+from raylance.kernels.arrays import GONE, U64, values_of
 from raylance.table.deletions import deleted_offsets
-from raylance.table.internals import RowIdSequence
-from raylance.table.segments import Segment
+from raylance.table.segments import Segment, coverage_of
 from raylance.table.snapshot import Snapshot
 
 MOST_DEAD_ENTRIES = 0.1
@@ -235,3 +239,40 @@ def _document_frequencies(words_of: _Tokenizer, documents: Iterable[Any]) -> Cou
 
 def _idf(documents: float, matches: float) -> float:
     return math.log1p((max(documents - matches, 0) + 0.5) / (matches + 0.5))
+
+
+def outdated_segments(
+    snapshot: Snapshot, name: str, fragments: AbstractBitMap, memory_budget: int
+) -> list[Segment]:
+    segments = snapshot.indices[name]
+    tail = (snapshot.fragment_ids & fragments) - coverage_of(segments)
+    if not tail or segments[0].kind != "inverted" or snapshot.has_stable_row_ids:
+        return []
+    # A deferred remap leads entries to fragments that are younger than their segment.
+    older = set() if snapshot.has_pending_remap else _made_before(snapshot, tail.min())
+    return [
+        segment
+        for segment in segments
+        if segment.uuid not in older and _may_hold(snapshot, segment, tail, memory_budget)
+    ]
+
+
+def _made_before(snapshot: Snapshot, fragment: int) -> set[str]:
+    """Some of the segments that are older than the fragment. The large ones mostly are."""
+    with suppress(OSError, ValueError):  # a cleanup has removed the version
+        for power in range((snapshot.version - 1).bit_length()):
+            earlier = Snapshot(snapshot.table, snapshot.table.open(snapshot.version - (1 << power)))
+            if earlier.manifest.max_fragment_id < fragment:
+                return {segment.uuid for segment in earlier.segments}
+    return set()
+
+
+def _may_hold(snapshot: Snapshot, segment: Segment, tail: FrozenBitMap, memory_budget: int) -> bool:
+    if not (codec := codec_for(segment)):
+        return True
+    in_tail = Moves(snapshot, tail)
+    return any(
+        (in_tail(entries.ids) != GONE).any()
+        for part in codec.parts(segment, memory_budget)
+        for entries in codec.entries(segment, part)
+    )

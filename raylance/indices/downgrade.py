@@ -12,11 +12,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyroaring import BitMap64
 
-from raylance.indices.moves import holds_row_ids
-from raylance.kernels.arrays import U64, high_halves, low_halves, offsets_of
-from raylance.kernels.row_sets import values_of
+from raylance.indices.remap import holds_row_ids
+from raylance.kernels.arrays import U64, high_halves, low_halves, offsets_of, values_of
+from raylance.storage.location import Location, format_version
 from raylance.table.deletions import deleted_offsets
-from raylance.table.location import Location, format_version
 from raylance.table.row_ids import live_row_ids
 from raylance.table.segments import Segment
 from raylance.table.snapshot import Snapshot
@@ -114,7 +113,7 @@ class _RowIds:
 
     def in_nulls(self, batches: Batches) -> Batches:
         """An RTREE's one posting, of the rows without a shape."""
-        from raylance.indices.bitmap_tasks import parse  # loads numba
+        from raylance.indices.bitmap.tasks import parse  # loads numba
         from raylance.kernels.postings import Pieces, unite
 
         for batch in batches:

@@ -1,15 +1,29 @@
-"""Whether an index can be kept up in the format that it has. Nothing here writes."""
+"""Decides whether an index can be kept up in its format, and builds it in today's if asked."""
 
+import json
+from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any
 
-from raylance.indices.btree_files import has_legacy_pages
+from pyroaring import AbstractBitMap
+
+from raylance.errors import UnsupportedTableError
+from raylance.indices.btree.files import has_legacy_pages
 from raylance.indices.downgrade import is_downgraded
+from raylance.indices.ivf.formats import (
+    build_upgraded_vector,
+    is_upgradable_vector,
+    vector_format_refusal,
+)
 from raylance.indices.kinds import KINDS, is_known
-from raylance.indices.moves import holds_row_ids
+from raylance.indices.lance_builder import Builder
 from raylance.indices.registry import codec_for
-from raylance.indices.vector_formats import is_upgradable_vector, vector_format_refusal
-from raylance.table.segments import Segment
+from raylance.indices.remap import holds_row_ids
+from raylance.table.segments import Segment, coverage_of
 from raylance.table.snapshot import Snapshot
+
+# What releases did before they recorded a tokenizer. Today's defaults differ.
+_FIRST_TOKENIZER = {"stem": True, "remove_stop_words": False, "ascii_folding": False}
 
 
 @dataclass(frozen=True)
@@ -68,3 +82,57 @@ def _why_unknown(segment: Segment) -> str:
     else:
         what = f"is of a kind that raylance does not know ({segment.type_url or 'unnamed'})"
     return f"Index {segment.name} {what}. Keep it up with the client that built it, or drop it."
+
+
+def refused_indices(snapshot: Snapshot, upgraded: Collection[str] = ()) -> dict[str, str]:
+    """Each one's reason, by name. A dry run leaves out those that will be `upgraded` first."""
+    found = ((name, format_refusal(snapshot, name)) for name in snapshot.indices)
+    return {name: refusal.reason for name, refusal in found if refusal and name not in upgraded}
+
+
+def upgradable_indices(snapshot: Snapshot, names: Collection[str] | None = None) -> frozenset[str]:
+    found = (
+        (name, format_refusal(snapshot, name))
+        for name in (snapshot.indices if names is None else names)
+    )
+    return frozenset(name for name, refusal in found if refusal and refusal.is_upgradable)
+
+
+def refuse_rewrite(
+    snapshot: Snapshot, fragments: AbstractBitMap, upgraded: Collection[str] = ()
+) -> None:
+    """Raise if a rewrite of these fragments would have to remap a refused index."""
+    refused = refused_indices(snapshot, upgraded)
+    held = (name for name in refused if coverage_of(snapshot.indices[name]) & fragments)
+    if reasons := [refused[name] for name in held]:
+        raise UnsupportedTableError(" ".join(reasons))
+
+
+def build_upgraded(builder: Builder, name: str) -> Segment:
+    """One uncommitted segment for every fragment of the builder's snapshot."""
+    snapshot = builder.snapshot
+    model = snapshot.indices[name][0]
+    if model.kind == "vector":
+        return build_upgraded_vector(builder, name)
+    if is_unpartitioned(model):
+        segment = builder.engine.run(_build_full_text, snapshot, model)
+        builder.on_built(segment)
+        return segment
+    return builder.at_once(model, snapshot.fragment_ids)
+
+
+def _build_full_text(snapshot: Snapshot, model: Segment) -> Segment:
+    """Lance's own upgrade drops the positions, and cannot open the earliest of these indices."""
+    tokens, postings = (
+        (model.folder / name).open_lance().metadata().schema
+        for name in ("tokens.lance", "invert.lance")
+    )
+    recorded = (tokens.metadata or {}).get(b"tokenizer")
+    options: dict[str, Any] = _FIRST_TOKENIZER | (json.loads(recorded) if recorded else {})
+    options |= {"with_position": "_position" in postings.names, "format_version": 1}
+    dataset, column = snapshot.table.open(snapshot.version), snapshot.field_paths[model.fields[0]]
+    fragments = list(snapshot.fragment_ids)
+    built = dataset.create_index_uncommitted(
+        column, "INVERTED", model.name, replace=True, fragment_ids=fragments, **options
+    )
+    return Segment.from_lance(dataset.merge_existing_index_segments([built]), snapshot.table.root)

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 import pyarrow as pa
 from pyroaring import BitMap
 
-from raylance.engine import Engine
 from raylance.indices.codec import Codec, Entries, SegmentSpec, Written
-from raylance.indices.moves import Moves
+from raylance.indices.remap import Moves
 from raylance.kernels.arrays import GONE, offsets_of
-from raylance.table.location import Location
+from raylance.runtime.engine import Engine
+from raylance.storage.location import Location
 from raylance.table.segments import Segment
 
 _METADATA = "metadata.lance"

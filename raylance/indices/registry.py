@@ -7,11 +7,11 @@ from raylance.table.segments import Segment
 
 # By segment kind. A module is imported when a table needs it, since some load numba.
 _MODULES = {
-    "bitmap": "bitmap",
-    "btree": "btree",
+    "bitmap": "bitmap.codec",
+    "btree": "btree.codec",
     "inverted": "inverted",
-    "labellist": "bitmap",
-    "vector": "vector",
+    "labellist": "bitmap.codec",
+    "vector": "ivf.codec",
 }
 
 

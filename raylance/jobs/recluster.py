@@ -1,20 +1,47 @@
 """The recluster job: index the key's vectors if need be, rewrite the rows, and record the key."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import replace
 
-from raylance.commit import steps
-from raylance.errors import InvalidInputError, with_retries
-from raylance.indices.options import IndexOptions
-from raylance.jobs.index_repair import remove_dead_entries, restore_coverage
-from raylance.jobs.job import Job
-from raylance.jobs.plan import NoWork, Plan, Request, plan_recluster
-from raylance.jobs.recluster_report import finished, preview, unchanged
-from raylance.jobs.rewriting import Rewritten, is_tidy, rewrite_rows, tidy
-from raylance.jobs.rows.load import refuse_heavy_rows
-from raylance.jobs.train import check_trainable, create_index
-from raylance.report import Report
-from raylance.table import record
+from pyroaring import FrozenBitMap
+
+from raylance.commit import metadata
+from raylance.errors import InvalidInputError
+from raylance.indices.dead_entries import why_too_many_dead
+from raylance.indices.formats import refused_indices
+from raylance.indices.ivf.options import IndexOptions
+from raylance.indices.registry import codec_for
+from raylance.indices.remap import holds_row_ids
+from raylance.indices.segment_writer import largest
+from raylance.jobs.rewrite.planner import NoWork, Plan, Request, plan_recluster
+from raylance.jobs.rewrite.remap_indices import carried_bytes
+from raylance.jobs.rewrite.runner import (
+    Rewritten,
+    is_tidy,
+    remove_dead_entries,
+    restore_coverage,
+    rewrite_rows,
+    tidy,
+)
+from raylance.jobs.rewrite.shuffle.planner import Sizes
+from raylance.jobs.rewrite.shuffle.runner import refuse_heavy_rows
+from raylance.jobs.train.runner import check_trainable, create_index
+from raylance.report import IndexOutcome, Report
+from raylance.runtime.job import Job
+from raylance.runtime.retry import with_retries
+from raylance.table import properties
+from raylance.table.resolve import declared_clustering_key
+from raylance.table.segments import Segment, coverage_of
 from raylance.table.snapshot import Snapshot
+
+_SCRATCH_BYTES_PER_ROW = 48  # keys and addresses, each scattered with its row number and gathered
+_PRICE = (
+    "Sorting changes scan order, offsets and, without stable row ids, _rowid. Filters that follow "
+    "insertion order get dearer."
+)
+_PART = "With where=, the table's recorded key stays as it is, so optimize does not sort the rest."
+OLD_FILES = "The old files stay until their versions are cleaned up."
 
 
 def new_indices(plan: Plan, options: IndexOptions) -> list[IndexOptions]:
@@ -52,7 +79,7 @@ def recluster(job: Job, first: Plan, options: IndexOptions) -> Report:
 
 def is_settled(snapshot: Snapshot, request: Request, plan: NoWork) -> bool:
     key = plan.key.recorded(snapshot)
-    if request.names_key and record.changes(snapshot, record.naming(snapshot, key)):
+    if request.names_key and properties.changes(snapshot, properties.naming(snapshot, key)):
         return False
     return is_tidy(snapshot)
 
@@ -61,5 +88,113 @@ def settle(job: Job, snapshot: Snapshot, request: Request, plan: NoWork) -> Repo
     """With no rows to move, the key may still be new, or a call that died may have left files."""
     table = snapshot.table
     if request.names_key:
-        job.engine.commit(table.uri, steps.record_key, table, plan.key.recorded(snapshot))
+        job.engine.commit(table.uri, metadata.record_key, table, plan.key.recorded(snapshot))
     return unchanged(snapshot, plan, tidy(job, table))
+
+
+def unchanged(before: Snapshot, plan: NoWork, after: Snapshot) -> Report:
+    return Report(
+        job="recluster",
+        uri=before.table.uri,
+        version_before=before.version,
+        version_after=after.version,
+        fragments_before=len(before.fragment_ids),
+        fragments_after=len(after.fragment_ids),
+        skipped=(plan.reason,),
+    )
+
+
+def preview(plan: Plan, new: list[IndexOptions], cpus: int, default_shuffle_budget: int) -> Report:
+    """`new` are the indices to be made."""
+    snapshot, sizes = plan.snapshot, Sizes.choose(plan, cpus, default_shuffle_budget)
+    index_bytes = carried_bytes(snapshot, plan.fragments)
+    others = snapshot.fragment_ids - plan.fragments
+    scratch = _SCRATCH_BYTES_PER_ROW * plan.rows + 8 * plan.rows * len(snapshot.indices)
+    scratch += plan.decoded_bytes + 8 * plan.rows if sizes.splits_per_round else 0
+    written = plan.stored_bytes + index_bytes
+    return Report(
+        job="recluster",
+        uri=snapshot.table.uri,
+        version_before=snapshot.version,
+        version_after=snapshot.version,
+        rows_rewritten=plan.rows,
+        bytes_written=written,
+        fragments_before=len(snapshot.fragment_ids),
+        fragments_after=len(others) + math.ceil(plan.rows / sizes.fragment),
+        shuffle_rounds=sizes.round_count,
+        peak_extra_bytes=written + index_bytes + scratch,
+        manifest_bytes=plan.manifest_bytes,
+        indices=(
+            *(
+                IndexOutcome(
+                    name,
+                    _action(snapshot, name, plan.fragments),
+                    len(old),
+                    _segments_left(old, others),
+                )
+                for name, old in snapshot.indices.items()
+            ),
+            *(IndexOutcome(str(i.name), f"train {i.index_type}", 0, 1) for i in new),
+        ),
+        notes=(_PRICE, *_notes(plan, new)),
+    )
+
+
+def _notes(plan: Plan, new: list[IndexOptions]) -> Iterator[str]:
+    snapshot = plan.snapshot
+    for index in new:
+        yield f"The new index {index.name} serves queries with metric={index.metric}."
+    by = [snapshot.field_paths[part.field] for part in plan.key.parts]
+    if (declared := declared_clustering_key(snapshot)) and declared != by:
+        yield (
+            f"The schema declares the clustering key ({', '.join(declared)}). That declaration "
+            f"stays, but the rows are ordered by ({', '.join(by)})."
+        )
+    if not plan.request.names_key:
+        yield _PART
+    yield OLD_FILES
+
+
+def _segments_left(segments: tuple[Segment, ...], others: FrozenBitMap) -> int:
+    return max(sum(bool(segment.coverage & others) for segment in segments), 1)
+
+
+def _action(snapshot: Snapshot, name: str, rewritten: FrozenBitMap) -> str:
+    segments = snapshot.indices[name]
+    if not coverage_of(segments) & rewritten and name in refused_indices(snapshot):
+        return "keep"
+    model = largest(snapshot, segments)
+    keeps_files, codec = holds_row_ids(snapshot, model), codec_for(model)
+    copies_dead = keeps_files or not codec or not codec.merges(model)
+    if copies_dead and why_too_many_dead(snapshot, model, is_rewrite=True):
+        return "remove dead entries"
+    return "keep" if keeps_files else "remap" if codec else "rebuild"
+
+
+def finished(
+    before: Report, plan: Plan, rewrites: list[Rewritten], merges: list[Report], after: Snapshot
+) -> Report:
+    """`before` is the preview, made while the version that the job started from was still there."""
+    others = plan.snapshot.fragment_ids - plan.fragments
+    new = [fragment for done in rewrites for fragment in done.rewrite.fragments_in(after)]
+    unsorted = after.live_rows(after.fragment_ids - others) - sum(f.num_rows for f in new)
+    failed = (index for merge in merges for index in merge.indices if index.error)
+    planned = {index.name: index for index in (*before.indices, *failed)}
+    return replace(
+        before,
+        version_after=after.version,
+        rows_rewritten=sum(done.rows for done in rewrites),
+        bytes_written=sum(done.size for done in rewrites) + sum(m.bytes_written for m in merges),
+        fragments_after=len(after.fragment_ids),
+        shuffle_rounds=sum(done.shuffle_rounds for done in rewrites),
+        indices=tuple(
+            replace(
+                planned.get(name)
+                or IndexOutcome(name, _action(after, name, after.fragment_ids), 0, 0),
+                segments_after=len(segments),
+            )
+            for name, segments in after.indices.items()
+        ),
+        skipped=(f"{unsorted:,} rows were written during the job",) if unsorted else (),
+        notes=before.notes[1:],
+    )

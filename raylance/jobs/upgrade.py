@@ -4,14 +4,13 @@ from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 
-from raylance.commit.new_index import publish_retrained
-from raylance.indices.assembly import segment_bytes
-from raylance.indices.builders import Builder
-from raylance.indices.refusals import upgradable_indices
-from raylance.indices.upgrade import build_upgraded
-from raylance.jobs.job import Job
-from raylance.jobs.train import private_workspace, until_not_stale
+from raylance.commit.create_index import publish_retrained
+from raylance.indices.formats import build_upgraded, upgradable_indices
+from raylance.indices.lance_builder import Builder
+from raylance.indices.segment_writer import segment_bytes
+from raylance.jobs.train.runner import private_workspace, until_not_stale
 from raylance.report import Action, Report
+from raylance.runtime.job import Job
 from raylance.table.snapshot import Snapshot, Table
 
 UPGRADE = "upgrade"

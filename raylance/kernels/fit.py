@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from raylance.kernels.arrays import Array, run_bounds, stable_order
-from raylance.kernels.centroids import scores, squared_norms
+from raylance.kernels.kmeans import scores, squared_norms
 
 NEIGHBOURS = 10
 

@@ -8,10 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyroaring import BitMap
 
-from raylance.kernels.arrays import Array
+from raylance.kernels.arrays import Array, bitmap_of
 from raylance.kernels.merge_runs import merged_order
-from raylance.kernels.row_sets import bitmap_of
-from raylance.kernels.sort_keys import Key, count_below, first_descent, sort_keys
+from raylance.kernels.total_order import Key, count_below, first_descent, sort_keys
 
 _Codes = tuple[Array, int, Array | None]
 """A code for each row, a bound on them, and the codes by key unless that is their own order."""

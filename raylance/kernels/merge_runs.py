@@ -15,8 +15,8 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 from raylance.kernels.arrays import Array
-from raylance.kernels.compiled import compiled, load64
-from raylance.kernels.sort_keys import offsets_and_bytes
+from raylance.kernels.intrinsics import compiled, load64
+from raylance.kernels.total_order import offsets_and_bytes
 
 _u: Any = np.uint64
 _ONE = _u(1)

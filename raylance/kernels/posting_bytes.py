@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from raylance.kernels.arrays import GONE, U64, Array
-from raylance.kernels.compiled import (
+from raylance.kernels.intrinsics import (
     compiled,
     copy_bytes,
     load16,

@@ -13,9 +13,17 @@ import pyarrow as pa
 from pyroaring import BitMap
 
 from raylance.kernels import posting_bytes
-from raylance.kernels.arrays import GONE, U64, Array, offsets_of, pack, run_bounds, stable_order
+from raylance.kernels.arrays import (
+    GONE,
+    U64,
+    Array,
+    RowSet,
+    offsets_of,
+    pack,
+    run_bounds,
+    stable_order,
+)
 from raylance.kernels.posting_bytes import COLUMNS, COUNT, HIGH, KEY, SIZE, START
-from raylance.kernels.row_sets import RowSet
 
 Translation: TypeAlias = Callable[[U64], U64]
 """Gives each id's successor, or GONE."""

@@ -7,9 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from raylance.kernels.arrays import U64, Array, offsets_of
+from raylance.kernels.range_bounds import divide, even_cuts
 from raylance.kernels.selection import Selection
-from raylance.kernels.splits import divide
-from raylance.kernels.splitters import even_cuts
 
 
 def keys_of(table: pa.Table) -> U64:

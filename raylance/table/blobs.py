@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 
 from raylance.errors import InvariantError
+from raylance.format import internals
 from raylance.kernels import nested
 from raylance.kernels.arrays import U64, Array, Mask
-from raylance.table import internals
-from raylance.table.location import Location
+from raylance.storage.location import Location
 from raylance.table.scans import fetch
 from raylance.table.snapshot import Snapshot
 

@@ -9,10 +9,10 @@ import pyarrow as pa
 from pyroaring import BitMap
 
 from raylance.errors import StorageError
-from raylance.kernels.row_sets import bitmap_of
-from raylance.table.caches import cached_by_bytes
-from raylance.table.internals import DeletionFile
-from raylance.table.location import Location
+from raylance.format.internals import DeletionFile
+from raylance.kernels.arrays import bitmap_of
+from raylance.runtime.memory import cached_by_bytes
+from raylance.storage.location import Location
 from raylance.table.snapshot import Snapshot
 
 _HELD_BYTES = 64 << 20

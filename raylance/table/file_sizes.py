@@ -6,10 +6,10 @@ from functools import lru_cache
 
 import lance
 
-from raylance.table import internals
+from raylance.format import internals
+from raylance.runtime.memory import cached_by_bytes
+from raylance.storage.location import Location
 from raylance.table.blobs import Blobs, sidecar_bytes
-from raylance.table.caches import cached_by_bytes
-from raylance.table.location import Location
 from raylance.table.snapshot import Snapshot
 
 _CACHED_FILES = 1 << 16

@@ -15,9 +15,9 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from raylance.errors import StorageError
+from raylance.format import protos
 from raylance.kernels.arrays import Array, run_bounds
-from raylance.table import protos
-from raylance.table.location import Location
+from raylance.storage.location import Location
 from raylance.table.snapshot import Snapshot
 
 SHORT_BYTES = 256

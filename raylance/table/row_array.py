@@ -24,8 +24,8 @@ from raylance.kernels.arrays import (
     spans_of,
     stable_order,
 )
-from raylance.table.caches import cached_by_bytes
-from raylance.table.location import Location, in_parallel
+from raylance.runtime.memory import cached_by_bytes
+from raylance.storage.location import Location, in_parallel
 from raylance.table.snapshot import Snapshot
 
 PIECE_ROWS = 1 << 22

@@ -8,11 +8,10 @@ import lance
 import numpy as np
 import pyarrow as pa
 
-from raylance.kernels.arrays import U64, run_bounds
-from raylance.kernels.row_sets import values_of
-from raylance.table import protos
+from raylance.format import protos
+from raylance.format.internals import RowIdMeta, RowIdSequence, RowVersionMeta
+from raylance.kernels.arrays import U64, run_bounds, values_of
 from raylance.table.deletions import deleted_offsets
-from raylance.table.internals import RowIdMeta, RowIdSequence, RowVersionMeta
 from raylance.table.snapshot import Snapshot
 
 LINEAGE_COLUMNS = ["_rowid", "_row_created_at_version", "_row_last_updated_at_version"]

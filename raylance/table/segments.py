@@ -9,8 +9,8 @@ from datetime import UTC, datetime
 import lance
 from pyroaring import AbstractBitMap, BitMap, FrozenBitMap
 
-from raylance.table import protos
-from raylance.table.location import Location, in_parallel
+from raylance.format import protos
+from raylance.storage.location import Location, in_parallel
 
 FRAGMENT_REUSE = "__lance_frag_reuse"
 WRITE_AHEAD_LOG = "__lance_mem_wal"

@@ -11,8 +11,9 @@ import pyarrow as pa
 from lance.commit import CommitLock
 from pyroaring import AbstractBitMap, BitMap, FrozenBitMap
 
-from raylance.table import internals, old_manifests, protos
-from raylance.table.location import Location
+from raylance.format import internals, protos
+from raylance.storage.location import Location
+from raylance.table import compat
 from raylance.table.segments import FRAGMENT_REUSE, WRITE_AHEAD_LOG, Segment
 
 # Lance's caches default to gigabytes for each open dataset, and a job reads most things once.
@@ -99,19 +100,19 @@ class Snapshot:
     def fragments(self) -> dict[int, lance.FragmentMetadata]:
         is_trusted = not self.is_legacy or self.manifest.HasField("writer_version")
         return {
-            fragment.fragment_id: old_manifests.counted(fragment, is_trusted)
+            fragment.fragment_id: compat.counted(fragment, is_trusted)
             for fragment in self.dataset.get_fragments()
         }
 
     @property
     def needs_migration(self) -> bool:
         """Whether an early release wrote it, so that a commit of no change must precede others."""
-        return old_manifests.needs_migration(self.manifest) or bool(self.segments_at_risk)
+        return compat.needs_migration(self.manifest) or bool(self.segments_at_risk)
 
     @property
     def segments_at_risk(self) -> list[Segment]:
         """Those that a commit hides from this version's writer, unless it lists them as here."""
-        if not old_manifests.drops_renamed_vector_indices(self.manifest):
+        if not compat.drops_renamed_vector_indices(self.manifest):
             return []
         return [segment for segment in self.segments if segment.kind == "vector"]
 
@@ -205,13 +206,13 @@ class Snapshot:
         if not entry.details.type_url and entry.fields and entry.fields[0] in self.fields:
             files = folder / str(uuid.UUID(bytes=entry.uuid.value))
             column = self.fields[entry.fields[0]].arrow.type
-            entry.details.type_url = old_manifests.infer_type_url(files, column)
+            entry.details.type_url = compat.infer_type_url(files, column)
         # Before release 0.8, an index covered the version that it was built from.
         is_unknown = entry.fields and not entry.fragment_bitmap
         if is_unknown and self.table.has_version(entry.dataset_version):
             entry.fragment_bitmap = self.table.at(entry.dataset_version).fragment_ids.serialize()
         segment = Segment.parse(entry.SerializeToString(), folder)
-        if segment.kind == "vector" and old_manifests.drops_renamed_vector_indices(self.manifest):
+        if segment.kind == "vector" and compat.drops_renamed_vector_indices(self.manifest):
             return segment.of_version(0)
         return segment
 

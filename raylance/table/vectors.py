@@ -9,9 +9,9 @@ from pyroaring import AbstractBitMap
 
 from raylance.errors import InvariantError
 from raylance.kernels.arrays import U64, Array, offsets_of, spans_holding, spans_of
-from raylance.kernels.centroids import squared_norms
+from raylance.kernels.kmeans import squared_norms
 from raylance.kernels.nested import innermost
-from raylance.table.location import REQUESTS_AT_ONCE
+from raylance.storage.location import REQUESTS_AT_ONCE
 from raylance.table.scans import Span
 from raylance.table.snapshot import Snapshot
 

@@ -8,8 +8,7 @@ from functools import cached_property, partial
 import numpy as np
 from pyroaring import BitMap, FrozenBitMap
 
-from raylance.kernels.arrays import Array, Mask, offsets_of, spans_holding
-from raylance.kernels.row_sets import union_of, values_of
+from raylance.kernels.arrays import Array, Mask, offsets_of, spans_holding, union_of, values_of
 from raylance.table.deletions import deleted_offsets
 from raylance.table.pages import Page, damaged, pages_by_field
 from raylance.table.row_array import RowSpace

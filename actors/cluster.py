@@ -1,0 +1,152 @@
+"""What a job asks of a Ray cluster: results of calls, nodes that fit, and a shared path."""
+
+import logging
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from raylance.errors import InvalidInputError, RaylanceError
+from raylance.runtime.retry import mark_spent
+from raylance.units import format_bytes
+
+POLL_SECONDS = 0.2
+"""How soon a wait notices that its job was stopped."""
+Resources = Mapping[str, float]
+_FIRST_WARNING_SECONDS, _NEXT_WARNING_SECONDS = 5, 60
+_GIVE_UP_SECONDS = 30 * 60
+_log = logging.getLogger("raylance.actors.nodes")
+IN_EVERY_TABLE = "_versions"
+_SELECTORS = {"accelerator_type", "label_selector", "placement_group"}
+
+
+def result_of(reference: Any) -> Any:
+    """As `ray.get`, but raising the very error that the task raised."""
+    try:
+        return ray.get(reference)
+    except RayTaskError as error:
+        cause: BaseException = error
+        while isinstance(cause, RayTaskError):
+            cause = cause.cause
+        mark_spent(cause)  # again, as some classes are pickled without their attributes
+        raise cause from error
+
+
+def still_running(references: list[Any]) -> list[Any]:
+    if not references:
+        return []
+    return list(ray.wait(references, num_returns=len(references), timeout=0, fetch_local=False)[1])
+
+
+def cancel(references: list[Any]) -> list[Any]:
+    """Returns those that had not ended."""
+    running = still_running(references)
+    for reference in running:
+        with suppress(RayError):
+            ray.cancel(reference)
+    return running
+
+
+def demand_of(options: Mapping[str, Any]) -> dict[str, float]:
+    """What a task with these Ray options needs of a node."""
+    cpus = options.get("num_cpus")
+    named = {"GPU": options.get("num_gpus"), "memory": options.get("memory")}
+    wanted = {"CPU": 1 if cpus is None else cpus, **named, **(options.get("resources") or {})}
+    return {name: amount for name, amount in wanted.items() if amount}
+
+
+def fitting(demand: Resources) -> dict[str, Resources]:
+    """The resources of each live node that could meet the demand if it were idle, by node id."""
+    return {
+        node["NodeID"]: node["Resources"]
+        for node in ray.nodes()
+        if node["Alive"]
+        and all(node["Resources"].get(name, 0) >= amount for name, amount in demand.items())
+    }
+
+
+class Shortage:
+    """Ray holds a task that fits no node for ever, as an autoscaler may yet bring one."""
+
+    def __init__(self) -> None:
+        self._since: float | None = None
+        self._warn_after: float = _FIRST_WARNING_SECONDS
+
+    def clear(self) -> None:
+        self._since = None
+
+    def note(self, demand: Resources) -> None:
+        """Say now and then what no node has, and in the end give up."""
+        if self._since is None:
+            self._since, self._warn_after = time.monotonic(), _FIRST_WARNING_SECONDS
+        waited = time.monotonic() - self._since
+        wanted = ", ".join(
+            f"{format_bytes(amount)} of memory" if name == "memory" else f"{amount:g} {name}"
+            for name, amount in demand.items()
+        )
+        if waited >= _GIVE_UP_SECONDS:
+            raise RaylanceError(
+                f"For {waited / 60:.0f} minutes no Ray node has had {wanted}. Add such a node, or "
+                "ask for less in memory_budget or ray_remote_args. Finished work is kept."
+            )
+        if waited >= self._warn_after:
+            self._warn_after = waited + _NEXT_WARNING_SECONDS
+            _log.warning("Waiting for a Ray node with %s (%.0f s so far).", wanted, waited)
+
+
+def require_visible(folder: str, name: str) -> None:
+    if not os.path.exists(os.path.join(folder, name)):
+        raise InvalidInputError(
+            f"{folder} is a local path that the Ray node {ray.util.get_node_ip_address()} does not "
+            "share. Put the table in object storage or on a shared disk, or use engine='local'."
+        )
+
+
+_probe: Any = ray.remote(require_visible)
+
+
+def refuse_unshared(
+    folder: str,
+    writes: bool,
+    nodes: Iterable[str],
+    task_options: dict[str, Any],
+    get: Callable[[Any], Any],
+) -> None:
+    """Have other nodes look for the table. The workers that do so serve tasks later."""
+    places = _places(nodes, task_options)
+    if not places:
+        return
+    with _landmark(folder, writes) as name:
+        probes = [_probe.options(**place).remote(folder, name) for place in places]
+        try:
+            for probe in probes:
+                get(probe)
+        finally:
+            cancel(probes)
+
+
+def _places(nodes: Iterable[str], options: dict[str, Any]) -> list[dict[str, Any]]:
+    if options.keys() & _SELECTORS or not isinstance(options["scheduling_strategy"], str):
+        return [options]  # only Ray knows which nodes these are
+    pinned = (
+        NodeAffinitySchedulingStrategy(node, soft=True)
+        for node in set(nodes) - {ray.get_runtime_context().get_node_id()}
+    )
+    environment = options["runtime_env"]
+    return [{"num_cpus": 0, "runtime_env": environment, "scheduling_strategy": p} for p in pinned]
+
+
+@contextmanager
+def _landmark(folder: str, writes: bool) -> Iterator[str]:
+    """A node may hold a copy at the same path. Only a new file tells that from the table."""
+    if writes:
+        with tempfile.NamedTemporaryFile(dir=folder, prefix=".raylance-") as file:
+            yield os.path.basename(file.name)
+    else:
+        yield IN_EVERY_TABLE

@@ -1,0 +1,161 @@
+"""The engine that runs tasks on Ray. It lives in the coordinator, which owns their results."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, TypeVar
+
+import ray
+
+from raylance.actors import cluster
+from raylance.actors.cluster import POLL_SECONDS, cancel, result_of, still_running
+from raylance.actors.committer import commit_on_actor
+from raylance.errors import InvalidInputError
+from raylance.runtime.engine import Engine, Handle, TaskSettings
+from raylance.runtime.memory import SHUFFLE_BUDGET
+from raylance.runtime.retry import with_retries
+
+T = TypeVar("T")
+_TASK_OPTIONS = {"max_retries": 8, "scheduling_strategy": "SPREAD"}
+# With a heap for each of Lance's threads, and Arrow's own, freed memory doubles a worker's size.
+_WORKER_VARIABLES = {"MALLOC_ARENA_MAX": "1", "ARROW_DEFAULT_MEMORY_POOL": "system"}
+_LEAST_WINDOW = 32  # queued tasks are what makes an autoscaler add nodes
+_OBJECT_STORE_SHARE = 0.5
+_SURVEY_SECONDS = 1
+_BYTES_PER_CALLED_CPU, _LEAST_CALLED_CPUS, _MOST_CALLED_CPUS = 1 << 30, 2, 256
+
+
+@ray.remote
+def _run(local_folder: str | None, task: Callable[..., Any], *args: Any) -> Any:
+    if local_folder:  # this node may have joined after the job began
+        cluster.require_visible(local_folder, cluster.IN_EVERY_TABLE)
+    return with_retries(task, *args)
+
+
+def _start_worker() -> None:
+    """By the time this runs, a worker has started and imported raylance."""
+
+
+def task_options(settings: TaskSettings) -> dict[str, Any]:
+    try:
+        environment = dict(settings.remote_args.get("runtime_env") or {})
+        environment["env_vars"] = _WORKER_VARIABLES | environment.get("env_vars", {})
+        options = {**_TASK_OPTIONS, **settings.remote_args, "runtime_env": environment}
+        _run.options(**options)
+    except (TypeError, ValueError) as error:
+        raise InvalidInputError(f"Ray refuses ray_remote_args: {error}") from error
+    return options
+
+
+@contextmanager
+def workers_called(settings: TaskSettings, work_bytes: int, cold: bool) -> Iterator[None]:
+    """Start workers beside the actors, and show an autoscaler the job's size before it plans."""
+    options = task_options(settings)
+    count = min(max(work_bytes // _BYTES_PER_CALLED_CPU, _LEAST_CALLED_CPUS), _MOST_CALLED_CPUS)
+    count = min(count, settings.max_concurrency or count)
+    needed = cold or not cluster.fitting(cluster.demand_of(options))
+    remote = _run.options(**options | {"name": "start_worker", "num_returns": 1})
+    calls = [remote.remote(None, _start_worker) for _ in range(count * needed)]
+    try:
+        yield
+    finally:
+        cancel(calls)
+
+
+class RayEngine(Engine):
+    """Its `cpus`, `window` and default budget follow the nodes as they come and go."""
+
+    name = "ray"
+
+    def __init__(self, settings: TaskSettings) -> None:
+        super().__init__()
+        self._settings = settings
+        self._options = options = task_options(settings)
+        self._remote = cache(lambda **own: _run.options(**options | own))
+        self._demand = cluster.demand_of(options)
+        self._unfinished: dict[Handle, int] = {}
+        """The memory that each asked for."""
+        self._lock = threading.Lock()
+        self._admitted: list[Handle] = []
+        self._turnstile = threading.Lock()
+        self._shortage = cluster.Shortage()
+        self._survey()
+
+    def prepare(self, writes: bool) -> None:
+        """Wait for a node, since a plan is sized by them, and see that all of them can work."""
+        if not self._nodes:
+            self.run(_start_worker)
+            self._survey()
+        if folder := self._settings.local_folder:
+            cluster.refuse_unshared(folder, writes, self._nodes, self._options, self.get)
+
+    def submit(
+        self, task: Callable[..., Any], *args: Any, returns: int = 1, memory: int = 0
+    ) -> list[Handle]:
+        self._look_around()
+        # A task that wants more than any node has gets the largest to itself.
+        memory = min(memory, self._most_memory or memory)
+        name = task.__name__.lstrip("_")
+        request = self._demand.get("memory", memory) or None  # the user's own comes first
+        remote = self._remote(name=name, num_returns=returns, memory=request)
+        with self._turnstile:
+            self._wait_for_a_turn()
+            submitted = remote.remote(self._settings.local_folder, task, *args)
+            handles: list[Handle] = submitted if returns > 1 else [submitted]
+            if self._settings.max_concurrency:
+                self._admitted.append(handles[-1])
+        with self._lock:
+            self._unfinished[handles[-1]] = memory  # of several results, the last is the small one
+        return handles
+
+    def get(self, handle: Handle) -> Any:
+        while not ray.wait([handle], timeout=POLL_SECONDS)[0]:
+            self._look_around()
+        with self._lock:
+            self._unfinished.pop(handle, None)
+        return result_of(handle)
+
+    def commit(self, uri: str, step: Callable[..., T], *args: Any) -> T:
+        self.raise_if_cancelled()
+        result: T = commit_on_actor(uri, step, *args)
+        return result
+
+    def abandon_tasks(self) -> None:
+        with self._lock:
+            handles, self._unfinished, self._admitted = list(self._unfinished), {}, []
+        running = cancel(handles)
+        ray.wait(running, num_returns=len(running), timeout=60, fetch_local=False)
+
+    def _wait_for_a_turn(self) -> None:
+        """A task depends only on earlier ones, so those that were admitted end without it."""
+        while len(self._admitted) == self._settings.max_concurrency:
+            _, self._admitted = ray.wait(self._admitted, timeout=POLL_SECONDS, fetch_local=False)
+            self._look_around()
+
+    def _look_around(self) -> None:
+        self.raise_if_cancelled()
+        with self._lock:
+            if time.monotonic() - self._surveyed < _SURVEY_SECONDS:
+                return
+            self._survey()
+            large = [task for task, size in self._unfinished.items() if size > self._most_memory]
+            memory = max((self._unfinished[task] for task in still_running(large)), default=0)
+            if memory or not self._nodes:
+                self._shortage.note(({"memory": memory} if memory else {}) | self._demand)
+            else:
+                self._shortage.clear()
+
+    def _survey(self) -> None:
+        self._nodes, self._surveyed = cluster.fitting(self._demand), time.monotonic()
+        cores, memory, store = (
+            [node.get(resource, 0) for node in self._nodes.values()]
+            for resource in ("CPU", "memory", "object_store_memory")
+        )
+        cpus = max(int(sum(cores) / self._demand.get("CPU", 1)), 1)
+        self.cpus = min(cpus, self._settings.max_concurrency or cpus)
+        self.window = max(4 * self.cpus, _LEAST_WINDOW)
+        budget = int(sum(store) * _OBJECT_STORE_SHARE)
+        self.default_shuffle_budget = budget or SHUFFLE_BUDGET
+        self._most_memory = int(max(memory, default=0))

@@ -1,0 +1,1 @@
+"""The `raylance` command, and its demo."""

@@ -1,0 +1,228 @@
+"""The `raylance` command: a thin shell over the API."""
+
+import gc
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any, Literal, NoReturn
+
+import typer
+
+import raylance
+from raylance.api import MAX_MANIFEST_BYTES, MEMORY_BUDGET
+from raylance.cli import options as o
+from raylance.cli.options import keywords, option, parse_pairs
+from raylance.cli.progress import progress_bars
+from raylance.errors import InvalidInputError, RaylanceError
+from raylance.report import Progress, Report, printable
+from raylance.runtime.cancel import Terminated, sigterm_raises
+
+app = typer.Typer(
+    help="Optimize Lance tables in place, on Ray.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # they can show locals, and those hold credentials
+)
+OnProgress = Callable[[Progress], None]
+
+
+@app.command()
+def recluster(
+    context: typer.Context,
+    uri: o.Uri,
+    by: Annotated[
+        list[str] | None, option("COLUMN", "A vector or scalar column. May be repeated.")
+    ] = None,
+    bucket_by: Annotated[
+        str | None, option("COLUMN", "Sort within buckets: a column, or 'month(ts)' and the like.")
+    ] = None,
+    within: Annotated[
+        Literal["locality", "insertion"], typer.Option(help="The order inside a partition.")
+    ] = "locality",
+    where: Annotated[
+        str | None, option("FILTER", "Only the fragments that this touches. Records no key.")
+    ] = None,
+    forget_key: Annotated[
+        bool, typer.Option("--forget-key", help="In place of --by: stop keeping the table sorted.")
+    ] = False,
+    index_type: Annotated[str | None, option("TYPE", "Of an index that is to be made.")] = None,
+    metric: Annotated[str | None, option("NAME", "Of an index that is to be made.")] = None,
+    num_partitions: Annotated[
+        str | None, option("COUNT", "Of an index that is to be made.")
+    ] = None,
+    num_sub_vectors: Annotated[
+        str | None, option("COUNT", "Of an index that is to be made.")
+    ] = None,
+    index_option: Annotated[
+        list[str] | None, option("KEY=VALUE", "Any other option of a new index. May be repeated.")
+    ] = None,
+    engine: o.Engine = "auto",
+    max_concurrency: o.MaxConcurrency = None,
+    memory_budget: o.MemoryBudget = MEMORY_BUDGET,
+    shuffle_budget: o.ShuffleBudget = None,
+    target_rows_per_fragment: o.FragmentRows = None,
+    max_manifest_bytes: o.ManifestBytes = MAX_MANIFEST_BYTES,
+    storage_options: o.StorageOptions = None,
+    upgrade_indices: o.UpgradeIndices = False,
+    dry_run: o.DryRun = False,
+    json: o.Json = False,
+) -> None:
+    """Reorder rows so that near ones are stored together, and keep every index."""
+
+    def call(on_progress: OnProgress) -> Report:
+        if forget_key == bool(by):
+            raise InvalidInputError("Give either --by COLUMN or --forget-key.")
+        given = keywords(context, "uri", "by", "forget_key", "index_option")
+        given |= parse_pairs(index_option, "--index-option")
+        return raylance.recluster(uri, by or [], **given, on_progress=on_progress)
+
+    _run(call, json)
+
+
+@app.command()
+def optimize(
+    context: typer.Context,
+    uri: o.Uri,
+    retrain: o.Retrain = False,
+    retention: o.Retention = None,
+    max_bytes: o.MaxBytes = None,
+    max_time: o.MaxTime = None,
+    engine: o.Engine = "auto",
+    max_concurrency: o.MaxConcurrency = None,
+    memory_budget: o.MemoryBudget = MEMORY_BUDGET,
+    shuffle_budget: o.ShuffleBudget = None,
+    target_rows_per_fragment: o.FragmentRows = None,
+    max_manifest_bytes: o.ManifestBytes = MAX_MANIFEST_BYTES,
+    storage_options: o.StorageOptions = None,
+    upgrade_indices: o.UpgradeIndices = False,
+    dry_run: o.DryRun = False,
+    json: o.Json = False,
+) -> None:
+    """Do what the table needs now: index and sort new rows, merge runs, compact."""
+    _run(lambda show: raylance.optimize(**keywords(context), on_progress=show), json)
+
+
+@app.command()
+def maintain(
+    context: typer.Context,
+    uris: Annotated[list[str], typer.Argument(metavar="URI...", help="The tables.")],
+    interval: Annotated[str, option("TIME", "How often each table has a turn, like 10min.")],
+    rounds: Annotated[str | None, option("COUNT", "End after this many turns of each.")] = None,
+    retrain: o.Retrain = False,
+    retention: o.Retention = None,
+    max_bytes: o.MaxBytes = None,
+    max_time: o.MaxTime = None,
+    engine: o.Engine = "auto",
+    max_concurrency: o.MaxConcurrency = None,
+    memory_budget: o.MemoryBudget = MEMORY_BUDGET,
+    shuffle_budget: o.ShuffleBudget = None,
+    target_rows_per_fragment: o.FragmentRows = None,
+    max_manifest_bytes: o.ManifestBytes = MAX_MANIFEST_BYTES,
+    storage_options: o.StorageOptions = None,
+    upgrade_indices: o.UpgradeIndices = False,
+    dry_run: o.DryRun = False,
+    json: o.Json = False,
+) -> None:
+    """Optimize tables again and again, until SIGTERM. Logs a line for each action."""
+    _run(lambda _: raylance.maintain(**keywords(context)), json)
+
+
+@app.command()
+def merge_indices(
+    context: typer.Context,
+    uri: o.Uri,
+    names: o.Names = None,
+    engine: o.Engine = "auto",
+    max_concurrency: o.MaxConcurrency = None,
+    memory_budget: o.MemoryBudget = MEMORY_BUDGET,
+    storage_options: o.StorageOptions = None,
+    upgrade_indices: o.UpgradeIndices = False,
+    dry_run: o.DryRun = False,
+    json: o.Json = False,
+) -> None:
+    """Index the rows that are not indexed yet, and merge each index's segments."""
+    _run(lambda show: raylance.merge_indices(**keywords(context), on_progress=show), json)
+
+
+@app.command()
+def inspect(
+    context: typer.Context,
+    uri: o.Uri,
+    html: Annotated[Path | None, option("FILE", "Also write the findings as one page.")] = None,
+    storage_options: o.StorageOptions = None,
+    json: o.Json = False,
+) -> None:
+    """Show the table's layout, what queries cost on it, and what to run next."""
+
+    def call(_: OnProgress) -> raylance.Health:
+        health = raylance.inspect(**keywords(context, "html"))
+        try:
+            if html:
+                html.expanduser().write_text(health.to_html(), encoding="utf-8")
+        except OSError as error:
+            raise InvalidInputError(f"--html cannot be written: {error}") from error
+        return health
+
+    _run(call, json)
+
+
+@app.command()
+def verify(
+    context: typer.Context,
+    uri: o.Uri,
+    names: o.Names = None,
+    sample: Annotated[bool, typer.Option("--sample", help="Check a sample, quickly.")] = False,
+    engine: o.Engine = "auto",
+    max_concurrency: o.MaxConcurrency = None,
+    memory_budget: o.MemoryBudget = MEMORY_BUDGET,
+    storage_options: o.StorageOptions = None,
+    json: o.Json = False,
+) -> None:
+    """Check each index against a scan of the table. Exits with 1 if one is wrong."""
+    _run(lambda _: raylance.verify(**keywords(context)), json)
+
+
+@app.command("demo")
+def run_demo(
+    rows: Annotated[int, typer.Option(min=10_000, help="The table's size.")] = 400_000,
+) -> None:
+    """Build a temporary table, recluster it on a local Ray, and compare queries' costs."""
+    from raylance.cli import demo  # it loads rich, which is slow
+
+    with _plain_errors():
+        demo.run(rows)
+
+
+def main() -> None:
+    # Ray forks only to run other programs at once.
+    warnings.filterwarnings("ignore", "lance is not fork-safe")
+    gc.freeze()  # or the exit spends 40 ms looking for garbage among the modules
+    app(prog_name="raylance")
+
+
+def _run(call: Callable[[OnProgress], Any], json: bool) -> None:
+    # Ray prints its workers' logs until the process ends, and stdout is for the result alone.
+    stdout, sys.stdout = sys.stdout, sys.stderr
+    with _plain_errors(), progress_bars() as on_progress:
+        result = call(on_progress)
+    print(result.to_json() if json else result, file=stdout, flush=True)
+    raise typer.Exit(0 if result.ok else 1)
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    try:
+        with sigterm_raises():
+            yield
+    except RaylanceError as error:
+        _exit(2 if isinstance(error, InvalidInputError) else 1, str(error))
+    except KeyboardInterrupt as stop:
+        code = 143 if isinstance(stop, Terminated) else 130
+        _exit(code, "Stopped. Run the same command again to finish.")
+
+
+def _exit(code: int, message: str) -> NoReturn:
+    print(f"raylance: {printable(message)}", file=sys.stderr)
+    raise typer.Exit(code)

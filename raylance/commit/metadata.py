@@ -1,0 +1,118 @@
+"""The small commits around a rewrite, each of which may be repeated, and their parts."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import lance
+from lance import LanceOperation
+from pyroaring import AbstractBitMap
+
+from raylance.commit.transaction import Operation, commit
+from raylance.table import properties
+from raylance.table.row_ids import empty_fragment
+from raylance.table.segments import Segment
+from raylance.table.snapshot import Snapshot, Table
+
+
+def reserve_fragment_ids(table: Table, count: int) -> int:
+    """Take `count` consecutive ids, by appending that many empty fragments, and give the first."""
+
+    def prepare(latest: Snapshot) -> Operation:
+        empty = replace(empty_fragment(latest, 0), files=_placeholder_files(latest))
+        return LanceOperation.Append([empty] * count)
+
+    landed = commit(table, prepare)
+    return int(landed.manifest.max_fragment_id) - count + 1
+
+
+def _placeholder_files(latest: Snapshot) -> list[lance.fragment.DataFile]:
+    """Lance wants some columns listed even in an empty fragment. No real file may stand for them.
+
+    Whoever follows the table's appends would read that file's rows a second time.
+    """
+    if not latest.is_legacy and all(field.arrow.nullable for field in latest.fields.values()):
+        return []
+    first = latest.dataset.get_fragment(latest.fragment_ids.min()) if latest.fragment_ids else None
+    return [
+        lance.fragment.DataFile(
+            f"no-rows-{number}.lance",
+            file.fields,
+            file.column_indices,
+            file.file_major_version,
+            file.file_minor_version,
+            file_size_bytes=1,  # or Lance asks the store
+        )
+        for number, file in enumerate(first.metadata.files if first else ())
+    ]
+
+
+def is_reserved(latest: Snapshot, first: int, last: int) -> bool:
+    """Whether ids that we reserved are still ours. A restore or an overwrite may reset them."""
+    taken = latest.fragment_ids.range_cardinality(first, last + 1)
+    return bool(latest.manifest.max_fragment_id >= last and not taken)
+
+
+def rewrite_groups(
+    latest: Snapshot, old: AbstractBitMap, anchor: int, new: list[lance.FragmentMetadata]
+) -> list[LanceOperation.RewriteGroup]:
+    """One group for each fragment, since a group may not mix those of different segments.
+
+    The segments that cover the anchor come to cover all new fragments.
+    """
+    return [
+        LanceOperation.RewriteGroup([latest.fragments[id_]], new if id_ == anchor else [])
+        for id_ in old
+    ]
+
+
+def swap_segments(added: list[Segment], removed: list[Segment]) -> Operation | None:
+    if not added and not removed:
+        return None
+    return LanceOperation.CreateIndex(*([s.to_lance() for s in some] for some in (added, removed)))
+
+
+def record_runs(
+    table: Table,
+    runs: list[properties.Run],
+    replaces_up_to: int,
+    key: properties.RecordedKey | None = None,
+) -> None:
+    """`key`, if given, becomes the table's."""
+    _update_record(
+        table,
+        lambda latest: (
+            properties.adding(latest, runs, replaces_up_to)
+            | (properties.naming(latest, key) if key else {})
+        ),
+    )
+
+
+def record_key(table: Table, key: properties.RecordedKey | None) -> None:
+    _update_record(table, lambda latest: properties.naming(latest, key))
+
+
+def forget_runs(table: Table) -> None:
+    _update_record(table, properties.forgetting_runs)
+
+
+def _update_record(table: Table, updates: Callable[[Snapshot], properties.Updates]) -> None:
+    def prepare(latest: Snapshot) -> Operation | None:
+        if not (changes := properties.changes(latest, updates(latest))):
+            return None
+        return LanceOperation.UpdateConfig(LanceOperation.UpdateMap(changes, False))
+
+    commit(table, prepare)
+
+
+def superseded_segments(latest: Snapshot) -> list[Segment]:
+    """Those that cover no rows, but that queries would still search."""
+    found = []
+    for segments in latest.indices.values():
+        dead = [s for s in segments if not s.coverage & latest.fragment_ids]
+        if len(dead) < len(segments):  # or the index itself would go
+            found += dead
+    return found
+
+
+def remove_superseded_segments(table: Table) -> int:
+    return commit(table, lambda latest: swap_segments([], superseded_segments(latest))).version

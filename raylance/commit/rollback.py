@@ -1,0 +1,68 @@
+"""Takes back a rewrite whose files a cleanup removed just as it was committed.
+
+Lance commits files without looking for them. A restore would be simpler than this, but it would
+drop whatever others have written since.
+"""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+import lance
+from lance import LanceOperation
+from pyroaring import AbstractBitMap
+
+from raylance.commit.conflicts import Baseline
+from raylance.commit.metadata import reserve_fragment_ids, swap_segments
+from raylance.commit.transaction import Operation, commit
+from raylance.errors import files_lost
+from raylance.storage.location import missing
+from raylance.table.deletions import deleted_offsets, with_deletions
+from raylance.table.snapshot import Snapshot
+
+
+def undo_rewrite(
+    before: Snapshot,
+    landed: Snapshot,
+    old: AbstractBitMap,
+    new: list[lance.FragmentMetadata],
+    indices: Collection[str],
+) -> None:
+    """Put back the `old` fragments, and the segments that these indices had."""
+    fragments = [before.fragments[id_] for id_ in old]
+    data = [before.folder("data", file.base_id) / file.path for f in fragments for file in f.files]
+    old_files_are_gone, baseline = bool(missing(data)), Baseline.of(before)
+    if 0 in old and not old_files_are_gone:
+        fragments[0] = _renumbered(before)
+
+    def release_ids(latest: Snapshot) -> Operation | None:
+        """Lance gives no fragment an id that a segment still names."""
+        return swap_segments(
+            [], [s for s in latest.segments if s.name in indices and s.coverage & old]
+        )
+
+    def restore_rows(latest: Snapshot) -> Operation | None:
+        if any(f.files[0].path == fragments[0].files[0].path for f in latest.fragments.values()):
+            return None
+        now = [latest.fragments[f.id].to_json() for f in new if f.id in latest.fragment_ids]
+        if old_files_are_gone or now != [fragment.to_json() for fragment in new]:
+            raise files_lost(landed.version)
+        return LanceOperation.Rewrite([LanceOperation.RewriteGroup(new, fragments)], [])
+
+    def restore_indices(latest: Snapshot) -> Operation | None:
+        ours = {s.uuid for s in landed.segments} - {s.uuid for s in before.segments}
+        names = {s.name for s in latest.segments if s.uuid in ours and s.name in indices}
+        changed = baseline.rewritten(latest, latest.fields)
+        return swap_segments(
+            [s.covering(s.coverage - changed) for name in names for s in before.indices[name]],
+            [segment for name in names for segment in latest.indices[name]],
+        )
+
+    for step in (release_ids, restore_rows, restore_indices):
+        commit(before.table, step, corrects_count=step is restore_rows)
+
+
+def _renumbered(before: Snapshot) -> lance.FragmentMetadata:
+    """Lance takes id 0 for "none yet", and would then look for deletions under the id it gave."""
+    fragment = replace(before.fragments[0], id=reserve_fragment_ids(before.table, 1))
+    deleted = deleted_offsets(before, 0)
+    return with_deletions(before, fragment, deleted) if deleted else fragment

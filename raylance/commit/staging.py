@@ -1,0 +1,58 @@
+"""A private shallow clone on which Lance can use fragments or a segment before their commit."""
+
+import copy
+import uuid
+from dataclasses import replace
+
+import lance
+from lance import LanceOperation
+
+from raylance.commit.metadata import rewrite_groups
+from raylance.indices.remap import AddressMap
+from raylance.storage.location import Location
+from raylance.table.segments import Segment
+from raylance.table.snapshot import Snapshot, Table
+
+
+def stage(
+    snapshot: Snapshot,
+    address_map: AddressMap,
+    fragments: list[lance.FragmentMetadata],
+    scratch: Location,
+) -> Snapshot:
+    clone, base = _clone(snapshot, scratch)
+    borrowed = [replace(f, files=list(map(copy.copy, f.files))) for f in fragments]
+    for file in (file for fragment in borrowed for file in fragment.files):
+        file.base_id = base
+    old = address_map.old_fragments & clone.fragment_ids
+    operation = LanceOperation.Rewrite(rewrite_groups(clone, old, old.min(), borrowed), [])
+    return _after(clone, operation)
+
+
+def stage_segment(snapshot: Snapshot, segment: Segment, scratch: Location) -> Snapshot:
+    """A clone in which the segment, whose files lie in the table, is all of its index."""
+    clone, base = _clone(snapshot, scratch)
+    added = replace(segment.to_lance(clone.version), base_id=base)
+    removed = [old.to_lance() for old in clone.indices[segment.name]]
+    return _after(clone, LanceOperation.CreateIndex([added], removed))
+
+
+def _clone(snapshot: Snapshot, scratch: Location) -> tuple[Snapshot, int]:
+    """The clone, and the id by which it knows the table's folder.
+
+    A detached commit would do too, but tables with the older manifest names cannot have one.
+    """
+    source, options = snapshot.table, snapshot.table.storage_options
+    root = (scratch / uuid.uuid4().hex).as_table_root()
+    # A dataset of its own: while one is cloned, no other thread may use it.
+    cloned = source.open(snapshot.version).shallow_clone(root.root, snapshot.version, options)
+    base = next(id_ for id_ in cloned.base_paths() if id_ not in snapshot.dataset.base_paths())
+    return Snapshot(Table(root, source.call), cloned), base
+
+
+def _after(clone: Snapshot, operation: LanceOperation.BaseOperation) -> Snapshot:
+    options = clone.table.storage_options
+    staged = lance.LanceDataset.commit(
+        clone.dataset, operation, clone.version, storage_options=options
+    )
+    return Snapshot(clone.table, staged)

@@ -1,0 +1,1 @@
+"""All that depends on pylance's private names, bytes and error texts."""

@@ -1,0 +1,190 @@
+"""Inspects one version of a table. It reads metadata, index files and the sizes of blobs."""
+
+import shlex
+import statistics
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from raylance.errors import InvalidInputError, UnsupportedTableError
+from raylance.health import picture
+from raylance.health.io_cost import Files
+from raylance.health.partitions import Partitions
+from raylance.health.render import Advice, Health, IndexHealth, PartitionHealth, RunHealth
+from raylance.health.topk_cost import Order, predict_searches, present_order
+from raylance.indices.formats import upgradable_indices
+from raylance.indices.segment_writer import size_of
+from raylance.jobs.optimize.planner import Settings, plan_upkeep
+from raylance.jobs.rewrite.planner import stored_bytes
+from raylance.jobs.rewrite.remap_indices import carried_bytes
+from raylance.jobs.sort_order.spec import parse_key, recorded_key
+from raylance.jobs.train.drift import signs_in_index
+from raylance.report import Cost, TopK
+from raylance.storage.location import in_parallel
+from raylance.table import properties
+from raylance.table.file_sizes import fragment_sizes
+from raylance.table.properties import RecordedKey
+from raylance.table.resolve import refuse_unknown_features
+from raylance.table.segments import coverage_of
+from raylance.table.snapshot import Snapshot
+
+_LEAST_GAIN, _LEAST_SAVED = 2, 50
+_BYTES_LIKE_A_READ = 256 << 10
+
+
+def inspect(snapshot: Snapshot) -> Health:
+    files, order = Files.of(snapshot), present_order(snapshot)
+    indices = tuple(_index(snapshot, name, files, order) for name in snapshot.indices)
+    fragments = snapshot.fragments.values()
+    rows = snapshot.live_rows(snapshot.fragment_ids)
+    stored_rows = sum(fragment.physical_rows for fragment in fragments)
+    data_bytes = sum(fragment_sizes(snapshot, list(fragments), copied_only=False))
+    key = order.key.recorded(snapshot) or properties.RecordedKey([])
+    runs = order.key.runs_in(snapshot) if key.by else []
+    notes = [_unread(index) for index in indices if rows and index.kind == "VECTOR"]
+    try:
+        refuse_unknown_features(snapshot)
+        recorded_key(snapshot)
+        steps = next_steps(snapshot, indices, key)
+    except (InvalidInputError, UnsupportedTableError) as obstacle:
+        steps, notes = (), [str(obstacle), *notes]
+    return Health(
+        uri=snapshot.table.uri,
+        version=snapshot.version,
+        rows=rows,
+        deleted_rows=stored_rows - rows,
+        fragments=len(fragments),
+        median_fragment_rows=statistics.median_low([f.num_rows for f in fragments] or [0]),
+        data_bytes=data_bytes,
+        stable_row_ids=snapshot.has_stable_row_ids,
+        key=tuple(key.by),
+        bucket_by=key.bucket_by,
+        runs=tuple(_run(snapshot, run) for run in runs),
+        indices=indices,
+        advice=steps,
+        notes=tuple(notes),
+    )
+
+
+def _run(snapshot: Snapshot, run: properties.Run) -> RunHealth:
+    fragments = run.fragments(snapshot)
+    return RunHealth(len(fragments), snapshot.live_rows(fragments), run.bucket)
+
+
+def _index(snapshot: Snapshot, name: str, files: Files | None, order: Order) -> IndexHealth:
+    segments = snapshot.indices[name]
+    index = Partitions.of(snapshot, name, files.space) if files else None
+    return IndexHealth(
+        name=name,
+        kind=index.model.index_type if index else segments[0].kind.upper() or "unknown",
+        columns=_paths(snapshot, segments[0].fields),
+        segments=len(segments),
+        bytes=sum(in_parallel(size_of, segments)),
+        unindexed_rows=snapshot.live_rows(snapshot.fragment_ids - coverage_of(segments)),
+        partitions=_partitions(index, files, order) if index and files else None,
+        drift=tuple(signs_in_index(snapshot, name)) if index else (),
+    )
+
+
+def _partitions(index: Partitions, files: Files, now: Order) -> PartitionHealth:
+    chosen = index.evenly_spaced(picture.LINES * picture.PARTITIONS_IN_A_LINE).tolist()
+    samples = index.sample(chosen)
+    drawn = [samples[partition] for partition in chosen]
+    slots = (np.searchsorted(files.space.starts, sample.rows, "right") for sample in drawn)
+    pieces = statistics.fmean(sample.piece_count for sample in drawn)
+    after = _best_order(index, now, pieces)
+    return PartitionHealth(
+        count=len(index.sizes),
+        empty=int(np.count_nonzero(index.sizes == 0)),
+        smallest=int(index.sizes.min()),
+        median=int(np.median(index.sizes)),
+        largest=int(index.sizes.max()),
+        pieces=round(pieces, 1),
+        fragments=round(statistics.fmean(len(np.unique(some)) for some in slots), 1),
+        picture=picture.draw([sample.rows for sample in drawn], files.space.size),
+        top_k=predict_searches(index, files, now, after) if after else (),
+        after_by=_paths(index.snapshot, after.fields if after else []),
+    )
+
+
+def _best_order(index: Partitions, now: Order, pieces: float) -> Order | None:
+    """The table's own, with this column added. None if that cannot be a key."""
+    snapshot, by = index.snapshot, list(dict.fromkeys([*now.fields, index.field]))
+    try:
+        key = parse_key(snapshot, _paths(snapshot, by), None, now.key.within)
+    except (InvalidInputError, UnsupportedTableError):
+        return None
+    # Small buckets share a run, so the record does not count them. Each makes a piece.
+    runs = now.key.runs_in(snapshot) if index.field in now.fields else []
+    is_pooled = any(run.bucket == properties.MIXED for run in runs)
+    buckets = max(now.buckets, round(pieces)) if is_pooled else now.buckets
+    return Order(replace(key, bucketing=now.key.bucketing), buckets)
+
+
+def _paths(snapshot: Snapshot, fields: Iterable[int]) -> tuple[str, ...]:
+    return tuple(snapshot.field_paths.get(id_, f"field {id_}") for id_ in fields)
+
+
+def _unread(index: IndexHealth) -> str:
+    return f"Index {index.name} has no entries, or a layout that raylance does not know."
+
+
+def next_steps(
+    snapshot: Snapshot, indices: Sequence[IndexHealth], key: RecordedKey
+) -> tuple[Advice, ...]:
+    every = snapshot.fragment_ids
+    rewrite = stored_bytes(snapshot, every) + carried_bytes(snapshot, every)
+    agenda = plan_upkeep(snapshot, Settings())
+    optimize = _command(snapshot, "optimize")
+    return (
+        *_reclustering(snapshot, indices, key, rewrite),
+        *(Advice(optimize, f"{a.kind}: {a.reason}", a.bytes) for a in agenda.actions),
+        *_retraining(snapshot, indices, key, rewrite),
+        *(
+            Advice(f"{optimize} --upgrade-indices", agenda.refused[index.name], index.bytes)
+            for index in indices
+            if index.name in upgradable_indices(snapshot, agenda.refused)
+        ),
+    )
+
+
+def _reclustering(
+    snapshot: Snapshot, indices: Sequence[IndexHealth], key: RecordedKey, rewrite: int
+) -> Iterator[Advice]:
+    """For each vector column that the key lacks, and whose queries would gain enough."""
+    for index in indices:
+        column = index.columns[0]
+        tops = index.partitions.top_k if index.partitions and column not in key.by else ()
+        worthwhile = [top for top in tops if _effort(top.now) - _effort(top.after) >= _LEAST_SAVED]
+        best = max(worthwhile, key=_gain, default=None)
+        if best and _gain(best) >= _LEAST_GAIN:
+            gain = f"a top-{best.k:,} query on {column} would go from {best.now} to {best.after}"
+            options = [f"--by={path}" for path in (*key.by, column)]
+            options += [f"--bucket-by={key.bucket_by}"] if key.bucket_by else []
+            options += ["--within=insertion"] if key.within == "insertion" else []
+            command = _command(snapshot, "recluster", *options, "--dry-run")
+            yield Advice(command, f"{gain}; the dry run shows what would get dearer", rewrite)
+
+
+def _effort(cost: Cost) -> float:
+    """In reads. Narrow rows are fetched in few requests, but those span the whole table."""
+    return cost.reads + cost.bytes / _BYTES_LIKE_A_READ
+
+
+def _gain(top: TopK) -> float:
+    return _effort(top.now) / max(_effort(top.after), 1)
+
+
+def _retraining(
+    snapshot: Snapshot, indices: Sequence[IndexHealth], key: RecordedKey, rewrite: int
+) -> Iterator[Advice]:
+    for index in indices:
+        if index.drift:
+            reason = f"{index.name} shows signs of drift, and training it anew may help"
+            written = rewrite if index.columns[0] in key.by else index.bytes
+            yield Advice(_command(snapshot, "optimize", "--retrain"), reason, written)
+
+
+def _command(snapshot: Snapshot, verb: str, *options: str) -> str:
+    return shlex.join(["raylance", verb, snapshot.table.uri, *options])

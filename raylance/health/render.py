@@ -1,0 +1,198 @@
+"""What `inspect` finds, and its rendering for a terminal and a browser."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+
+from raylance.health import picture
+from raylance.report import TopK, printable
+from raylance.units import format_bytes
+
+Facts = Iterator[tuple[str, str]]
+_MOST_LISTED_RUNS = 6
+ASSUMPTIONS = (
+    "Reads are estimates for a stock query with nprobes=20 that returns every column, on object "
+    "storage, with the index cached."
+)
+
+
+@dataclass(frozen=True)
+class PartitionHealth:
+    """A vector index's partitions. Sizes count entries, those of deleted rows included."""
+
+    count: int
+    empty: int
+    smallest: int
+    median: int
+    largest: int
+    pieces: float
+    """How many separate stretches of the table a partition lies in: 1 is best. From a sample."""
+    fragments: float
+    """How many fragments a partition lies in. From a sample."""
+    picture: tuple[str, ...]
+    """Partitions downwards and file position across. A digit tells the share of the line's rows in
+    that cell, on a logarithmic scale from none (0) to all (9)."""
+    top_k: tuple[TopK, ...]
+    after_by: tuple[str, ...]
+    """The key that `TopK.after` is for: the table's own, with this column added."""
+
+
+@dataclass(frozen=True)
+class IndexHealth:
+    name: str
+    kind: str
+    columns: tuple[str, ...]
+    segments: int
+    bytes: int
+    unindexed_rows: int
+    partitions: PartitionHealth | None = None
+    drift: tuple[str, ...] = ()
+    """Signs that the index no longer suits the data."""
+
+
+@dataclass(frozen=True)
+class RunHealth:
+    """Fragments that are sorted as one."""
+
+    fragments: int
+    rows: int
+    bucket: str = ""
+
+
+@dataclass(frozen=True)
+class Advice:
+    command: str
+    """Quoted for a POSIX shell."""
+    reason: str
+    bytes: int
+    """An estimate of what the work writes."""
+
+
+@dataclass(frozen=True)
+class Health:
+    uri: str
+    version: int
+    rows: int
+    deleted_rows: int
+    fragments: int
+    median_fragment_rows: int
+    data_bytes: int
+    stable_row_ids: bool
+    key: tuple[str, ...]
+    bucket_by: str | None
+    runs: tuple[RunHealth, ...]
+    indices: tuple[IndexHealth, ...]
+    advice: tuple[Advice, ...]
+    notes: tuple[str, ...]
+
+    @property
+    def ok(self) -> bool:
+        """Always: a layout can be dear, but not wrong. `verify` looks for wrong answers."""
+        return True
+
+    @property
+    def unsorted_rows(self) -> int:
+        return self.rows - sum(run.rows for run in self.runs)
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), indent=2)
+
+    def to_html(self) -> str:
+        """One page, which loads nothing and runs no script."""
+        return as_html(self)
+
+    def __str__(self) -> str:
+        return as_text(self)
+
+
+def as_text(health: "Health") -> str:
+    return "\n".join(printable(line) for line in _lines(health))
+
+
+def as_html(health: "Health") -> str:
+    import jinja2  # slow to import, so only where it runs
+
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader("raylance.health", ""),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: printable(str(value)),
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return pages.get_template("page.html.jinja").render(
+        health=health,
+        picture=picture,
+        table_facts=_table_facts,
+        index_facts=_index_facts,
+        title_of=_title,
+        size=format_bytes,
+        assumptions=ASSUMPTIONS,
+    )
+
+
+def _lines(health: "Health") -> Iterator[str]:
+    yield f"inspect {health.uri}: version {health.version}"
+    yield from _labelled(_table_facts(health))
+    for index in health.indices:
+        yield from ("", f"index {index.name}: {_title(index)}")
+        yield from _labelled(_index_facts(index))
+        if index.partitions:
+            yield from _labelled(_search_facts(index.partitions))
+            yield from (f"  {line}" for line in picture.for_terminal(index.partitions.picture))
+    yield from ("", "next" if health.advice else "next: nothing to do")
+    for number, advice in enumerate(health.advice):
+        if not number or advice.command != health.advice[number - 1].command:
+            yield f"  {advice.command}"
+        cost = f" (writes about {format_bytes(advice.bytes)})" if advice.bytes else ""
+        yield f"    {advice.reason}{cost}"
+    has_estimates = any(index.partitions for index in health.indices)
+    notes = [*health.notes, *([ASSUMPTIONS] if has_estimates else [])]
+    yield from ("", *(f"note: {note}" for note in notes)) if notes else ()
+
+
+def _labelled(facts: Facts) -> Iterator[str]:
+    return (f"  {label:<14}{text}" for label, text in facts)
+
+
+def _table_facts(health: "Health") -> Facts:
+    stable = ", with stable row ids" if health.stable_row_ids else ""
+    yield "rows", f"{health.rows:,} ({format_bytes(health.data_bytes)}){stable}"
+    if health.deleted_rows:
+        share = health.deleted_rows / (health.rows + health.deleted_rows)
+        yield "deleted", f"{health.deleted_rows:,} rows, {share:.1%} of those stored"
+    median = f", with a median of {health.median_fragment_rows:,} rows" if health.fragments else ""
+    yield "fragments", f"{health.fragments:,}{median}"
+    buckets = f", in buckets of {health.bucket_by}" if health.bucket_by else ""
+    yield "key", f"{', '.join(health.key) or 'none'}{buckets}"
+    if health.key:
+        sizes = sorted((run.rows for run in health.runs), reverse=True)
+        listed = " + ".join(f"{rows:,}" for rows in sizes[:_MOST_LISTED_RUNS])
+        more = " + ..." if len(sizes) > _MOST_LISTED_RUNS else ""
+        yield "sorted runs", f"{len(sizes):,}, of {listed}{more} rows" if sizes else "none"
+        yield "in no run", f"{health.unsorted_rows:,} rows"
+    if not health.indices:
+        yield "indices", "none"
+
+
+def _title(index: "IndexHealth") -> str:
+    return f"{index.kind} on {', '.join(index.columns)}"
+
+
+def _index_facts(index: "IndexHealth") -> Facts:
+    yield "segments", f"{index.segments:,} ({format_bytes(index.bytes)})"
+    yield "unindexed", f"{index.unindexed_rows:,} rows"
+    if found := index.partitions:
+        empty = f"; {found.empty:,} empty" if found.empty else ""
+        sizes = f"{found.smallest:,} to {found.largest:,} rows (median {found.median:,}{empty})"
+        yield "partitions", f"{found.count:,}, of {sizes}"
+        pieces = f"{found.pieces:,.1f} pieces a partition"
+        yield "scatter", f"{pieces}, in {found.fragments:,.1f} fragments"
+    yield from (("drift", sign) for sign in index.drift)
+
+
+def _search_facts(found: "PartitionHealth") -> Facts:
+    if found.top_k:
+        yield "query", f"{'now':<28}after reclustering by {', '.join(found.after_by)}"
+    for top in found.top_k:
+        yield f"top {top.k:,}", f"{top.now!s:<28}{top.after}"

@@ -1,0 +1,1 @@
+"""BITMAP and LABEL_LIST indices."""

@@ -1,0 +1,130 @@
+"""The one file of a BITMAP or LABEL_LIST segment: a row of key and posting for each key."""
+
+import json
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyroaring import BitMap
+
+from raylance.errors import InvariantError
+from raylance.kernels.arrays import Array, offsets_of
+from raylance.kernels.postings import EMPTY_POSTING
+from raylance.kernels.total_order import has_sort_keys, sort_keys
+from raylance.storage.location import Location, format_version
+from raylance.table.pages import damaged, pages_in
+
+FILE_NAME = "bitmap_page_lookup.lance"
+KEYS, POSTINGS = "keys", "bitmaps"
+BATCH_ROWS = 1 << 20
+
+_STATISTICS, _NULL_LISTS = "lance:index_stats", "lance:label_list_nulls"
+_FILE_VERSIONS = ("2.0", "2.1", "2.2")
+# Hints for Lance's writer, which readers do not need. Postings are compressed already and hardly
+# repeat, so zstd and the search for a dictionary take most of the time and save little.
+_PLAIN = {"lance-encoding:compression": "none", "lance-encoding:dict-divisor": str(1 << 30)}
+
+
+@dataclass(frozen=True)
+class Layout:
+    key_type: pa.DataType
+    version: str
+    has_null_lists: bool
+
+
+def layout_of(file: Location) -> Layout | None:
+    """None for a file that is not exactly of the form that we know."""
+    described = file.open_lance().metadata()
+    schema, version = described.schema, format_version(described)
+    notes = {name.decode() for name in schema.metadata or ()}
+    has_null_lists = _NULL_LISTS in notes
+    known = (
+        version in _FILE_VERSIONS
+        and schema.names == [KEYS, POSTINGS]
+        and has_sort_keys(schema[0].type)
+        and schema[1].type == pa.binary()
+        and notes <= {_STATISTICS, _NULL_LISTS}
+        and len(described.global_buffers) == 1 + has_null_lists  # the first is the schema
+    )
+    return Layout(schema[0].type, version, has_null_lists) if known else None
+
+
+def read_rows(file: Location, rows: BitMap, columns: list[str] | None = None) -> pa.Table:
+    reader = file.open_lance(columns)
+    if rows.max() - rows.min() + 1 == len(rows):
+        return reader.read_range(rows.min(), len(rows), batch_size=BATCH_ROWS).to_table()
+    return reader.take_rows(list(rows), batch_size=BATCH_ROWS).to_table()
+
+
+def read_null_lists(file: Location) -> pa.Array:
+    """The one posting of the rows whose list is null, and not merely empty."""
+    reader = file.open_lance()
+    buffer = int(reader.metadata().schema.metadata[_NULL_LISTS.encode()])
+    return pa.array([file.global_buffer(reader, buffer)], pa.binary())
+
+
+def page_bounds(file: Location, size: int) -> tuple[Array, Array]:
+    """The row and the byte at which each page of postings starts, and the last one ends.
+
+    pylance does not say how many rows a page holds, so this reads the file's own column record.
+    """
+    columns = pages_in(file, size)
+    if len(columns) != 2:
+        raise damaged(file)
+    rows, sizes = [len(page.rows) for page in columns[1]], [p.stored_bytes for p in columns[1]]
+    return offsets_of(rows), offsets_of(sizes)
+
+
+def write_postings(
+    file: Location,
+    layout: Layout,
+    batches: Iterable[tuple[pa.Array, pa.Array]],
+    null_lists: Callable[[], bytes],
+) -> None:
+    """Write batches of keys and their postings, leaving out the keys that have no rows."""
+    schema = pa.schema([(KEYS, layout.key_type), pa.field(POSTINGS, pa.binary(), metadata=_PLAIN)])
+    order, written = _KeyOrder(layout.key_type), 0
+    with file.create_lance(schema, layout.version) as writer:
+        for keys, postings in batches:
+            order.check(keys)
+            # Copies that Arrow owns. To free Python's memory, Lance's threads would need the GIL,
+            # which some pylance calls hold while they wait for those threads.
+            owned = [pa.concat_arrays([column]) for column in (keys, postings)]
+            batch = pa.record_batch(owned, schema=schema)
+            has_rows = pc.not_equal(postings, pa.scalar(EMPTY_POSTING))
+            if has_rows.false_count:
+                batch = batch.filter(has_rows)
+            if len(batch):
+                writer.write_batch(batch)
+                written += len(batch)
+        statistics = json.dumps({"num_bitmaps": written}, separators=(",", ":"))
+        writer.add_schema_metadata(_STATISTICS, statistics)
+        if layout.has_null_lists:
+            writer.add_schema_metadata(_NULL_LISTS, str(writer.add_global_buffer(null_lists())))
+
+
+class _KeyOrder:
+    """Lance keeps only the last posting of a repeated key, and so would silently lose rows."""
+
+    def __init__(self, key_type: pa.DataType) -> None:
+        self._last = pa.nulls(0, key_type)
+        self._nulls = 0
+
+    def check(self, keys: pa.Array) -> None:
+        self._nulls += keys.null_count
+        if self._nulls > 1:
+            raise _out_of_order(None, None)
+        values = pa.concat_arrays([self._last, keys.drop_null()])
+        if len(values) > 1:
+            ordered = sort_keys(values)
+            ascends = pc.less(ordered[:-1], ordered[1:])
+            if ascends.false_count:
+                at = int(np.argmin(ascends))
+                raise _out_of_order(*values[at : at + 2].to_pylist())
+        self._last = values[-1:]
+
+
+def _out_of_order(first: object, second: object) -> InvariantError:
+    return InvariantError(f"A bitmap index's keys must ascend, but {second!r} follows {first!r}.")

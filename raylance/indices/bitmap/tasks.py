@@ -1,0 +1,271 @@
+"""The key ranges of a bitmap merge, and the tasks that index fragments and merge ranges."""
+
+import uuid
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyroaring import BitMap
+
+from raylance.errors import UnsupportedTableError
+from raylance.indices.bitmap import files as bitmap_file
+from raylance.indices.bitmap.files import BATCH_ROWS, KEYS, POSTINGS, Layout, page_bounds, read_rows
+from raylance.indices.remap import Moves
+from raylance.kernels.arrays import U64, Array
+from raylance.kernels.key_ranks import deal, rank
+from raylance.kernels.postings import Pieces, Rule, merge
+from raylance.kernels.total_order import Key, sort_keys
+from raylance.runtime.engine import LocalEngine
+from raylance.storage.location import Location
+
+BYTES_PER_ID = 2
+"""What an id takes in a roaring array. Dense postings take less, but not once they are shuffled."""
+
+_SAMPLES_PER_RANGE = 8
+_FILES_AT_ONCE = 8
+_PARTS_OF_A_SPLIT = 8
+_READS_AT_ONCE = 4
+_MOST_READ_BYTES = 64 << 20  # larger ranges are no faster
+
+
+@dataclass(frozen=True)
+class Input:
+    file: Location
+    moves: Moves | None
+    """None for a file that was written for this merge, and needs no filter."""
+    ids: int
+    """About how many it holds."""
+
+
+KeyRange = list[tuple[Input, BitMap]]
+"""The rows of each file that fall in the range. Equal keys are never in different ranges."""
+
+
+class Survey:
+    """How a file's bytes are spread over its rows, from its metadata alone."""
+
+    def __init__(self, file: Location, ids: int, range_bytes: int) -> None:
+        self.file = file
+        self._reader = file.open_lance([KEYS])
+        self.rows: int = self._reader.num_rows()
+        size = file.size()
+        self.weight = max(size, BYTES_PER_ID * ids) if self.rows else 0
+        if self.rows and size > range_bytes:
+            self._row_bounds, self._byte_bounds = page_bounds(file, size)
+        else:
+            self._row_bounds, self._byte_bounds = np.array([0, self.rows]), np.array([0, size])
+
+    def even_starts(self, parts: int) -> Array:
+        """The first row of each of `parts` spans of equal bytes. A large row may start several."""
+        bytes_ = np.arange(parts) / parts * self._byte_bounds[-1]
+        starts: Array = np.interp(bytes_, self._byte_bounds, self._row_bounds)
+        return starts.clip(max=self.rows - 1).astype(np.int64)
+
+    def sample(self, count: int) -> tuple[pa.Array, Array]:
+        """Some keys, and the bytes that each stands for."""
+        rows, repeats = np.unique(self.even_starts(count), return_counts=True)
+        if self._few_keys is None:
+            keys = read_rows(self.file, BitMap(rows.tolist()), [KEYS])[KEYS].combine_chunks()
+        else:
+            keys = self._few_keys.take(rows)
+        return keys, repeats * (self.weight / count)
+
+    def deal(self, splitters: list[Key]) -> list[BitMap]:
+        if not splitters:
+            return [BitMap(range(self.rows))]
+        if self._few_keys is not None:
+            return deal(self._few_keys, splitters)
+        ranges = [BitMap() for _ in range(len(splitters) + 1)]
+        for start in range(0, self.rows, BATCH_ROWS):
+            keys = self._keys(start, min(BATCH_ROWS, self.rows - start))
+            for rows, more in zip(ranges, deal(keys, splitters, start), strict=True):
+                rows.update(more)
+        return ranges
+
+    @cached_property
+    def _few_keys(self) -> pa.Array | None:
+        """All the keys, where they are few enough to keep between sampling and dealing."""
+        return self._keys(0, self.rows) if self.rows <= BATCH_ROWS // 64 else None
+
+    def _keys(self, start: int, count: int) -> pa.Array:
+        table = self._reader.read_range(start, count, batch_size=BATCH_ROWS).to_table()
+        return table[KEYS].combine_chunks()
+
+
+def plan(inputs: list[Input], most_bytes: int, least_bytes: int, wanted: int) -> list[KeyRange]:
+    """Ranges in key order: `wanted` of them, if their sizes then lie between the two limits."""
+    with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
+        surveys = list(pool.map(lambda input_: Survey(input_.file, input_.ids, most_bytes), inputs))
+        inputs = [input_ for input_, survey in zip(inputs, surveys, strict=True) if survey.rows]
+        surveys = [survey for survey in surveys if survey.rows]
+        weight = sum(survey.weight for survey in surveys)
+        count = max(-(-weight // most_bytes), min(wanted, weight // least_bytes))
+        splitters: list[Key] = []
+        if count > 1:
+            samples = pool.map(lambda survey: survey.sample(_SAMPLES_PER_RANGE * count), surveys)
+            keys, weights = zip(*samples, strict=True)
+            splitters = _splitters(pa.concat_arrays(keys), np.concatenate(weights), count)
+        return _ranges(inputs, list(pool.map(lambda survey: survey.deal(splitters), surveys)))
+
+
+def split(key_range: KeyRange) -> list[KeyRange]:
+    """Two or more ranges for one of several keys that turned out too large."""
+    keys = [
+        read_rows(input_.file, rows, [KEYS])[KEYS].combine_chunks() for input_, rows in key_range
+    ]
+    distinct = rank(pa.concat_arrays(keys))[0]
+    splitters = _splitters(distinct, np.ones(len(distinct)), _PARTS_OF_A_SPLIT)
+    dealt = [
+        [BitMap(rows[place] for place in places) for places in deal(own_keys, splitters)]
+        for own_keys, (_, rows) in zip(keys, key_range, strict=True)
+    ]
+    return _ranges([input_ for input_, _ in key_range], dealt)
+
+
+def _splitters(keys: pa.Array, weights: Array, parts: int) -> list[Key]:
+    """A key starts a range where its middle falls in another part than its predecessor's."""
+    distinct, ranks = rank(keys)
+    totals = np.bincount(ranks, weights)
+    part = (np.cumsum(totals) - totals / 2) * parts // totals.sum()
+    firsts = distinct.take(np.flatnonzero(np.diff(part)) + 1)
+    return list(sort_keys(firsts).to_pylist())
+
+
+def _ranges(inputs: list[Input], dealt: list[list[BitMap]]) -> list[KeyRange]:
+    ranges = (
+        [(input_, rows) for input_, rows in zip(inputs, shares, strict=True) if rows]
+        for shares in zip(*dealt, strict=True)
+    )
+    return [key_range for key_range in ranges if key_range]
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Shares of one task's memory budget."""
+
+    budget: int
+
+    @property
+    def ids(self) -> int:
+        """Decoded at once. With its key, translation and sorted copy, one takes 64 bytes."""
+        return max(self.budget // 256, 1)
+
+    @property
+    def read_bytes(self) -> int:
+        """Of several keys' postings. A merge holds them as read, end to end, and joined."""
+        return min(max(self.budget // 8, 1), _MOST_READ_BYTES)
+
+    @property
+    def planned_bytes(self) -> int:
+        """Of a range. It leaves room, since sizes are estimates."""
+        return max(self.read_bytes // 2, 1)
+
+
+def merge_range(key_range: KeyRange, limits: Limits) -> tuple[pa.Table, int] | None:
+    """The keys with their postings, and how many ids those hold. None asks for smaller ranges."""
+    keys: list[pa.Array] = []
+    sources: list[tuple[Pieces, Rule]] = []
+    held = 0
+    for input_, table in _read(key_range):
+        rule = _rule(input_.moves)
+        for batch in table.to_batches():
+            pieces = parse(batch[POSTINGS], input_.moves)
+            keys.append(batch[KEYS])
+            sources.append((pieces, rule))
+            held += max(len(pieces.data), BYTES_PER_ID * pieces.id_count if callable(rule) else 0)
+        if held > limits.read_bytes and len(rank(pa.concat_arrays(keys))[0]) > 1:
+            return None
+    distinct, ranks = rank(pa.concat_arrays(keys))
+    start = 0
+    for own_keys, (pieces, _) in zip(keys, sources, strict=True):
+        pieces.rekey(ranks[start : start + len(own_keys)])
+        start += len(own_keys)
+    merged = merge(sources, limits.ids)
+    return pa.table({KEYS: distinct, POSTINGS: merged.postings(len(distinct))}), merged.id_count
+
+
+def _read(key_range: KeyRange) -> Iterator[tuple[Input, pa.Table]]:
+    """Only a few files ahead, so that a range that is too large is noticed in time."""
+    with closing(LocalEngine(cpus=_READS_AT_ONCE)) as readers:
+        calls = ((input_.file, rows) for input_, rows in key_range)
+        tables = readers.map(bitmap_file.read_rows, calls, _READS_AT_ONCE)
+        yield from zip((input_ for input_, _ in key_range), tables, strict=True)
+
+
+def merge_null_lists(inputs: list[Input], limits: Limits) -> bytes:
+    sources = (
+        (parse(bitmap_file.read_null_lists(input_.file), input_.moves), _rule(input_.moves))
+        for input_ in inputs
+    )
+    return _only_posting(merge(sources, limits.ids))
+
+
+def index_fragments(
+    tail: Moves, field: int, fragments: list[int], layout: Layout, folder: Location, limits: Limits
+) -> list[Input]:
+    """Write bitmap files for these fragments' rows, under new names so that a retry is safe."""
+    written = []
+    for values, ids in _scan(tail, field, fragments, limits):
+        if tail.address_map is not None:
+            ids = tail(ids)
+        null_lists = ids[:0]
+        if pa.types.is_nested(values.type):
+            null_lists = ids[values.is_null().to_numpy(zero_copy_only=False)]
+            ids = ids.repeat(pc.list_value_length(values).fill_null(0).to_numpy())
+            values = values.flatten()
+        keys, ranks = rank(values.cast(layout.key_type))
+        postings = Pieces.of_pairs(ranks, ids).postings(len(keys))
+        nulls = Pieces.of_pairs(np.zeros(len(null_lists), np.uint32), null_lists)
+        file = folder / f"{uuid.uuid4().hex}.lance"
+        bitmap_file.write_postings(file, layout, [(keys, postings)], partial(_only_posting, nulls))
+        written.append(Input(file, None, len(ids)))
+    return written
+
+
+def _scan(
+    tail: Moves, field: int, fragments: list[int], limits: Limits
+) -> Iterator[tuple[pa.Array, U64]]:
+    """Values and their rows' ids, as many at a time as one sort may take."""
+    id_column = "_rowid" if tail.by_row_id else "_rowaddr"
+    values: list[pa.Array] = []
+    ids: list[U64] = []
+    entries = size = 0
+    for batch in tail.snapshot.read_column(field, fragments):
+        column = batch["value"]
+        values.append(column)
+        ids.append(batch[id_column].to_numpy())
+        entries += max(len(column), len(column.flatten()) if column.type.num_fields else 0)
+        size += column.nbytes
+        if entries >= limits.ids or size >= limits.read_bytes:
+            yield pa.concat_arrays(values), np.concatenate(ids)
+            values, ids, entries, size = [], [], 0, 0
+    if values:
+        yield pa.concat_arrays(values), np.concatenate(ids)
+
+
+def parse(postings: pa.Array, moves: Moves | None) -> Pieces:
+    def whole_fragment(id_: int) -> BitMap:
+        if moves is not None and not moves.by_row_id:
+            if id_ in moves.snapshot.fragments:
+                return BitMap(range(moves.snapshot.fragments[id_].physical_rows))
+            if not moves.snapshot.has_pending_remap:
+                return BitMap()
+        raise UnsupportedTableError(
+            f"A bitmap index claims all of fragment {id_} without listing its rows, which Lance's "
+            "builders never do. Create the index again."
+        )
+
+    return Pieces.parse(postings, whole_fragment)
+
+
+def _rule(moves: Moves | None) -> Rule:
+    return moves.live if moves is not None and moves.only_filters else moves
+
+
+def _only_posting(pieces: Pieces) -> bytes:
+    return bytes(pieces.postings(1)[0].as_py())

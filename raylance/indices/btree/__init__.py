@@ -1,0 +1,1 @@
+"""BTREE indices."""

@@ -1,0 +1,151 @@
+"""BTREE segments: one (value, id) entry for each row, sorted by value.
+
+Lance's builder cannot extend an index of stable row ids: it writes addresses, in a newer format.
+"""
+
+import uuid
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from weakref import WeakKeyDictionary
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyroaring import FrozenBitMap
+
+from raylance.errors import InvariantError
+from raylance.indices.btree.files import (
+    DATA,
+    LOOKUP,
+    Pages,
+    finish_read,
+    has_legacy_pages,
+    read_entries,
+    start_read,
+    write_pages,
+)
+from raylance.indices.btree.merge import in_order, merged_entries, task_bytes
+from raylance.indices.codec import Codec, Entries, SegmentSpec, Written
+from raylance.indices.remap import BYTES_PER_ID, Moves, Translation, translate
+from raylance.kernels.arrays import U64, pack, spans_of
+from raylance.runtime.engine import Engine
+from raylance.storage.location import Location
+from raylance.table.row_array import RowArray
+from raylance.table.segments import Segment
+
+_LEAST_TASK_ROWS = 1 << 17
+_VERSIONS = (0, 1)
+_PART_ROWS = 1 << 21
+_opened: WeakKeyDictionary[Segment, Pages] = WeakKeyDictionary()
+
+
+def tail_sources(engine: Engine, spec: SegmentSpec, model: Pages) -> Iterator[tuple[Pages, Moves]]:
+    if spec.tail is None:
+        return
+    ids, most_bytes = list(spec.tail.fragments), task_bytes(spec.memory_budget)
+    rows = [spec.snapshot.fragments[id_].num_rows for id_ in ids]
+    share = min(max(sum(rows) // engine.cpus, _LEAST_TASK_ROWS), most_bytes // model.entry_bytes)
+    shares = [
+        replace(spec.tail, fragments=FrozenBitMap(ids[span.start : span.stop]))
+        for span in pack(rows, share)
+    ]
+    settings = replace(model, summary=model.summary[:0])
+    calls = ((moves, spec.model.fields[0], settings, spec.scratch, most_bytes) for moves in shares)
+    for moves, runs in zip(shares, engine.map(_sort_fragments, calls), strict=True):
+        yield from ((run, moves) for run in runs)
+
+
+def _sort_fragments(
+    moves: Moves, field: int, model: Pages, scratch: Location, most_bytes: int
+) -> list[Pages]:
+    runs = []
+    for entries in _scan(moves, field, model.schema, most_bytes):
+        folder = scratch / uuid.uuid4().hex
+        is_null = entries["values"].is_null()
+        present = entries.filter(pc.invert(is_null)) if entries["values"].null_count else entries
+        ordered = in_order(present["values"], present["ids"])
+        parts = [entries.filter(is_null), pa.record_batch([*ordered], schema=model.schema)]
+        write_pages(folder, model, [pa.Table.from_batches(parts)])
+        runs.append(Pages.open(folder))
+    return runs
+
+
+def _scan(moves: Moves, field: int, schema: pa.Schema, most_bytes: int) -> Iterator[pa.RecordBatch]:
+    held: list[pa.RecordBatch] = []
+    size = 0
+    for batch in moves.snapshot.read_column(field, list(moves.fragments)):
+        values = batch["value"].cast(schema.field(0).type)
+        ids = batch["_rowid" if moves.by_row_id else "_rowaddr"]
+        held.append(pa.record_batch([values, ids], schema=schema))
+        size += held[-1].nbytes
+        if size > most_bytes:
+            yield pa.concat_batches(held)
+            held, size = [], 0
+    if held:
+        yield pa.concat_batches(held)
+
+
+class BTreeCodec(Codec):
+    scans_tail = True
+
+    def recognizes(self, segment: Segment) -> bool:
+        if segment.version not in _VERSIONS or segment.details or len(segment.fields) != 1:
+            return False
+        names = [file.name for file in segment.files] or segment.folder.files()
+        if sorted(names) != [DATA, LOOKUP] or has_legacy_pages(segment):
+            return False
+        return _pages(segment).is_ordinary
+
+    def write(self, engine: Engine, spec: SegmentSpec) -> Written:
+        model = _pages(spec.model)
+        sources = [(_pages(source.segment), source.moves) for source in spec.sources]
+        if other_types := {pages.value_type for pages, _ in sources} - {model.value_type}:
+            raise InvariantError(
+                f"Segments of {spec.model.name} hold {model.value_type} and {other_types.pop()}. "
+                "Build the index again with create_scalar_index(replace=True)."
+            )
+        sources += tail_sources(engine, spec, model)
+        entries = merged_entries(
+            engine, sources, spec.memory_budget, _joined(engine, spec, sources)
+        )
+        return Written(write_pages(spec.target, model, entries))
+
+    def parts(self, segment: Segment, memory_budget: int) -> list[range]:
+        """Spans of whole pages, as row numbers."""
+        pages = Pages.open(segment.folder)
+        most = min(task_bytes(memory_budget) // pages.entry_bytes, _PART_ROWS)
+        return spans_of(pages.rows, max(most // pages.page_rows, 1) * pages.page_rows)
+
+    def entries(self, segment: Segment, part: range) -> Iterator[Entries]:
+        entries = read_entries(segment.folder, part)
+        yield Entries(entries.column(1).to_numpy(), entries.column(0))
+
+
+CODEC = BTreeCodec()
+
+
+def _joined(
+    engine: Engine, spec: SegmentSpec, sources: list[tuple[Pages, Moves]]
+) -> dict[int, RowArray]:
+    """The new ids of the sources that are too large for merge tasks to look them up."""
+    piece = spec.memory_budget // BYTES_PER_ID
+    each = (
+        Translation.of(partial(_read_ids, pages.folder), pages.rows, piece, moves, spec.scratch)
+        for pages, moves in sources
+    )
+    large = {number: one for number, one in enumerate(each) if one.needs_join}
+    return dict(zip(large, translate(engine, list(large.values())), strict=True))
+
+
+def _read_ids(folder: Location, rows: range) -> U64:
+    ids: U64 = (
+        finish_read(start_read((folder / DATA).open_lance(["ids"]), rows)).column(0).to_numpy()
+    )
+    return ids
+
+
+def _pages(segment: Segment) -> Pages:
+    """Read once for as long as a job holds the segment."""
+    if (pages := _opened.get(segment)) is None:
+        pages = _opened[segment] = Pages.open(segment.folder)
+    return pages

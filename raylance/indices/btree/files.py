@@ -1,0 +1,175 @@
+"""The two files of a BTREE segment: sorted entries in pages of equal length, and their lookup."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+import numpy as np
+import pyarrow as pa
+from lance.file import LanceFileReader
+
+from raylance.errors import InvariantError
+from raylance.kernels.hashing import hash_values
+from raylance.kernels.total_order import PageLookup, first_descent, has_sort_keys
+from raylance.storage.location import Location, format_version
+from raylance.table.segments import Segment
+
+DATA, LOOKUP = "page_data.lance", "page_lookup.lance"
+_PAGE_ROWS, _PARTITIONED = b"batch_size", b"range_partitioned"
+_DEFAULT_PAGE_ROWS = 4096
+_LEGACY_ENDS = (b"\0\0\1\0LANC", b"\0\0\2\0LANC")
+_MOST_PAGES_A_VALUE = 4
+
+
+@dataclass(frozen=True)
+class Pages:
+    """An open segment."""
+
+    folder: Location
+    schema: pa.Schema
+    file_version: str
+    rows: int
+    summary: pa.Table
+    """The lookup file: a row for each page."""
+
+    @staticmethod
+    def open(folder: Location) -> "Pages":
+        data = (folder / DATA).open_lance().metadata()
+        summary = (folder / LOOKUP).open_lance().read_all(batch_size=1 << 16).to_table()
+        return Pages(folder, data.schema, format_version(data), data.num_rows, summary)
+
+    @property
+    def value_type(self) -> pa.DataType:
+        return self.schema.field(0).type
+
+    @cached_property
+    def page_rows(self) -> int:
+        return int((self.summary.schema.metadata or {}).get(_PAGE_ROWS, _DEFAULT_PAGE_ROWS))
+
+    @property
+    def is_ordinary(self) -> bool:
+        """Whether the files hold nothing but what `write_pages` writes."""
+        settings = dict(self.summary.schema.metadata or {})
+        page_rows = settings.pop(_PAGE_ROWS, b"%d" % _DEFAULT_PAGE_ROWS)
+        kind = self.value_type
+        return (
+            settings in ({}, {_PARTITIONED: b"false"})
+            and not self.schema.metadata
+            and has_sort_keys(kind)
+            and self.schema.names == ["values", "ids"]
+            and self.schema.types == [kind, pa.uint64()]
+            and self.summary.schema.names == ["min", "max", "null_count", "page_idx"]
+            and self.summary.schema.types == [kind, kind, pa.uint32(), pa.uint32()]
+            and page_rows.isdigit()
+            and self.page_rows > 0
+            and len(self.summary) == -(-self.rows // self.page_rows)
+            and np.array_equal(self.summary["page_idx"], np.arange(len(self.summary)))
+        )
+
+    @cached_property
+    def lookup(self) -> PageLookup:
+        return PageLookup(*(column.combine_chunks() for column in self.summary.columns[:3]))
+
+    @cached_property
+    def entry_bytes(self) -> int:
+        """An estimate of one entry in memory, with the pages' bounds as a sample of the values."""
+        bounds = self.summary["min"].nbytes + self.summary["max"].nbytes
+        return 8 + max(8, int(bounds // max(2 * len(self.lookup.value_pages), 1)))
+
+    def rows_of(self, pages: range) -> range:
+        return range(pages.start * self.page_rows, min(pages.stop * self.page_rows, self.rows))
+
+
+@lru_cache(maxsize=256)
+def has_legacy_pages(segment: Segment) -> bool:
+    """Whether its files have Lance's first file format, which pylance has no reader for."""
+    if segment.to_lance().created_at:  # recorded only since long after
+        return False
+    file = segment.folder / DATA
+    # A lost file is to fail its own index later, and not the plan for all of them.
+    return file.exists() and file.read(file.size() - 8, 8).to_pybytes() in _LEGACY_ENDS
+
+
+def read_entries(folder: Location, rows: range) -> pa.RecordBatch:
+    """Some rows of the data file; at least one."""
+    return finish_read(start_read((folder / DATA).open_lance(), rows))
+
+
+def start_read(reader: LanceFileReader, rows: range) -> pa.RecordBatchReader:
+    """Lance sends its requests at once, so reads that are started together overlap."""
+    return reader.read_range(rows.start, len(rows), batch_size=len(rows)).to_batches()
+
+
+def finish_read(started: pa.RecordBatchReader) -> pa.RecordBatch:
+    batches = list(started)
+    return batches[0] if len(batches) == 1 else pa.concat_batches(batches)
+
+
+def write_pages(target: Location, model: Pages, entries: Iterable[pa.Table]) -> int:
+    """Write sorted entries as a segment with the model's settings, and count them."""
+    version, page_rows, rows, nulls = model.file_version, model.page_rows, 0, 0
+    mins, maxes = [], []
+    last = pa.array([], model.value_type)
+    with (target / DATA).create_lance(model.schema, version) as writer:
+        for batch in (batch for table in entries for batch in table.to_batches() if len(batch)):
+            values = batch.column(0)
+            _check_order(pa.concat_arrays([last, values[:1]]))
+            writer.write_batch(batch)
+            mins.append(values.take(np.arange(-rows % page_rows, len(values), page_rows)))
+            maxes.append(values.take(np.arange((-rows - 1) % page_rows, len(values), page_rows)))
+            last = values.take([len(values) - 1])
+            rows, nulls = rows + len(values), nulls + values.null_count
+    starts = np.arange(0, rows, page_rows)
+    summary = [
+        pa.concat_arrays([*mins, last[:0]]),
+        pa.concat_arrays([*maxes, last if rows % page_rows else last[:0]]),
+        np.clip(nulls - starts, 0, page_rows).astype(np.uint32),
+        np.arange(len(starts), dtype=np.uint32),
+    ]
+    _check_order(summary[1])
+    schema = model.summary.schema
+    schema = pa.schema(
+        [field.with_nullable(field.name in ("min", "max")) for field in schema], schema.metadata
+    )
+    with (target / LOOKUP).create_lance(schema, version) as writer:
+        writer.write_batch(pa.record_batch(summary, schema=schema))
+    return rows
+
+
+def _check_order(values: pa.Array) -> None:
+    if (at := first_descent(values)) is not None:
+        raise InvariantError(
+            f"A BTREE would have {values[at]!r} after {values[at - 1]!r}, so a segment that went "
+            "into it is damaged. Build the index again with create_scalar_index(replace=True)."
+        )
+
+
+def entries_near(folder: Location, values: pa.Array) -> pa.Table:
+    """The pages that can hold these values; for a frequent value, the first few."""
+    pages = Pages.open(folder)
+    values, reader = values.cast(pages.value_type), (folder / DATA).open_lance()
+    found = (pages.lookup.any_of(values[at : at + 1]) for at in range(len(values)))
+    numbers = sorted({page for some in found for page in some[:_MOST_PAGES_A_VALUE]})
+    spans = (pages.rows_of(range(page, page + 1)) for page in numbers)
+    tables = [reader.read_range(rows.start, len(rows)).to_table() for rows in spans]
+    return pa.concat_tables(tables) if tables else pages.schema.empty_table()
+
+
+def page_fault(folder: Location, rows: range) -> str | None:
+    """What is wrong with the order of a span of whole pages, or with their bounds in the lookup."""
+    pages = Pages.open(folder)
+    start = max(rows.start - 1, 0)
+    values = read_entries(folder, range(start, rows.stop)).column(0)
+    if (at := first_descent(values)) is not None:
+        return f"the values of page {(start + at) // pages.page_rows} are out of order"
+    values = values[rows.start - start :]
+    firsts = np.arange(0, len(values), pages.page_rows)
+    stops = np.minimum(firsts + pages.page_rows, len(values))
+    first_page = rows.start // pages.page_rows
+    stated = pages.summary[first_page : first_page + len(firsts)]
+    wrong = np.clip(values.null_count, firsts, stops) - firsts != stated["null_count"].to_numpy()
+    for name, positions in (("min", firsts), ("max", stops - 1)):
+        wrong |= hash_values(values.take(positions)) != hash_values(stated[name].combine_chunks())
+    if wrong.any():
+        return f"the lookup misstates page {first_page + int(wrong.argmax())}"
+    return None

@@ -1,0 +1,178 @@
+"""Indexes fragments with an IVF_FLAT, IVF_SQ or IVF_PQ segment's model, as Lance would.
+
+Tasks encode spans of rows into pieces that are sorted by partition, and one task joins those.
+"""
+
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+from pyroaring import AbstractBitMap
+
+from raylance.format import protos
+from raylance.indices.ivf.files import ROW_ID, VectorFiles, known_files
+from raylance.indices.ivf.model import VectorModel
+from raylance.indices.registry import codec_for
+from raylance.kernels.arrays import Array, offsets_of, pack, stable_order
+from raylance.kernels.code_layouts import by_partition, transpose
+from raylance.kernels.kmeans import one_blas_thread
+from raylance.runtime.engine import Engine
+from raylance.storage.location import Location, in_parallel
+from raylance.table.scans import Span
+from raylance.table.segments import Segment
+from raylance.table.snapshot import Snapshot
+from raylance.table.vectors import VectorColumn
+
+_BATCH_BYTES, _WINDOW_BYTES = 2 << 20, 32 << 20
+_LEAST_TASK_BYTES, _MOST_TASK_BYTES = 4 << 20, 2 << 30
+_ENTRY_COPIES = 4
+"""A task holds its entries twice, beside their order and the batches that it reads."""
+
+
+@dataclass(frozen=True)
+class _Piece:
+    file: Location
+    bounds: Array
+    """The entry at which each partition starts, and where the last one ends."""
+
+
+def can_encode(snapshot: Snapshot, model: Segment) -> bool:
+    if model.kind != "vector" or codec_for(model) is None:
+        return False
+    files, column = known_files(model.folder), VectorColumn.of(snapshot, model.fields[0])
+    if not column or column.dtype != files.centroids.dtype or column.dtype == np.uint8:
+        return False
+    if files.index_type == "IVF_PQ":
+        return bool(files.quantizer.get("transposed")) or files.has_early_codebook
+    if files.index_type == "IVF_SQ":
+        return bool(files.quantizer["num_bits"] == 8)
+    return files.index_type == "IVF_FLAT" and _entry_type(files)["code"].base == column.dtype
+
+
+def encode_segment(
+    engine: Engine,
+    snapshot: Snapshot,
+    model: Segment,
+    fragments: AbstractBitMap,
+    claim: Callable[[Segment], None],
+    memory_budget: int,
+) -> Segment:
+    column = VectorColumn.of(snapshot, model.fields[0])
+    assert column is not None
+    target = _built_at(model.successor(snapshot.table.root, fragments), snapshot.version)
+    claim(target)
+    rows = snapshot.live_rows(fragments)
+    spans = column.spans(fragments, _task_rows(engine, column, model, rows, memory_budget))
+    if len(spans) == 1:
+        engine.run(_encode_all, column, spans[0], model.folder, target.folder, memory_budget)
+        return target.with_files_listed()
+    scratch = model.successor(snapshot.table.root, fragments)
+    claim(scratch)
+    memory = spans[0].rows * _ENTRY_COPIES * known_files(model.folder).entry_bytes
+    calls = ((column, span, model.folder, scratch.folder, memory_budget) for span in spans)
+    pieces = list(engine.map(_encode_piece, calls, memory=memory))
+    engine.run(_join_pieces, pieces, model.folder, target.folder, memory_budget)
+    scratch.folder.delete_folder()
+    return target.with_files_listed()
+
+
+def _built_at(segment: Segment, version: int) -> Segment:
+    parsed = protos.message("IndexMetadata", segment.metadata)
+    parsed.dataset_version = version
+    return replace(segment, built_at=version, metadata=parsed.SerializeToString())
+
+
+def _task_rows(engine: Engine, column: VectorColumn, model: Segment, rows: int, budget: int) -> int:
+    """Tasks of one size, and as many for each core, so that all end together."""
+    entry_bytes = known_files(model.folder).entry_bytes + 8
+    most = min(budget // (_ENTRY_COPIES * entry_bytes), _MOST_TASK_BYTES // column.point_bytes)
+    needed = -(-rows // max(most, 1))
+    worthwhile = rows * column.point_bytes // _LEAST_TASK_BYTES
+    tasks = max(min(needed + -needed % engine.cpus, worthwhile), needed, 1)
+    return -(-rows // tasks)
+
+
+def _entry_type(files: VectorFiles) -> np.dtype[np.void]:
+    code = next(field.type for field in files.schema if field.name != ROW_ID)
+    values = pa.array([], code.value_type).to_numpy().dtype
+    return np.dtype([("id", np.uint64), ("code", values, (code.list_size,))])
+
+
+def _encode(
+    column: VectorColumn, span: Span, files: VectorFiles, budget: int
+) -> tuple[Array, Array]:
+    """The entries in order of partition, and each partition's size."""
+    model, count = VectorModel(files, span.rows), 0
+    entries = np.empty(span.rows, _entry_type(files))
+    partitions = np.empty(span.rows, np.uint32)
+    with one_blas_thread(), np.errstate(all="ignore"):
+        for ids, vectors in column.read(span, min(_BATCH_BYTES, budget // 32), files.metric):
+            rows = slice(count, count := count + len(ids))
+            entries["id"][rows] = ids
+            partitions[rows], entries["code"][rows] = model.encode(vectors)
+    lengths = np.bincount(partitions[:count], minlength=len(files.centroids))
+    return entries.take(stable_order(partitions[:count])), lengths
+
+
+def _encode_all(
+    column: VectorColumn, span: Span, model: Location, target: Location, budget: int
+) -> None:
+    files = known_files(model)
+    entries, lengths = _encode(column, span, files, budget)
+    _write(files, target, [(entries, lengths)], lengths)
+
+
+def _encode_piece(
+    column: VectorColumn, span: Span, model: Location, scratch: Location, budget: int
+) -> _Piece:
+    entries, lengths = _encode(column, span, known_files(model), budget)
+    file = scratch / uuid.uuid4().hex
+    file.write(pa.py_buffer(entries.view(np.uint8)))
+    return _Piece(file, offsets_of(lengths))
+
+
+def _join_pieces(pieces: list[_Piece], model: Location, target: Location, budget: int) -> None:
+    """Holds a window of whole partitions, or one piece's share of a larger partition."""
+    files = known_files(model)
+    entry, lengths = _entry_type(files), np.diff(sum(piece.bounds for piece in pieces))
+
+    def read(window: range, pieces: list[_Piece]) -> tuple[Array, Array]:
+        def share(piece: _Piece) -> list[Array]:
+            bounds = piece.bounds[window.start : window.stop + 1]
+            start, size = int(bounds[0]), int(bounds[-1] - bounds[0])
+            data = piece.file.read(start * entry.itemsize, size * entry.itemsize)
+            return np.split(np.frombuffer(data, np.uint8), (bounds[1:-1] - start) * entry.itemsize)
+
+        partitions = zip(*in_parallel(share, pieces), strict=True)
+        joined = np.concatenate([part for parts in partitions for part in parts])
+        return joined.view(entry), lengths[window]
+
+    def batches() -> Iterator[tuple[Array, Array]]:
+        limit = min(_WINDOW_BYTES, budget // 8)
+        for window in pack(lengths * entry.itemsize, limit):
+            size = lengths[window].sum() * entry.itemsize
+            if size > limit and not files.quantizer.get("transposed"):
+                holders = [p for p in pieces if p.bounds[window.stop] > p.bounds[window.start]]
+                yield from (read(window, [piece]) for piece in holders)
+            elif size:
+                yield read(window, pieces)
+
+    _write(files, target, batches(), lengths)
+
+
+def _write(
+    files: VectorFiles, target: Location, windows: Iterable[tuple[Array, Array]], lengths: Array
+) -> None:
+    (name,) = set(files.schema.names) - {ROW_ID}
+    with files.create_like(target, files.file_version, lengths) as writer:
+        for entries, sizes in windows:
+            codes = entries["code"]
+            if files.quantizer.get("transposed"):
+                codes = by_partition(transpose, codes, sizes)
+            lists = pa.FixedSizeListArray.from_arrays(
+                codes.ravel(), type=files.schema.field(name).type
+            )
+            if len(entries):
+                writer.write_batch(pa.table({ROW_ID: entries["id"], name: lists}, files.schema))

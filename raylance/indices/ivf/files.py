@@ -1,0 +1,296 @@
+"""The two files of a vector segment: `index.idx` has the centroids, `auxiliary.idx` the entries."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+
+from raylance.format import protos
+from raylance.indices.ivf import legacy_files
+from raylance.kernels.arrays import U64, Array, offsets_of
+from raylance.runtime.memory import cached_by_bytes
+from raylance.storage.location import Location, format_version
+
+STRUCTURE, ENTRIES = "index.idx", "auxiliary.idx"
+ROW_ID = "_rowid"
+
+_RQ_FACTORS = {"__add_factors", "__scale_factors", "__error_factors"}
+_RQ_EXTRA_BITS = {"__blocked_ex_codes", "__add_factors_ex", "__scale_factors_ex"}
+# By quantizer: its columns, and the keys of its metadata.
+_KNOWN = {
+    "FLAT": ({"flat"}, {"dim"}),
+    "SQ": ({"__sq_code"}, {"dim", "num_bits", "bounds"}),
+    "PQ": (
+        {"__pq_code"},
+        {"codebook_position", "codebook_tensor", "dimension", "nbits", "num_sub_vectors"}
+        | {"transposed"},
+    ),
+    "RQ": (
+        {"_rabit_codes", *_RQ_FACTORS, *_RQ_EXTRA_BITS},
+        {"code_dim", "fast_rotation_signs", "num_bits", "packed", "query_estimator"}
+        | {"rotate_mat_position", "rotation_type"},
+    ),
+}
+_TENSOR_TYPES = {1: "<f2", 2: "<f4", 3: "<f8", 4: "u1"}
+# Lance adds these to an earlier RQ model when it extends it. They say what was implied before.
+_RQ_DEFAULTS = {"rotation_type": "matrix", "query_estimator": "residual_query"}
+_FILES_CACHE_BYTES, _CENTROIDS_CACHE_BYTES = 64 << 20, 256 << 20
+
+
+class EntryWriter(Protocol):
+    def write_batch(self, entries: pa.Table, /) -> None: ...
+
+
+@dataclass(frozen=True, eq=False)
+class VectorFiles:
+    folder: Location
+    index_type: str
+    metric: str
+    centroids_digest: str
+    file_version: str
+    schema: pa.Schema
+    quantizer: dict[str, Any]
+    quantizer_buffers: tuple[bytes, ...]
+    bounds: Array
+    """The entry at which each partition starts, and where the last one ends."""
+
+    @property
+    def has_graphs(self) -> bool:
+        return "HNSW" in self.index_type
+
+    @property
+    def compression(self) -> str:
+        """`FLAT`, `SQ`, `PQ` or `RQ`."""
+        return self.index_type.rpartition("_")[2]
+
+    @property
+    def centroids(self) -> Array:
+        return _shared_centroids(self, None)
+
+    def read_centroids(self) -> Array:
+        return _read_structure(self.folder)[1]
+
+    @cached_property
+    def codebook(self) -> Array:
+        """Of a PQ model."""
+        stored = self.quantizer_buffers or [bytes(self.quantizer["codebook_tensor"])]
+        return tensor_values(protos.message("Tensor", stored[0]))
+
+    @property
+    def has_early_codebook(self) -> bool:
+        """Whether it lies where releases up to 0.29 read it, and later ones do not write it."""
+        return self.compression == "PQ" and not self.quantizer.get("codebook_position")
+
+    @cached_property
+    def model(self) -> str:
+        """Equal for segments whose entries may be mixed."""
+        telling = {
+            name: value
+            for name, value in self.quantizer.items()
+            if name != "code_dim" and value not in (None, _RQ_DEFAULTS.get(name))
+        }
+        return self._digest(telling)
+
+    @cached_property
+    def stored_model(self) -> str:
+        """A digest of the model just as these files spell it, by which hints name it."""
+        return self._digest(self.quantizer)
+
+    def _digest(self, quantizer: dict[str, Any]) -> str:
+        settings = [self.index_type, self.metric, self.centroids_digest, quantizer]
+        described = json.dumps([*settings, self.schema.names], sort_keys=True).encode()
+        return hashlib.sha256(b"".join([described, *self.quantizer_buffers])).hexdigest()
+
+    @property
+    def entry_bytes(self) -> int:
+        return sum(
+            getattr(type_, "list_size", 1) * getattr(type_, "value_type", type_).byte_width
+            for type_ in self.schema.types
+        )
+
+    def read(self, entries: range, columns: list[str] | None = None) -> pa.Table:
+        reader = (self.folder / ENTRIES).open_lance(columns)
+        return reader.read_range(entries.start, len(entries), batch_size=1 << 20).to_table()
+
+    def ids(self, entries: range) -> U64:
+        ids: U64 = self.read(entries, [ROW_ID]).column(0).to_numpy()
+        return ids
+
+    @contextmanager
+    def create_like(self, folder: Location, version: str, lengths: Array) -> Iterator[EntryWriter]:
+        """Write a segment of the same model. `lengths` has its partitions' sizes by the end."""
+        (folder / STRUCTURE).copy_from(self.folder / STRUCTURE)
+        with (folder / ENTRIES).create_lance(self.schema, version) as writer:
+            yield writer
+            layout = protos.message("Ivf")
+            layout.offsets.extend(offsets_of(lengths)[:-1].tolist())
+            layout.lengths.extend(lengths.tolist())
+            for buffer in [layout.SerializeToString(), *self.quantizer_buffers]:
+                writer.add_global_buffer(buffer)
+
+
+class _LegacyFiles(VectorFiles):
+    """A segment that is one file, as `vector_legacy` describes it."""
+
+    def read_centroids(self) -> Array:
+        header = legacy_files.read_header(self.folder / STRUCTURE)
+        return tensor_values(legacy_files.centroids_of(header))
+
+    @property
+    def _code_bytes(self) -> int:
+        return self.entry_bytes - legacy_files.ID_BYTES
+
+    def read(self, entries: range, columns: list[str] | None = None) -> pa.Table:
+        def column(name: str) -> pa.Array:
+            values = legacy_files.read_values(
+                self.folder / STRUCTURE, self.bounds, self._code_bytes, entries, name == ROW_ID
+            )
+            if name == ROW_ID:
+                return pa.array(values.view(np.uint64))
+            return pa.FixedSizeListArray.from_arrays(values, self._code_bytes)
+
+        return pa.table({name: column(name) for name in columns or self.schema.names})
+
+    @contextmanager
+    def create_like(self, folder: Location, version: str, lengths: Array) -> Iterator[EntryWriter]:
+        header = legacy_files.read_header(self.folder / STRUCTURE)
+        with legacy_files.create(folder / STRUCTURE, header, self._code_bytes, lengths) as writer:
+            yield writer
+
+
+def tensor_values(tensor: Any) -> Array:
+    return np.frombuffer(tensor.data, _TENSOR_TYPES[tensor.data_type]).reshape(tensor.shape)
+
+
+@cached_by_bytes(
+    _CENTROIDS_CACHE_BYTES,
+    lambda centroids: centroids.nbytes,
+    key=lambda files, _: (files.centroids_digest, len(files.bounds)),
+)
+def _shared_centroids(files: VectorFiles, at_hand: Array | None) -> Array:
+    """One copy serves all segments of a model, the replaced ones too."""
+    return files.read_centroids() if at_hand is None else at_hand
+
+
+def _held_bytes(files: VectorFiles | None) -> int:
+    if files is None:
+        return 0
+    # An early codebook is a list of ints, text in the schema's metadata, and then an array.
+    codebook = 13 * len(files.quantizer.get("codebook_tensor") or ())
+    return int(files.bounds.nbytes) + 2 * sum(map(len, files.quantizer_buffers)) + codebook
+
+
+@cached_by_bytes(_FILES_CACHE_BYTES, _held_bytes)
+def open_files(folder: Location) -> VectorFiles | None:
+    """None if anything in the files is new to us, or too old for Lance to extend."""
+    names = sorted(folder.files())
+    if names == [STRUCTURE]:
+        return _open_legacy(folder)
+    if names != [ENTRIES, STRUCTURE]:
+        return None
+    try:
+        return _open(folder)
+    except OSError:
+        if not legacy_files.has_columns(folder / STRUCTURE):
+            raise
+        return None
+
+
+def _read_structure(folder: Location) -> tuple[dict[str, str], Array]:
+    """The index's type and metric, and its centroids: none if their type is new to us."""
+    file = folder / STRUCTURE
+    reader = file.open_lance()
+    described = reader.metadata().schema.metadata
+    ivf = protos.message("Ivf", file.global_buffer(reader, int(described[b"lance:ivf"])))
+    is_known = ivf.centroids.data_type in _TENSOR_TYPES and ivf.centroids.shape
+    centroids = tensor_values(ivf.centroids) if is_known else np.zeros(0)
+    return json.loads(described[b"lance:index"]), centroids
+
+
+def _open(folder: Location) -> VectorFiles | None:
+    entries = (folder / ENTRIES).open_lance()
+    stored = entries.metadata()
+    keys = set(stored.schema.metadata) - {b"lance:index"}  # which Lance's compaction repeats here
+    if keys != {b"distance_type", b"lance:ivf", b"storage_metadata"}:
+        return None
+    index, centroids = _read_structure(folder)
+    partitions = protos.message("Ivf", (folder / ENTRIES).global_buffer(entries, 1))
+    quantizers = [
+        json.loads(text) for text in json.loads(stored.schema.metadata[b"storage_metadata"])
+    ]
+    columns, settings = _KNOWN.get(index["type"].rpartition("_")[2], (set(), set()))
+    bounds = offsets_of(list(partitions.lengths))
+    if not (
+        len(quantizers) == 1
+        and set(quantizers[0]) <= settings
+        and set(stored.schema.names) - columns == {ROW_ID}
+        and stored.schema.metadata[b"lance:ivf"] == b"1"
+        and 0 < len(centroids) == len(partitions.lengths)
+        and [*partitions.offsets, stored.num_rows] == bounds.tolist()
+    ):
+        return None
+    files = VectorFiles(
+        folder=folder,
+        index_type=index["type"],
+        metric=index["distance_type"],
+        centroids_digest=_digest_of(centroids),
+        file_version=format_version(stored),
+        schema=stored.schema,
+        quantizer=quantizers[0],
+        quantizer_buffers=tuple(
+            (folder / ENTRIES).global_buffer(entries, number)
+            for number in range(2, len(stored.global_buffers))
+        ),
+        bounds=bounds,
+    )
+    _shared_centroids(files, centroids)
+    return files
+
+
+def _open_legacy(folder: Location) -> VectorFiles | None:
+    header = legacy_files.read_header(folder / STRUCTURE)
+    if header is None or len(header.vector.stages) != 2:
+        return None
+    ivf, pq = header.vector.stages[0].ivf, header.vector.stages[1].pq
+    bounds, width = offsets_of(list(ivf.lengths)), pq.num_sub_vectors
+    end = legacy_files.entries_end(folder / STRUCTURE)
+    if not (
+        ivf.lengths
+        and pq.num_bits == 8
+        and header.vector.metric < len(legacy_files.METRICS)
+        and [*ivf.offsets, end] == (bounds * (width + legacy_files.ID_BYTES)).tolist()
+    ):
+        return None
+    tensor, codebook = legacy_files.centroids_of(header), legacy_files.codebook_of(header)
+    if tensor.data_type not in _TENSOR_TYPES or tensor.shape[:1] != [len(ivf.lengths)]:
+        return None
+    centroids = tensor_values(tensor)
+    files = _LegacyFiles(
+        folder=folder,
+        index_type="IVF_PQ",
+        metric=legacy_files.METRICS[header.vector.metric],
+        centroids_digest=_digest_of(centroids),
+        file_version="0.1",
+        schema=pa.schema({ROW_ID: pa.uint64(), "__pq_code": pa.list_(pa.uint8(), width)}),
+        quantizer={"nbits": pq.num_bits, "num_sub_vectors": width},
+        quantizer_buffers=(codebook.SerializeToString(),),
+        bounds=bounds,
+    )
+    _shared_centroids(files, centroids)
+    return files
+
+
+def _digest_of(centroids: Array) -> str:
+    return hashlib.sha256(centroids.tobytes()).hexdigest()[:16]
+
+
+def known_files(folder: Location) -> VectorFiles:
+    files = open_files(folder)
+    assert files is not None, "only segments that the codec recognizes get here"
+    return files

@@ -1,0 +1,132 @@
+"""A vector index as a whole: its model, its partitions' sizes, and the options that made it."""
+
+import json
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from pyroaring import FrozenBitMap
+
+from raylance.format import protos
+from raylance.indices.ivf.files import STRUCTURE, VectorFiles, known_files, open_files
+from raylance.indices.ivf.options import (
+    GRAPH_OPTIONS,
+    MOST_PARTITIONS,
+    PARTITION_ROWS,
+    IndexOptions,
+)
+from raylance.indices.registry import codec_for
+from raylance.indices.segment_writer import largest
+from raylance.kernels.arrays import Array
+from raylance.table.properties import Hint, read_hint
+from raylance.table.segments import Segment, coverage_of
+from raylance.table.snapshot import Snapshot
+from raylance.table.vectors import VectorColumn
+
+_OUTGROWN = 4
+"""Times the rows that a partition was meant for. Lance's own upkeep splits one at this size."""
+_GROUPS = 16
+_ENOUGH_CHANGE = 0.1
+
+
+@dataclass(frozen=True)
+class VectorIndex:
+    column: VectorColumn
+    segments: tuple[Segment, ...]
+    model: Segment
+
+    @staticmethod
+    def find(snapshot: Snapshot, name: str) -> "VectorIndex | None":
+        """None for another kind of index, or a layout or column that we could not train for."""
+        segments = snapshot.indices[name]
+        if segments[0].kind != "vector" or not snapshot.live_rows(coverage_of(segments)):
+            return None
+        model, column = (
+            largest(snapshot, segments),
+            VectorColumn.of(snapshot, segments[0].fields[0]),
+        )
+        if column and codec_for(model) and known_files(model.folder).index_type in PARTITION_ROWS:
+            return VectorIndex(column, segments, model)
+        return None
+
+    @property
+    def snapshot(self) -> Snapshot:
+        return self.column.snapshot
+
+    @property
+    def files(self) -> VectorFiles:
+        return known_files(self.model.folder)
+
+    @property
+    def has_earlier_format(self) -> bool:
+        """Whether a new model would be stored in a way that its first clients cannot read."""
+        estimator = self.files.quantizer.get("query_estimator")
+        return not self.model.version or (
+            self.files.compression == "RQ" and estimator != "raw_query"
+        )
+
+    @property
+    def coverage(self) -> FrozenBitMap:
+        return self.snapshot.fragment_ids & coverage_of(self.segments)
+
+    @cached_property
+    def rows(self) -> int:
+        return self.snapshot.live_rows(self.snapshot.fragment_ids)
+
+    @cached_property
+    def hint(self) -> Hint:
+        return read_hint(self.snapshot, self.model.name, self.files.stored_model[:16])
+
+    @cached_property
+    def sizes(self) -> Array:
+        """The entries in each partition, over the segments that have the model's centroids."""
+        known = filter(None, (open_files(segment.folder) for segment in self.segments))
+        alike = [files for files in known if files.centroids_digest == self.files.centroids_digest]
+        return np.diff(sum(files.bounds for files in alike))
+
+    @property
+    def outline(self) -> list[int]:
+        """Live rows by groups of partitions. Unlike fragments, it is the same after a recluster."""
+        groups = np.bincount(np.arange(len(self.sizes)) % _GROUPS, self.sizes, _GROUPS)
+        return [round(size * self.rows / max(groups.sum(), 1)) for size in groups]
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether the table is much as it was when a retrain was last tried."""
+        if len(self.hint.settled) != _GROUPS:
+            return False
+        change = np.abs(np.subtract(self.outline, self.hint.settled)).sum()
+        return bool(change < _ENOUGH_CHANGE * sum(self.hint.settled))
+
+    @property
+    def partition_rows(self) -> int:
+        """The rows that a partition was meant for."""
+        return self.options.target_partition_size or PARTITION_ROWS[self.files.index_type]
+
+    @property
+    def partitions_due(self) -> int:
+        present = len(self.files.centroids)
+        due = min(self.rows // max(self.partition_rows, self.options.sample_rate), MOST_PARTITIONS)
+        return due if due >= _OUTGROWN * present else present
+
+    @cached_property
+    def options(self) -> IndexOptions:
+        files, details = self.files, protos.message("VectorDetails", self.model.details)
+        hints = {hint.key.removeprefix("lance.ivf."): hint.value for hint in details.hints}
+        options = IndexOptions(
+            files.index_type,
+            self.model.name,
+            files.metric,
+            len(files.centroids),
+            details.target_partition_size or None,
+            files.quantizer.get("num_sub_vectors"),
+            files.quantizer.get("nbits") or files.quantizer.get("num_bits"),
+            int(hints.get("sample_rate", IndexOptions.sample_rate)),
+            int(hints.get("max_iters", IndexOptions.max_iters)),
+        )
+        if not files.has_graphs:
+            return options
+        described = (files.folder / STRUCTURE).open_lance().metadata().schema.metadata
+        graphs = [json.loads(text) for text in json.loads(described[b"lance:hnsw"]) if text]
+        graph = max(graphs, key=lambda graph: graph["level_offsets"][-1:])["params"]
+        return replace(options, **{name: graph[name] for name in GRAPH_OPTIONS})

@@ -1,0 +1,115 @@
+"""Vector index files in Lance's legacy format, which has IVF_PQ up to release 0.20.
+
+Such a segment is one file: each partition's codes and then its row ids, a message with the model
+and the partitions' places, and a footer that points at that message.
+"""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+
+from raylance.format import protos
+from raylance.kernels.arrays import Array, offsets_of, spans_of
+from raylance.storage.location import Location
+
+ID_BYTES = 8
+METRICS = ("l2", "cosine", "dot", "hamming")
+_FOOTER_BYTES, _COPY_BYTES = 16, 16 << 20
+_INDEX_MAGIC, _TABLE_MAGIC = b"\0\0\1\0LANC", b"\0\0\2\0LANC"
+_FLOAT32 = 2
+
+
+def read_header(file: Location) -> Any | None:
+    """The message of a one-file segment, or None for a file of another format."""
+    footer = _footer(file)
+    if footer[8:] != _INDEX_MAGIC:
+        return None
+    position = int.from_bytes(footer[:8], "little")
+    length = int.from_bytes(file.read(position, 4).to_pybytes(), "little")
+    return protos.message("LegacyIndex", file.read(position + 4, length).to_pybytes())
+
+
+def entries_end(file: Location) -> int:
+    """Where the message of a one-file segment starts."""
+    return int.from_bytes(_footer(file)[:8], "little")
+
+
+def has_columns(file: Location) -> bool:
+    """Whether it is laid out as a legacy data file, as those of the first HNSW indices were."""
+    return _footer(file)[8:] == _TABLE_MAGIC
+
+
+def _footer(file: Location) -> bytes:
+    return bytes(file.read(max(file.size() - _FOOTER_BYTES, 0), _FOOTER_BYTES).to_pybytes())
+
+
+def stage(header: Any, name: str) -> Any | None:
+    return next((getattr(s, name) for s in header.vector.stages if s.HasField(name)), None)
+
+
+def centroids_of(header: Any) -> Any:
+    ivf = stage(header, "ivf")
+    assert ivf is not None
+    return _tensor(ivf.centroids, ivf.float_centroids, header.vector.dimension)
+
+
+def codebook_of(header: Any) -> Any:
+    pq = stage(header, "pq")
+    assert pq is not None
+    return _tensor(pq.codebook, pq.float_codebook, header.vector.dimension)
+
+
+def _tensor(tensor: Any, floats: bytes, dimension: int) -> Any:
+    """The earliest releases stored bare floats."""
+    if floats:
+        tensor = protos.message("Tensor")
+        tensor.data_type, tensor.data = _FLOAT32, floats
+        tensor.shape.extend([len(floats) // 4 // dimension, dimension])
+    return tensor
+
+
+def read_values(file: Location, bounds: Array, width: int, entries: range, ids: bool) -> Array:
+    """The bytes of some entries' row ids, or of their codes, each of which is `width` long."""
+    size, lengths = ID_BYTES if ids else width, np.diff(bounds)
+    starts = bounds[:-1] * (width + ID_BYTES) + lengths * (width if ids else 0)
+    wanted = bounds.clip(entries.start, entries.stop)
+    counts = np.diff(wanted)
+    spans = np.stack([starts + (wanted[:-1] - bounds[:-1]) * size, counts * size], 1)[counts > 0]
+    parts = file.ask_each(lambda span: file.read(*span), spans.tolist())
+    return np.frombuffer(b"".join(parts), np.uint8)
+
+
+class Spool:
+    """Takes entries in the order of their partitions, whose sizes are not known until the end."""
+
+    def __init__(self, ids: IO[bytes], codes: IO[bytes]) -> None:
+        self._ids, self._codes = ids, codes
+
+    def write_batch(self, entries: pa.Table) -> None:
+        self._ids.write(entries.column(0).to_numpy().tobytes())
+        self._codes.write(entries.column(1).combine_chunks().flatten().to_numpy().tobytes())
+
+
+@contextmanager
+def create(file: Location, header: Any, width: int, lengths: Array) -> Iterator[Spool]:
+    """Write a segment of the same model. `lengths` has its partitions' sizes by the end."""
+    with tempfile.TemporaryFile() as ids, tempfile.TemporaryFile() as codes:
+        yield Spool(ids, codes)
+        ivf = stage(header, "ivf")
+        assert ivf is not None
+        *ivf.offsets[:], end = (offsets_of(lengths) * (width + ID_BYTES)).tolist()
+        ivf.lengths[:] = lengths.tolist()
+        message = header.SerializeToString()
+        ids.seek(0)
+        codes.seek(0)
+        with file.create() as out:
+            for length in lengths.tolist():
+                for source, size in (codes, width), (ids, ID_BYTES):
+                    for piece in spans_of(length * size, _COPY_BYTES):
+                        out.write(source.read(len(piece)))
+            out.write(len(message).to_bytes(4, "little") + message)
+            out.write(end.to_bytes(8, "little") + _INDEX_MAGIC)

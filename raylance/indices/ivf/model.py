@@ -1,0 +1,192 @@
+"""An IVF model: the partition and code that it gives a vector, and how well it fits a sample."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from raylance.indices.ivf.files import VectorFiles
+from raylance.kernels import fit
+from raylance.kernels.arrays import Array
+from raylance.kernels.fit import Estimate
+from raylance.kernels.kmeans import assign, directions, scores, squared_norms
+
+_REPAYS_NUMBA = 1 << 24
+"""Values that one process encodes. numpy loses 10 ms a million, and numba takes 0.4 s to load."""
+_values_so_far = 0
+_NEGLIGIBLE = 1e-3
+"""Of the points' variance."""
+_SCANNED_SHARE = 0.1
+
+
+def points_of(vectors: Array) -> Array:
+    """As float32. Squared distances between binary vectors' points are Hamming distances."""
+    with np.errstate(over="ignore"):
+        wide = np.unpackbits(vectors, axis=1) if vectors.dtype == np.uint8 else vectors
+        return wide.astype(np.float32, copy=False)
+
+
+def usable(vectors: Array) -> Array:
+    """Without those near the end of float32, one of which would spoil every sum."""
+    with np.errstate(over="ignore"):
+        is_usable = squared_norms(points_of(vectors)) < 1e32
+    return vectors if is_usable.all() else vectors[is_usable]
+
+
+def to_quantize(points: Array, own_centroids: Array, by_dot: bool) -> Array:
+    """What a PQ code stands for: the way from the centroid, but by dot product the whole point."""
+    return points if by_dot else points - own_centroids
+
+
+@dataclass(frozen=True)
+class VectorModel:
+    """Vectors are as `VectorColumn` gives them."""
+
+    files: VectorFiles
+    rows: int = 0
+    """How many it is about to encode in all."""
+
+    @property
+    def by_dot(self) -> bool:
+        return self.files.metric == "dot"
+
+    @cached_property
+    def centroids(self) -> Array:
+        return points_of(self.files.centroids)
+
+    @cached_property
+    def codebook(self) -> Array | None:
+        settings = self.files.quantizer
+        if self.files.compression != "PQ":
+            return None
+        shape = (settings["num_sub_vectors"], 1 << settings["nbits"], -1)
+        return self.files.codebook.astype(np.float32).reshape(shape)
+
+    @property
+    def bounds(self) -> tuple[float, float] | None:
+        """The values that an SQ code spans."""
+        bounds = self.files.quantizer.get("bounds")
+        return (bounds["start"], bounds["end"]) if bounds else None
+
+    def partitions(self, points: Array) -> Array:
+        return assign(points, self.centroids, self.by_dot)
+
+    @cached_property
+    def _repays_numba(self) -> bool:
+        global _values_so_far
+        _values_so_far += self.rows * self.centroids.shape[1]
+        return bool(_values_so_far >= _REPAYS_NUMBA)
+
+    def codewords(self, points: Array, partitions: Array) -> Array:
+        """The nearest by Euclidean distance under any metric, as `create_index` picks them."""
+        codebook = self.codebook
+        assert codebook is not None
+        quantized = to_quantize(points, self.centroids[partitions], self.by_dot)
+        if not self._repays_numba:
+            parts = zip(np.hsplit(quantized, len(codebook)), codebook, strict=True)
+            return np.stack([assign(*part, by_dot=False) for part in parts], 1).astype(np.uint8)
+        from raylance.kernels.pq import encode
+
+        return encode(quantized, codebook)
+
+    def encode(self, vectors: Array) -> tuple[Array, Array]:
+        """Each vector's partition, and its code, for FLAT, SQ and PQ."""
+        points = points_of(vectors)
+        partitions = self.partitions(points)
+        if self.codebook is not None:
+            codes = self.codewords(points, partitions)
+            is_packed = self.files.quantizer["nbits"] == 4
+            return partitions, codes[:, ::2] | codes[:, 1::2] << 4 if is_packed else codes
+        if self.bounds:
+            low, high = self.bounds
+            levels = np.subtract(vectors, low, dtype=np.float64)
+            levels *= 255
+            levels /= high - low or np.inf
+            return partitions, levels.clip(0, 255, out=levels).astype(np.uint8)
+        return partitions, vectors
+
+
+@dataclass(frozen=True)
+class Fit:
+    model: VectorModel
+    points: Array
+    partitions: Array
+
+    @staticmethod
+    def of(model: VectorModel, points: Array) -> "Fit":
+        return Fit(model, points, model.partitions(points))
+
+    def __len__(self) -> int:
+        return len(self.points)
+
+    def __getitem__(self, rows: slice) -> "Fit":
+        return Fit(self.model, self.points[rows], self.partitions[rows])
+
+    def __add__(self, other: "Fit") -> "Fit":
+        points = np.concatenate([self.points, other.points])
+        return Fit(self.model, points, np.concatenate([self.partitions, other.partitions]))
+
+    @cached_property
+    def distances(self) -> Array:
+        """From each point to its centroid."""
+        points, centroids = self._placed
+        found: Array = np.sqrt(squared_norms(points - centroids) + self._floor(points))
+        return found
+
+    def centroids_off(self) -> Estimate:
+        points, centroids = self._placed
+        if self.model.files.metric == "hamming":
+            return fit.outvoted(points - centroids, self.partitions)
+        return fit.off_centre(points - centroids, self.partitions[:, None], self._floor(points))
+
+    def codes_off(self) -> Estimate:
+        """For PQ as for centroids. For SQ, the share of the distance to a centroid that is cut."""
+        if self.model.codebook is not None:
+            errors, floor = self.points - self._decoded, self._floor(self.points)
+            return fit.off_centre(errors, self._codewords, floor)
+        whole = squared_norms(self.points - self.model.centroids[self.partitions])
+        cut = squared_norms(self.points - self._decoded)
+        return Estimate.mean_of(cut / (whole + cut + self._floor(self.points)))
+
+    def recall(self, queries: Array) -> Estimate:
+        """Against an exact search of the sample, when a query scans a fixed share of it."""
+        centroids, by_dot = self.model.centroids, self.model.by_dot
+        places = scores(queries, centroids, by_dot).argsort().argsort().astype(np.uint32)
+        exact, estimated = (
+            fit.distances(points, queries, by_dot).T.copy()
+            for points in (self.points, self._decoded)
+        )
+        scanned = int(len(self) * max(_SCANNED_SHARE, 2 / len(centroids))) + fit.NEIGHBOURS + 1
+        return Estimate.mean_of(fit.recalls(exact, estimated, places[:, self.partitions], scanned))
+
+    @cached_property
+    def _placed(self) -> tuple[Array, Array]:
+        """The points and their own centroids.
+
+        By dot product only directions count, so a centroid stands for its whole ray.
+        """
+        if not self.model.by_dot:
+            return self.points, self.model.centroids[self.partitions]
+        points, rays = directions(self.points), directions(self.model.centroids)[self.partitions]
+        return points, rays * np.einsum("ij,ij->i", points, rays).clip(0)[:, None]
+
+    @cached_property
+    def _codewords(self) -> Array:
+        return self.model.codewords(self.points, self.partitions)
+
+    @cached_property
+    def _decoded(self) -> Array:
+        """What the index knows of each point. Fine rounding, as by SQ and RQ, is left out."""
+        if self.model.codebook is None:
+            return self.points.clip(*self.model.bounds) if self.model.bounds else self.points
+        own = self.model.centroids[self.partitions]
+        origins = self.points - to_quantize(self.points, own, self.model.by_dot)
+        words = self.model.codebook[np.arange(len(self.model.codebook)), self._codewords]
+        decoded: Array = origins + words.reshape(origins.shape)
+        return decoded
+
+    def _floor(self, points: Array) -> float:
+        """A squared error that tells nothing, being tiny or due to the centroids' precision."""
+        precision = np.finfo(np.result_type(self.model.files.centroids, np.float16)).eps
+        rounding = max(float(precision), 1e-6) ** 2 * squared_norms(points).mean(dtype=np.float64)
+        return float(_NEGLIGIBLE * points.var(axis=0).sum() + rounding + 1e-30)

@@ -1,0 +1,233 @@
+"""Remaps the row addresses in index entries, through a rewrite's row address map.
+
+An index lists rows in no useful order, so a task that looks its entries up reads the whole address
+map. Where that would take many tasks, entries travel to the map's pieces instead, and back.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyroaring import BitMap, FrozenBitMap
+
+from raylance.errors import InvariantError
+from raylance.indices.kinds import KINDS, is_known
+from raylance.kernels.arrays import GONE, U64, RowSet, bitmap_of, high_halves, low_halves
+from raylance.runtime.engine import Engine
+from raylance.storage.location import Location
+from raylance.table.deletions import deleted_offsets
+from raylance.table.row_array import RowArray, RowSpace, Scattered, gather, save, scatter, shares_of
+from raylance.table.row_ids import live_row_ids
+from raylance.table.segments import Segment
+from raylance.table.snapshot import Snapshot
+
+BYTES_PER_ID = 96
+MOST_READS_OF_THE_MAP = 12
+"""A join moves about this many times the map's bytes."""
+_MOVING = np.uint64(1 << 63)
+Shares = list[tuple[str, int, int]]
+
+
+def holds_row_ids(snapshot: Snapshot, segment: Segment) -> bool:
+    """Whether the segment is known to refer to rows by stable row id, and not by address."""
+    if not snapshot.has_stable_row_ids or not is_known(segment):
+        return False
+    since = KINDS[segment.kind].addresses_since
+    return since is None or segment.version < since
+
+
+@dataclass(frozen=True)
+class AddressMap:
+    """Where a rewrite put each row."""
+
+    places: RowArray
+    """By old row: its new address, counting fragments from 0; GONE for a deleted row."""
+    first_fragment: int
+    tombstone: int
+    """A reserved fragment id that never gets rows, for dead entries that cannot be dropped."""
+
+    @cached_property
+    def old_fragments(self) -> FrozenBitMap:
+        return FrozenBitMap(self.places.space.fragments.tolist())
+
+    def __call__(self, addresses: U64) -> U64:
+        places = self.places.take(self.places.space.numbers(addresses))
+        return np.add(
+            places, np.uint64(self.first_fragment << 32), out=places, where=places != GONE
+        )
+
+
+@dataclass(frozen=True)
+class Moves:
+    """One source segment's own filter and translation. It is small, and travels to tasks."""
+
+    snapshot: Snapshot
+    fragments: FrozenBitMap
+    """The live fragments whose rows this source speaks for. Its other entries are dropped."""
+    by_row_id: bool = False
+    address_map: AddressMap | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: self.__dict__[name] for name in self.__dataclass_fields__}
+
+    @property
+    def keeps_nothing(self) -> bool:
+        return not self.fragments
+
+    @cached_property
+    def only_filters(self) -> bool:
+        """Whether every entry either stays as it is or is dropped, as `live` says."""
+        return self.address_map is None and not self._has_pending_remap
+
+    @cached_property
+    def live(self) -> RowSet:
+        """The rows of `fragments` that are not deleted, in the terms that the segment uses."""
+        if not self.by_row_id:
+            return RowSet({id_: self._live_offsets(id_) for id_ in self.fragments})
+        buckets: dict[int, BitMap] = {}
+        for id_ in self.fragments:
+            ids = live_row_ids(self.snapshot, id_)
+            highs = high_halves(ids)
+            for high in range(highs.min(), highs.max() + 1) if len(ids) else ():
+                lows = bitmap_of(low_halves(ids)[highs == high])
+                buckets.setdefault(high, BitMap()).update(lows)
+        return RowSet(dict(buckets))
+
+    def __call__(self, ids: U64) -> U64:
+        """The id that each entry has in the new segment, or GONE. May return `ids` itself."""
+        if self._has_pending_remap:
+            remapped = self.snapshot.dataset.remap_row_addrs(pa.array(ids))
+            ids = remapped.fill_null(pa.scalar(GONE)).to_numpy()
+        if self.address_map is None:
+            kept = self.live.contains(ids)
+            return ids if kept.all() else np.where(kept, ids, GONE)
+        moving = self._moving.contains(ids)
+        if moving.all():
+            return self.address_map(ids)
+        moved = np.where(self._staying.live.contains(ids), ids, GONE)
+        moved[moving] = self.address_map(ids[moving])
+        return moved
+
+    def bury(self, translated: U64, first_entry: int) -> U64:
+        """Point dead entries, for files that cannot drop them, at the tombstone fragment."""
+        assert self.address_map is not None
+        offsets = np.arange(first_entry, first_entry + len(translated)).astype(np.uint32)
+        graves = np.uint64(self.address_map.tombstone << 32) | offsets
+        return np.where(translated == GONE, graves, translated)
+
+    @cached_property
+    def _has_pending_remap(self) -> bool:
+        return self.snapshot.has_pending_remap and not self.by_row_id
+
+    @cached_property
+    def _moving(self) -> RowSet:
+        assert self.address_map is not None
+        return RowSet(dict.fromkeys(self.fragments & self.address_map.old_fragments))
+
+    @cached_property
+    def _staying(self) -> "Moves":
+        assert self.address_map is not None
+        return Moves(self.snapshot, self.fragments - self.address_map.old_fragments)
+
+    def _live_offsets(self, fragment_id: int) -> BitMap | None:
+        fragment = self.snapshot.fragments[fragment_id]
+        if fragment.deletion_file is None:
+            return None
+        return deleted_offsets(self.snapshot, fragment_id).flip(0, fragment.physical_rows)
+
+
+@dataclass(frozen=True)
+class Translation:
+    read_ids: Callable[[range], U64]
+    entries: RowSpace
+    """One task takes a piece."""
+    moves: Moves
+    scratch: Location
+
+    @staticmethod
+    def of(
+        read_ids: Callable[[range], U64], count: int, piece: int, moves: Moves, scratch: Location
+    ) -> "Translation":
+        entries = RowSpace(np.zeros(1, np.int64), np.array([count]), max(piece, 1))
+        return Translation(read_ids, entries, moves, scratch)
+
+    @property
+    def needs_join(self) -> bool:
+        address_map = self.moves.address_map
+        reads = len(self.entries.pieces), len(address_map.places.files) if address_map else 0
+        return min(reads) > MOST_READS_OF_THE_MAP
+
+
+def translate(engine: Engine, all_: list[Translation], may_join: bool = True) -> list[RowArray]:
+    """By entry: its new id, or GONE. To be joined, a segment must have a row once at most."""
+    direct = [each for each in all_ if not (may_join and each.needs_join)]
+    saved = engine.map(_look_up, ((each, span) for each in direct for span in each.entries.pieces))
+    files = {id(each): [next(saved) for _ in each.entries.pieces] for each in direct}
+    return [
+        RowArray(
+            each.scratch,
+            each.entries,
+            files[id(each)] if id(each) in files else _join(engine, each),
+        )
+        for each in all_
+    ]
+
+
+def _look_up(job: Translation, entries: range) -> str:
+    return save(job.scratch, job.moves(job.read_ids(entries)))
+
+
+def _join(engine: Engine, job: Translation) -> list[str]:
+    assert job.moves.address_map is not None
+    asked, staying = zip(
+        *engine.map(_ask, ((job, span) for span in job.entries.pieces)), strict=True
+    )
+    pieces = enumerate(job.moves.address_map.places.space.pieces)
+    answers = ((job, rows, shares_of(list(asked), piece)) for piece, rows in pieces)
+    answered = [*staying, *engine.map(_answer, answers)]
+    spans = enumerate(job.entries.pieces)
+    return list(engine.map(_collect, ((job, span, shares_of(answered, n)) for n, span in spans)))
+
+
+class _RowNumbers(AddressMap):
+    """Marks the rows that move, and gives their place in the map without reading it."""
+
+    def __call__(self, addresses: U64) -> U64:
+        numbers: U64 = self.places.space.numbers(addresses).view(np.uint64) | _MOVING
+        return numbers
+
+
+def _ask(job: Translation, entries: range) -> tuple[Scattered, Scattered]:
+    """The entries that move, by old row; and the ids of those that stay, by entry."""
+    to = job.moves.address_map
+    assert to is not None
+    numbering = _RowNumbers(to.places, to.first_fragment, to.tombstone)
+    ids = replace(job.moves, address_map=numbering)(job.read_ids(entries))
+    moving, staying = (
+        np.flatnonzero((ids >= _MOVING) & (ids != GONE)),
+        np.flatnonzero(ids < _MOVING),
+    )
+    rows = (ids[moving] ^ _MOVING).view(np.int64)
+    return (
+        scatter(job.scratch, to.places.space, rows, (moving + entries.start).view(np.uint64)),
+        scatter(job.scratch, job.entries, staying + entries.start, ids[staying]),
+    )
+
+
+def _answer(job: Translation, rows: range, shares: Shares) -> Scattered:
+    to = job.moves.address_map
+    assert to is not None
+    entries, given = gather(job.scratch, rows, shares)
+    if given != np.count_nonzero(entries != GONE):
+        raise InvariantError("An index has a row twice. Run `raylance verify` to see where.")
+    places = to.places.read(rows)
+    kept = (entries != GONE) & (places != GONE)
+    new_ids = places[kept] + np.uint64(to.first_fragment << 32)
+    return scatter(job.scratch, job.entries, entries[kept].view(np.int64), new_ids)
+
+
+def _collect(job: Translation, entries: range, shares: Shares) -> str:
+    return save(job.scratch, gather(job.scratch, entries, shares)[0])

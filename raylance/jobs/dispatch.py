@@ -1,0 +1,155 @@
+"""Chooses an engine, runs a flow on it, and turns whatever goes wrong into our own errors."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from raylance.errors import InvalidInputError, RaylanceError, StorageError
+from raylance.format.faults import Fault, fault_of, is_storage_failure
+from raylance.report import Progress
+from raylance.runtime.engine import LocalEngine, TaskSettings
+from raylance.runtime.job import Job
+from raylance.runtime.memory import TASK_BUDGET, Container
+from raylance.runtime.redact import describe
+from raylance.table.snapshot import Table
+from raylance.units import parse_bytes, parse_count
+
+T = TypeVar("T")
+# Threads share one interpreter lock, so with many cores and much work processes repay their start.
+_RAY_REPAYS_CPUS, _RAY_REPAYS_BYTES = 16, 16 << 30
+
+
+class _CallbackError(BaseException):
+    """Carries an error of the user's own callback past our handlers."""
+
+
+@dataclass(frozen=True)
+class Runner:
+    engine: str
+    remote_args: Mapping[str, Any] | None = None
+    on_progress: Callable[[Progress], None] | None = None
+    max_concurrency: int | str | None = None
+    """The most tasks that run at once."""
+    commit_lock: object = None
+    memory_budget: int | str = TASK_BUDGET
+
+    def __post_init__(self) -> None:
+        if (engine := str(self.engine).strip().lower()) not in ("auto", "ray", "local"):
+            raise InvalidInputError(f"engine={self.engine!r} must be 'auto', 'ray' or 'local'.")
+        object.__setattr__(self, "engine", engine)
+        if self.commit_lock is not None and engine == "auto":
+            raise InvalidInputError(
+                "With commit_lock, name the engine: 'local', or 'ray' if the lock works across "
+                "processes. On Ray, one that does not would guard nothing."
+            )
+        self._settings()  # refuses a bad limit before any work
+
+    def choose(self, work_bytes: int) -> str:
+        if self.engine != "auto":
+            return self.engine
+        repays = work_bytes >= _RAY_REPAYS_BYTES and self._threads() >= _RAY_REPAYS_CPUS
+        return "ray" if ray_is_running() or os.environ.get("RAY_ADDRESS") or repays else "local"
+
+    def task_budget(self) -> int:
+        """`memory_budget` in bytes. The default shrinks to fit a small container, on threads."""
+        budget = parse_bytes(self.memory_budget, "memory_budget")
+        is_default_here = budget == TASK_BUDGET and self.choose(0) == "local"
+        return Container.current().task_budget if is_default_here else budget
+
+    def connect(self) -> None:
+        """Join or start Ray now, and not in the first job."""
+        from raylance.actors.driver import connect
+
+        connect(self._settings())
+
+    def capacity(self, work_bytes: int) -> tuple[int, int]:
+        """The cores and the default shuffle budget, as far as known without starting Ray."""
+        if self.choose(work_bytes) == "ray" and ray_is_running():
+            from raylance.actors.ray_engine import RayEngine
+
+            engine: Any = RayEngine(self._settings())
+        else:
+            engine = self._local_engine()
+        return engine.cpus, engine.default_shuffle_budget
+
+    def run(
+        self,
+        flow: Callable[[Job], T],
+        work_bytes: int,
+        commits: bool = True,
+        table: Table | None = None,
+    ) -> T:
+        """Given the `table`, a local path that other nodes do not share is refused at once."""
+        on_progress = self._tell if self.on_progress else None
+        if self.choose(work_bytes) == "ray":
+            from raylance.actors.driver import refuse_unsendable, run_on_ray
+
+            refuse_unsendable(self.commit_lock)
+            return run_on_ray(flow, work_bytes, commits, self._settings(table), on_progress)
+        engine = self._local_engine()
+        try:
+            return flow(Job(engine, on_progress))
+        finally:
+            engine.close()
+
+    def _settings(self, table: Table | None = None) -> TaskSettings:
+        limit = self.max_concurrency
+        return TaskSettings(
+            dict(self.remote_args or {}),
+            None if limit is None else parse_count(limit, "max_concurrency"),
+            table.uri if table and table.root.is_local else None,
+        )
+
+    def _threads(self) -> int:
+        return Container.current().tasks_at_once(self.task_budget())
+
+    def _local_engine(self) -> LocalEngine:
+        threads = self._threads()
+        threads = min(threads, self._settings().max_concurrency or threads)
+        return LocalEngine(Container.current().shuffle_budget, threads)
+
+    def _tell(self, progress: Progress) -> None:
+        assert self.on_progress is not None
+        try:
+            self.on_progress(progress)
+        except Exception as error:
+            raise _CallbackError(error) from None
+
+
+def ray_is_running() -> bool:
+    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
+
+
+@contextmanager
+def own_errors(table: Table) -> Iterator[None]:
+    try:
+        yield
+    except _CallbackError as carried:
+        raise carried.args[0] from carried.args[0].__cause__
+    except RaylanceError as error:
+        error.args = (describe(error, table.storage_options),)
+        error.__notes__ = []
+        raise
+    except Exception as error:
+        text = describe(error, table.storage_options)
+        # Lance raises OSError for faults of all kinds, and names the kind in the text.
+        if is_storage_failure(error) or (isinstance(error, OSError) and "LanceError(" not in text):
+            advice = _storage_advice(fault_of(error), table)
+            raise StorageError(f"{advice} The store said: {text}") from error
+        raise RaylanceError(f"The job on {table.uri} failed: {text}") from error
+
+
+def _storage_advice(fault: Fault, table: Table) -> str:
+    if fault.is_of_credentials:
+        return f"The credentials for {table.uri} are missing or wrong: check storage_options."
+    if fault.is_denial:
+        return (
+            f"Access to {table.uri} was denied: the credentials are wrong, or the location is "
+            "read-only. A job needs to read and write there."
+        )
+    if fault.is_out_of_space:
+        return f"The disk for {table.uri} is full. Free some space and run the same call again."
+    return f"A request to {table.uri} failed. Run the same call again to go on from there."

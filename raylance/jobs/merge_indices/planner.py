@@ -1,0 +1,166 @@
+"""Plans index merges from one pinned version. Nothing here writes."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from pyroaring import FrozenBitMap
+
+from raylance.errors import (
+    InvalidInputError,
+)
+from raylance.indices.dead_entries import outdated_segments, why_too_many_dead
+from raylance.indices.formats import refused_indices
+from raylance.indices.segment_writer import segment_bytes, size_of
+from raylance.report import IndexOutcome, Report
+from raylance.table.resolve import refuse_unknown_features
+from raylance.table.segments import Segment, coverage_of, one_covers
+from raylance.table.snapshot import Snapshot
+
+
+@dataclass(frozen=True)
+class MergePlan:
+    snapshot: Snapshot
+    names: list[str]
+    """The indices that have several segments, or a tail."""
+    skipped: tuple[str, ...]
+    memory_budget: int
+    scopes: Mapping[str, FrozenBitMap] | None = None
+    """By index, the fragments that one segment is to cover. By default, all."""
+    refused: Mapping[str, str] = field(default_factory=dict)
+    """The indices that are due, but cannot be kept up in their format, and why."""
+    precedes_rewrite: bool = False
+
+    def scope(self, name: str) -> FrozenBitMap:
+        """With all that the segments cover which it replaces."""
+        live = self.snapshot.fragment_ids
+        return live & (coverage_of(self.sources(name)) | self.scopes[name]) if self.scopes else live
+
+    def sources(self, name: str) -> list[Segment]:
+        live, segments = self.snapshot.fragment_ids, self.snapshot.indices[name]
+        return [s for s in segments if not self.scopes or s.coverage & live & self.scopes[name]]
+
+    def only_drops_dead_entries(self, name: str) -> bool:
+        return one_covers(self.snapshot.indices[name], self.scope(name))
+
+    @property
+    def index_bytes(self) -> int:
+        return sum(size_of(segment) for name in self.names for segment in self.sources(name))
+
+
+def plan_merge(
+    snapshot: Snapshot,
+    names: Sequence[str] | None,
+    memory_budget: int,
+    upgraded: Collection[str] = (),
+) -> MergePlan:
+    """For a dry run, `upgraded` are the indices that an upgrade will leave in one segment."""
+    refuse_unknown_features(snapshot)
+    due, skipped, refused = [], [], refused_indices(snapshot)
+    for name in snapshot.indices if names is None else names:
+        segments = snapshot.indices[name]
+        is_whole = len(segments) == 1 and snapshot.fragment_ids <= segments[0].coverage
+        if name in upgraded:
+            continue
+        if not snapshot.fragment_ids:
+            skipped.append(f"{name}: the table has no rows")
+        elif is_whole and (name in refused or not why_too_many_dead(snapshot, segments[0])):
+            skipped.append(f"{name}: one segment covers every row")
+        else:
+            due.append(name)
+    possible = [name for name in due if name not in refused]
+    refused = {name: refused[name] for name in due if name in refused}
+    return MergePlan(snapshot, possible, tuple(skipped), memory_budget, refused=refused)
+
+
+def plan_scoped_merge(
+    snapshot: Snapshot,
+    scopes: Mapping[str, FrozenBitMap],
+    memory_budget: int,
+    precedes_rewrite: bool = False,
+) -> MergePlan:
+    refuse_unknown_features(snapshot)
+    live, refused = snapshot.fragment_ids, refused_indices(snapshot)
+    scopes = {
+        name: scope
+        | inseparable(snapshot, name)
+        | coverage_of(outdated_segments(snapshot, name, scope, memory_budget))
+        for name, scope in scopes.items()
+        if name not in refused
+    }
+    due = [
+        name
+        for name, scope in scopes.items()
+        if scope & live
+        and (
+            not one_covers(snapshot.indices[name], scope & live)
+            or scope & with_dead_entries(snapshot, name, precedes_rewrite)[0]
+        )
+    ]
+    return MergePlan(snapshot, due, (), memory_budget, scopes, precedes_rewrite=precedes_rewrite)
+
+
+def with_dead_entries(
+    snapshot: Snapshot, name: str, is_rewrite: bool = False
+) -> tuple[FrozenBitMap, str]:
+    """The live fragments of the index's segments that have too many dead entries, and a reason."""
+    reasons = (
+        (s, why_too_many_dead(snapshot, s, None, is_rewrite)) for s in snapshot.indices[name]
+    )
+    found = {segment: reason for segment, reason in reasons if reason}
+    return snapshot.fragment_ids & coverage_of(found), next(iter(found.values()), "")
+
+
+def inseparable(snapshot: Snapshot, name: str) -> FrozenBitMap:
+    """What a new segment must take in, because the table's clients may be too old for a second.
+
+    Clients that write file formats before 2.2 may search only the first segment of a full-text
+    index, and panic when they update a scalar index that has several.
+    """
+    if snapshot.dataset.data_storage_version not in ("0.1", "2.0", "2.1"):
+        return FrozenBitMap()
+    return FrozenBitMap(coverage_of(s for s in snapshot.indices[name] if s.kind != "vector"))
+
+
+def why_untrained(snapshot: Snapshot, name: str) -> str | None:
+    """A vector index that was made with `train=False` has no model to index rows with."""
+    if any(s.kind != "vector" or s.coverage or size_of(s) for s in snapshot.indices[name]):
+        return None
+    return f"Vector index {name} is untrained. Build it with create_index(..., replace=True)."
+
+
+def find_indices(snapshot: Snapshot, names: str | Sequence[str] | None) -> list[str] | None:
+    if names is None:
+        return None
+    listed = list(dict.fromkeys([names] if isinstance(names, str) else names))
+    for name in listed:
+        if name not in snapshot.indices:
+            known = ", ".join(snapshot.indices) or "none"
+            raise InvalidInputError(f"The table has no index {name!r}. Its indices are: {known}.")
+    return listed
+
+
+def preview_merge(plan: MergePlan) -> Report:
+    snapshot, outcomes, size = plan.snapshot, [], 0
+    for name in plan.names:
+        segments = snapshot.indices[name]
+        unindexed = snapshot.live_rows(plan.scope(name) - coverage_of(segments))
+        action = f"merge, and index {unindexed:,} rows" if unindexed else "merge"
+        action = "remove dead entries" if plan.only_drops_dead_entries(name) else action
+        left = len(segments) - len(plan.sources(name)) + 1
+        outcomes.append(IndexOutcome(name, action, len(segments), left))
+        size += segment_bytes(snapshot, name, snapshot.live_rows(plan.scope(name)))
+    return Report(
+        job="merge_indices",
+        uri=snapshot.table.uri,
+        version_before=snapshot.version,
+        version_after=snapshot.version,
+        bytes_written=size,
+        peak_extra_bytes=2 * size,
+        indices=(*outcomes, *refused_outcomes(snapshot, plan.refused)),
+        skipped=plan.skipped,
+    )
+
+
+def refused_outcomes(snapshot: Snapshot, reasons: Mapping[str, str]) -> list[IndexOutcome]:
+    counts = {name: len(snapshot.indices[name]) for name in reasons}
+    return [IndexOutcome(name, "left alone", n, n, reasons[name]) for name, n in counts.items()]

@@ -1,0 +1,217 @@
+"""Frees the storage of old versions and of abandoned jobs, or says how much there is to free."""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raylance.commit.conflicts import Baseline
+from raylance.format import internals
+from raylance.jobs.checkpoints import FOLDER, Workspace
+from raylance.runtime.retry import with_retries
+from raylance.table.blobs import managed_files
+from raylance.table.file_sizes import blob_data_files
+from raylance.table.resolve import refuse_unknown_features
+from raylance.table.snapshot import Snapshot
+from raylance.units import format_bytes
+
+_MOST_FILES_LISTED = 4000
+_OWN_FILES = (
+    r"^(data/[^/]+\.lance$|_blobs/|_deletions/|_indices/|_transactions/|_versions/.*\.manifest$)"
+)
+# Lance's cleanup takes a file that no version names for an orphan once it is this old.
+_ORPHAN_AGE = timedelta(days=7)
+_CLOCK_MARGIN = timedelta(days=1)
+_LONGEST_SILENCE = timedelta(hours=1)  # a job that writes nothing for longer is taken for stopped
+
+
+@dataclass(frozen=True)
+class Reclaimed:
+    bytes_freed: int = 0
+    versions_removed: int = 0
+    bytes_freeable: int = 0
+    """In a dry run, what the retention would free. With no retention, an estimate for any."""
+    notes: tuple[str, ...] = ()
+
+
+def reclaim(snapshot: Snapshot, retention: timedelta | None, dry_run: bool) -> Reclaimed:
+    """Remove the versions that were already superseded `retention` ago, and abandoned work.
+
+    Lance goes by a version's own age, which would take a quiet table's last version from under its
+    readers at the very moment that a job supersedes it. Nothing is written, so this works on a full
+    disk.
+    """
+    if retention is None:
+        return with_retries(_estimate, snapshot)
+    refuse_unknown_features(snapshot)
+    return with_retries(_clean, snapshot, retention, dry_run)
+
+
+def _estimate(snapshot: Snapshot) -> Reclaimed:
+    """From one bounded listing: the files that this version does not name."""
+    if snapshot.version == 1:
+        return Reclaimed()
+    batches, listed = [], 0
+    for batch in snapshot.dataset.all_files():
+        batches.append(batch)
+        if (listed := listed + len(batch)) >= _MOST_FILES_LISTED:
+            break
+    files = pa.Table.from_batches(batches)
+    paths = files["path"]
+    owners, used = _owners(paths), list(_files_in_use(snapshot))
+    if pc.any(pc.starts_with(paths, "_blobs/")).as_py():
+        used += set().union(*snapshot.table.root.ask_each(managed_files, blob_data_files(snapshot)))
+    is_used = pc.is_in(owners, pa.array(used, pa.string()))
+    is_spare = pc.and_not(pc.match_substring_regex(owners, _OWN_FILES), is_used)
+    spare = int(pc.sum(files["size_bytes"].filter(is_spare), min_count=0).as_py())
+    if not spare:
+        return Reclaimed()
+    note = f"A retention could free about {format_bytes(spare)} of old versions"
+    if listed >= _MOST_FILES_LISTED:
+        note += f" among the first {listed:,} files; a dry run with one counts them all"
+    elif pc.any(pc.starts_with(paths, "_refs/")).as_py():
+        note += ", less what tags and branches keep"
+    return Reclaimed(bytes_freeable=spare, notes=(f"{note}.",))
+
+
+def _owners(paths: pa.ChunkedArray) -> pa.ChunkedArray:
+    """The path by which a version knows each file: an index's folder, or a blob's data file."""
+    owners = pc.replace_substring_regex(paths, r"^(_indices/[^/]+)/.*", r"\1")
+    return pc.replace_substring_regex(owners, r"^(data/[^/]+)/[^/]+\.blob$", r"\1.lance")
+
+
+def _files_in_use(snapshot: Snapshot) -> Iterator[str]:
+    yield snapshot.table.usual_manifest_file(snapshot.version).path
+    yield f"_versions/{snapshot.version}.manifest"
+    yield f"_transactions/{snapshot.manifest.transaction_file}"
+    yield from (segment.folder.path for segment in snapshot.segments)
+    for id_, fragment in snapshot.fragments.items():
+        yield from (f"data/{name}" for name in internals.data_file_names(fragment))
+        if fragment.deletion_file:
+            yield fragment.deletion_file.path(id_)
+
+
+def _clean(snapshot: Snapshot, retention: timedelta, dry_run: bool) -> Reclaimed:
+    jobs, abandoned = _sort_out_jobs(snapshot, retention)
+    of_jobs = _remove_workspaces(snapshot, abandoned, dry_run) if abandoned else 0
+    versions, notes = _spare_jobs(_expired_versions(snapshot, retention), jobs)
+    of_versions = removed = 0
+    if versions:
+        stats = _clean_versions(snapshot, versions, dry_run)
+        of_versions, removed = stats.bytes_removed, stats.old_versions
+        if stats.failed_deletes:
+            notes.append(f"The store refused to delete {stats.failed_deletes:,} file(s).")
+    if dry_run:
+        return Reclaimed(bytes_freeable=of_jobs + of_versions, notes=tuple(notes))
+    return Reclaimed(of_jobs + of_versions, removed, notes=tuple(notes))
+
+
+def _clean_versions(snapshot: Snapshot, versions: list[int], dry_run: bool) -> Any:
+    dataset = snapshot.dataset
+    policy: dict[str, Any] = {"versions": versions, "error_if_tagged_old_versions": False}
+    if dry_run:
+        return dataset.explain_cleanup_old_versions(**policy).stats
+    return dataset.cleanup_old_versions(**policy)
+
+
+def _expired_versions(snapshot: Snapshot, retention: timedelta) -> list[int]:
+    """Found by bisection, since Lance's cleanup reads every manifest even if none is due."""
+    dataset, cutoff = snapshot.dataset, (datetime.now(UTC) - retention).timestamp()
+    versions = sorted(
+        v for ref in dataset.version_refs() if (v := ref["version"]) <= dataset.version
+    )
+
+    def committed(version: int) -> float:
+        try:
+            return float(dataset.checkout_version(version).get_version()["timestamp"].timestamp())
+        except (OSError, ValueError):
+            if snapshot.table.has_version(version):
+                raise
+            return float("inf")  # another cleanup is at work, so this one may do less
+
+    past = bisect_right(versions, cutoff, key=committed) if retention else len(versions)
+    expired = versions[: max(past - 1, 0)]
+    return sorted(set(expired) - _named_versions(snapshot)) if expired else []
+
+
+def _named_versions(snapshot: Snapshot) -> set[int]:
+    """Those that are tagged, or that a branch starts from. Lance would keep them too."""
+    dataset, here = snapshot.dataset, internals.branch(snapshot.dataset)
+    tags, branches = dataset.tags.list().values(), dataset.branches.list().values()
+    return {tag["version"] for tag in tags if tag["branch"] == here} | {
+        branch["parent_version"] for branch in branches if branch["parent_branch"] == here
+    }
+
+
+@dataclass(frozen=True)
+class _Unfinished:
+    """A job that is running, or that the same call would take up again."""
+
+    version: int
+    age: timedelta
+
+
+def _sort_out_jobs(
+    snapshot: Snapshot, retention: timedelta
+) -> tuple[list[_Unfinished], list[Workspace]]:
+    """A job is abandoned if it cannot commit, or has written nothing for very long."""
+    workspaces = Workspace.all_of(snapshot.table)
+    if not workspaces:
+        return [], []
+    files, now = _listing(snapshot), datetime.now(UTC)
+    jobs, abandoned = [], []
+    for workspace in workspaces:
+        own = files.filter(pc.starts_with(files["path"], f"{workspace.folder.path}/"))
+        first, last = (t or now for t in pc.min_max(own["last_modified"]).as_py().values())
+        baseline = workspace.baseline()
+        if not baseline or workspace.is_void(snapshot) or now - last > max(retention, _ORPHAN_AGE):
+            abandoned.append(workspace)
+        elif now - last < _LONGEST_SILENCE or _is_resumable(snapshot, workspace, baseline):
+            jobs.append(_Unfinished(baseline.version, now - first))
+    return jobs, abandoned
+
+
+def _is_resumable(snapshot: Snapshot, workspace: Workspace, baseline: Baseline) -> bool:
+    """Whether a stopped job has finished a step that a later call could take up.
+
+    If not, it holds back no version. Its files stay for now, in case it is only slow.
+    """
+    return (
+        bool((workspace.folder / "steps").files())
+        and snapshot.table.has_version(baseline.version)
+        and not baseline.why_wasteful(snapshot)
+    )
+
+
+def _spare_jobs(versions: list[int], jobs: list[_Unfinished]) -> tuple[list[int], list[str]]:
+    """A job needs the version that it reads, and the later ones to see what others did since."""
+    if not versions or not jobs:
+        return versions, []
+    if max(job.age for job in jobs) > _ORPHAN_AGE - _CLOCK_MARGIN:
+        return [], ["No version is removed: Lance would take a long job's files for orphans."]
+    pinned = min(job.version for job in jobs)
+    note = f"Versions from {pinned} on stay for an unfinished job in {FOLDER}/."
+    return [v for v in versions if v < pinned], [note] if versions[-1] >= pinned else []
+
+
+def _remove_workspaces(snapshot: Snapshot, abandoned: list[Workspace], dry_run: bool) -> int:
+    """The bytes that go: their folders, and the files that they claim and no version uses."""
+    before = _listing(snapshot)
+    if dry_run:
+        folders = tuple(f"{workspace.folder.path}/" for workspace in abandoned)
+        unused = {file.path for one in abandoned for file in one.unused_files(snapshot)}
+        owners = _owners(before["path"]).to_pylist()
+        is_gone = [owner.startswith(folders) or owner in unused for owner in owners]
+    else:
+        for workspace in abandoned:
+            workspace.remove(snapshot)
+        is_gone = pc.invert(pc.is_in(before["path"], _listing(snapshot)["path"].combine_chunks()))
+    return int(pc.sum(before["size_bytes"].filter(is_gone), min_count=0).as_py())
+
+
+def _listing(snapshot: Snapshot) -> pa.Table:
+    return snapshot.dataset.all_files().read_all()

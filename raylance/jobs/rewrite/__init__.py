@@ -1,0 +1,1 @@
+"""Rewrites fragments, sorted or as they are, and remaps every index."""

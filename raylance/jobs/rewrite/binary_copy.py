@@ -1,0 +1,131 @@
+"""Compacts fragments that have no deleted rows by copying their pages, with nothing decoded.
+
+Lance's binary copy has garbled files whose columns were out of order, missing or blobs. So it gets
+only the plainest files, and some rows of each copy are compared with their source.
+"""
+
+import copy
+import json
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import lance
+import numpy as np
+import pyarrow as pa
+
+from raylance.format import internals
+from raylance.jobs.checkpoints import Workspace
+from raylance.jobs.rewrite.planner import SMALL_SHARE, Plan
+from raylance.jobs.rewrite.shuffle.planner import fragment_rows
+from raylance.jobs.rewrite.shuffle.row_keys import row_space
+from raylance.jobs.rewrite.shuffle.runner import Shuffled
+from raylance.kernels.arrays import Array, offsets_of
+from raylance.runtime.job import Job
+from raylance.storage.location import Location
+from raylance.table.blobs import Blobs
+from raylance.table.row_array import RowArray, save
+from raylance.table.snapshot import Snapshot
+
+_LEAST_PAGE_BYTES = 64 << 10  # smaller pages are worth encoding anew as one
+_PAGES_IN_A_TASK = 4
+_MOST_FULLNESS = 1.25
+_COMPARED_FRAGMENTS = 3
+
+
+def copy_rows(job: Job, plan: Plan, workspace: Workspace) -> Shuffled | None:
+    """None if these rows have to be decoded."""
+    if plan.key.parts or not _are_plain(plan):
+        return None
+    groups = workspace.checkpoint("copies").get(lambda: (_groups(plan, job.engine.cpus), []))
+    if not groups:
+        return None
+    with job.phase("write", len(groups)) as advance:
+        calls, copies = ((plan.snapshot, workspace, ids) for ids in groups), []
+        for copied in job.engine.map(_copy_once, calls):
+            copies.append(copied)
+            advance()
+    if not all(copies):
+        return None
+    fragments = [lance.FragmentMetadata.from_json(json.dumps(copied)) for copied in copies]
+    space, scratch = row_space(plan), workspace.scratch
+    starts = offsets_of([fragment.physical_rows for fragment in fragments])
+
+    def map_addresses() -> tuple[list[str], list[Location]]:
+        names = list(job.engine.map(_places, ((scratch, starts, rows) for rows in space.pieces)))
+        return names, [scratch / name for name in names]
+
+    with job.phase("addresses"):
+        checkpoint = workspace.checkpoint("copied", groups)
+        places = RowArray(scratch, space, checkpoint.get(map_addresses))
+    return Shuffled(fragments, [""] * len(fragments), places, 0, [], [])
+
+
+def _are_plain(plan: Plan) -> bool:
+    snapshot, blobs = plan.snapshot, Blobs(plan.snapshot)
+    fields = snapshot.fields
+    if (
+        snapshot.dataset.data_storage_version in ("0.1", "2.0")
+        or any(pa.types.is_dictionary(field.arrow.type) for field in fields.values())
+        or any(map(blobs.are_in, snapshot.dataset.schema))
+    ):
+        return False
+    leaves = [id_ for id_, field in fields.items() if len(field.family) == 1]
+    layout, most = (
+        (leaves, list(range(len(leaves)))),
+        plan.request.memory_budget // _PAGES_IN_A_TASK,
+    )
+
+    def is_plain(fragment: lance.FragmentMetadata) -> bool:
+        if fragment.deletion_file or len(fragment.files) != 1:
+            return False
+        (file,) = fragment.files
+        fits = 0 < (file.file_size_bytes or 0) <= most  # a page can be all of its file
+        return fits and file.base_id is None and (file.fields, file.column_indices) == layout
+
+    are_large = plan.stored_bytes >= _LEAST_PAGE_BYTES * len(leaves) * len(plan.fragments)
+    return are_large and all(is_plain(snapshot.fragments[id_]) for id_ in plan.fragments)
+
+
+def _groups(plan: Plan, cpus: int) -> list[list[int]]:
+    """The sources of each new fragment; none if whole fragments cannot make good sizes."""
+    ids, starts = list(plan.fragments), row_space(plan).starts
+    count = -(-plan.rows // fragment_rows(plan, plan.stored_bytes, cpus))
+    middles = (starts[:-1] + starts[1:]) / 2
+    bounds = middles.searchsorted(np.linspace(0, plan.rows, count + 1))
+    fullness = np.diff(starts[bounds]) / plan.full_fragment_rows
+    if fullness.max() > _MOST_FULLNESS or (count > 1 and fullness.min() < SMALL_SHARE):
+        return []
+    return [ids[start:stop] for start, stop in pairwise(bounds.tolist())]
+
+
+def _copy_once(snapshot: Snapshot, workspace: Workspace, ids: list[int]) -> Any:
+    return workspace.checkpoint("copy", ids).get(partial(_copy, snapshot, workspace, ids))
+
+
+def _copy(snapshot: Snapshot, workspace: Workspace, ids: list[int]) -> tuple[Any, list[Location]]:
+    """The new fragment, or False."""
+    sources, data = [snapshot.fragments[id_] for id_ in ids], snapshot.table.root / "data"
+    made = internals.copy_pages(snapshot.dataset, sources)
+    files = [data / name for fragment in made for name in internals.data_file_names(fragment)]
+    workspace.claim(files)
+    ends = np.cumsum([source.physical_rows for source in sources]).tolist()
+    if len(files) != 1 or made[0].physical_rows != ends[-1]:
+        return False, []
+    reader = files[0].open_lance()
+    for slot in np.unique(np.linspace(0, len(ids) - 1, _COMPARED_FRAGMENTS).astype(int)):
+        source = (data / internals.data_file_names(sources[slot])[0]).open_lance()
+        original = source.take_rows([sources[slot].physical_rows - 1]).to_table()
+        if reader.take_rows([ends[slot] - 1]).to_table().columns != original.columns:
+            return False, []  # NaN does this too, which costs only time
+    described = copy.copy(made[0].files[0])
+    described.file_size_bytes = files[0].size()
+    return replace(made[0], files=[described]).to_json(), files
+
+
+def _places(scratch: Location, starts: Array, rows: range) -> str:
+    lengths = np.diff(starts.clip(rows.start, rows.stop))
+    shifts = (np.arange(len(lengths)) << 32) - starts[:-1]
+    places = np.arange(rows.start, rows.stop) + np.repeat(shifts, lengths)
+    return save(scratch, places.view(np.uint64))

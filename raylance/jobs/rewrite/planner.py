@@ -1,0 +1,252 @@
+"""Plans a rewrite from one pinned version. Nothing here writes."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from pyroaring import AbstractBitMap, BitMap, FrozenBitMap
+
+from raylance.errors import InvalidInputError, UnsupportedTableError
+from raylance.format.faults import is_storage_failure
+from raylance.indices.formats import refuse_rewrite
+from raylance.jobs.row_sizes.projection import Cargo, sample_sizes
+from raylance.jobs.row_sizes.runner import Scale, survey
+from raylance.jobs.sort_order.spec import Key, parse_key
+from raylance.kernels.arrays import high_halves, union_of
+from raylance.runtime.redact import describe
+from raylance.table.file_sizes import fragment_sizes
+from raylance.table.resolve import refuse_unknown_features
+from raylance.table.row_array import RowSpace
+from raylance.table.row_ids import LINEAGE_COLUMNS
+from raylance.table.segments import coverage_of
+from raylance.table.snapshot import Snapshot
+from raylance.units import format_bytes
+
+FRAGMENT_ROWS = 1 << 20  # Lance's own default
+FRAGMENT_BYTES = 2 << 30  # what a failed write task loses
+SMALL_SHARE = 0.4
+"""Compaction merges fragments below this share of a full one, and so never writes two such."""
+ROWS_IN_A_TASK = 8
+"""A task holds this many copies of a row at most: to read, decode, sort, and encode it."""
+VERSION_SORT_ROWS = 256
+"""With stable row ids, this many neighbours at a time are put in order of their versions."""
+_QUICKLY_WEIGHED_BYTES = 16 << 30
+_BYTES_PER_ROW_ID, _BYTES_PER_VERSION_RUN = 4, 10
+
+
+@dataclass(frozen=True)
+class Request:
+    memory_budget: int
+    shuffle_budget: int | None
+    target_rows_per_fragment: int | None
+    max_manifest_bytes: int
+    by: tuple[str, ...] = ()
+    """With none, rows keep their order."""
+    bucket_by: str | None = None
+    within: str = "locality"
+    where: str | None = None
+    fragments: FrozenBitMap | None = None
+    """Those that upkeep chose. They are rewritten even if they are in order."""
+    pools_buckets: bool = True
+    """Whether small buckets may share fragments, where there are many."""
+    upgraded: frozenset[str] = frozenset()
+    """In a dry run, the indices that the call would upgrade first."""
+
+    def sorting(self, by: object, bucket_by: object, within: object, where: object) -> "Request":
+        """With these arguments of a user's."""
+        columns = tuple(by) if isinstance(by, Iterable) and not isinstance(by, str) else (by,)
+        if not all(isinstance(column, str) for column in columns):
+            raise InvalidInputError(f"by={by!r} must name columns, as in by=['embedding'].")
+        if not isinstance(bucket_by, str | None):
+            raise InvalidInputError(f"bucket_by={bucket_by!r} must be text, like 'month(ts)'.")
+        if not (where is None or (isinstance(where, str) and where.strip() and columns)):
+            raise InvalidInputError(f"where={where!r} must be an SQL filter, and needs a key.")
+        within = str(within).strip().lower()
+        return replace(self, by=columns, bucket_by=bucket_by, within=within, where=where)
+
+    @property
+    def names_key(self) -> bool:
+        """Whether its key becomes the table's."""
+        return self.where is None and self.fragments is None
+
+
+@dataclass(frozen=True)
+class Plan:
+    request: Request
+    snapshot: Snapshot
+    fragments: FrozenBitMap
+    key: Key
+    rows: int
+    row_bytes: float
+    """Of a decoded row, on average."""
+    manifest_bytes: int
+
+    @property
+    def decoded_bytes(self) -> int:
+        return int(self.rows * self.row_bytes)
+
+    @cached_property
+    def stored_bytes(self) -> int:
+        return stored_bytes(self.snapshot, self.fragments) or self.decoded_bytes
+
+    @property
+    def full_fragment_rows(self) -> int:
+        target = self.request.target_rows_per_fragment
+        return full_fragment_rows(self.rows, self.stored_bytes, target)
+
+    @property
+    def is_merge(self) -> bool:
+        """Whether so many of its rows are in order already that it may need no shuffle."""
+        runs = (run.fragments(self.snapshot) for run in self.key.runs_in(self.snapshot))
+        in_order = union_of(runs) & self.fragments
+        return not self.key.parts or 2 * self.snapshot.live_rows(in_order) >= self.rows
+
+
+@dataclass(frozen=True)
+class NoWork:
+    reason: str
+    key: Key
+
+
+def plan_recluster(snapshot: Snapshot, request: Request) -> Plan | NoWork:
+    refuse_unknown_features(snapshot)
+    key = parse_key(snapshot, request.by, request.bucket_by, request.within)
+    if request.fragments is not None:
+        fragments = request.fragments & snapshot.fragment_ids
+    elif not key.parts:
+        return NoWork("by=[] forgets the key, and moves no row", key)
+    elif request.where is not None:
+        fragments = _touched_by(snapshot, request.where)
+    else:
+        fragments = snapshot.fragment_ids
+    if not (rows := snapshot.live_rows(fragments)):
+        return NoWork("no row matches" if request.where else "the table has no rows", key)
+    if request.fragments is None and _is_in_order(snapshot, key, fragments):
+        names = ", ".join(snapshot.field_paths[part.field] for part in key.parts)
+        return NoWork(f"the rows are already in order of {names}", key)
+    # A key's index must take in the rows that it lacks, so it counts wherever they lie.
+    of_key = (segment for v in key.vectors if v.index for segment in snapshot.indices[v.index])
+    refuse_rewrite(snapshot, fragments | coverage_of(of_key), request.upgraded)
+    budgets = {"memory_budget": request.memory_budget, "shuffle_budget": request.shuffle_budget}
+    row_bytes, manifest_bytes = weigh_rows(snapshot, fragments, budgets), 0
+    if snapshot.has_stable_row_ids and key.parts:
+        group = VERSION_SORT_ROWS if key.by_locality else 1
+        manifest_bytes = weigh_manifest(snapshot, fragments, group, request.max_manifest_bytes)
+    return Plan(request, snapshot, fragments, key, rows, row_bytes, manifest_bytes)
+
+
+def _is_in_order(snapshot: Snapshot, key: Key, fragments: FrozenBitMap) -> bool:
+    """Whether they make one run for each bucket."""
+    rest, buckets = BitMap(fragments), set()
+    for run in key.runs_in(snapshot):
+        if run.model == key.model and (ours := run.fragments(snapshot) & fragments):
+            if run.bucket in buckets:
+                return False
+            buckets.add(run.bucket)
+            rest -= ours
+    return not rest
+
+
+def _touched_by(snapshot: Snapshot, where: str) -> FrozenBitMap:
+    touched = BitMap()
+    try:
+        scanner = snapshot.dataset.scanner(
+            columns=[], filter=where, with_row_address=True, batch_size=1 << 16
+        )
+        scanner.explain_plan()
+    except (OSError, ValueError) as error:
+        if is_storage_failure(error):
+            raise
+        reason = describe(error, snapshot.table.storage_options)
+        raise InvalidInputError(
+            f"where={where!r} is not a filter on this table: {reason}"
+        ) from error
+    for batch in scanner.to_batches():
+        touched.update(np.unique(high_halves(batch["_rowaddr"].to_numpy())).tolist())
+    return FrozenBitMap(touched)
+
+
+def bytes_by_fragment(snapshot: Snapshot, fragments: AbstractBitMap) -> dict[int, int]:
+    """What the live rows of each take in storage, with the blobs that a rewrite would copy."""
+    chosen = [snapshot.fragments[id_] for id_ in fragments]
+    return {
+        fragment.id: size * fragment.num_rows // max(fragment.physical_rows, 1)
+        for fragment, size in zip(chosen, fragment_sizes(snapshot, chosen), strict=True)
+    }
+
+
+def stored_bytes(snapshot: Snapshot, fragments: AbstractBitMap) -> int:
+    return sum(bytes_by_fragment(snapshot, fragments).values())
+
+
+def full_fragment_rows(rows: int, size: int, target_rows: int | None) -> int:
+    """How many rows fill a fragment, if `rows` of them are stored in `size` bytes."""
+    return target_rows or max(min(FRAGMENT_ROWS, FRAGMENT_BYTES * rows // max(size, 1)), 1)
+
+
+def weigh_rows(
+    snapshot: Snapshot, fragments: FrozenBitMap, budgets: Mapping[str, int | None]
+) -> float:
+    """The bytes of a decoded row, on average, by a sample. Refuses what shows not to fit."""
+    cargo = Cargo.of(snapshot, fragments, snapshot.dataset.schema.names, None)
+    rows = snapshot.live_rows(fragments)
+    row_bytes = max(cargo.row_bytes, stored_bytes(snapshot, fragments) / rows)
+    heaviest = int(np.sum([*sample_sizes(snapshot, fragments).values()], axis=0).max())
+    if any(budget and budget < ROWS_IN_A_TASK * heaviest for budget in budgets.values()):
+        if rows * row_bytes <= _QUICKLY_WEIGHED_BYTES:  # so that the budget named is enough
+            scale = Scale(snapshot, cargo, 0)
+            heaviest = max(
+                survey(scale, lot)[0] for lot in scale.lots(RowSpace.of(snapshot, fragments), 1)
+            )
+        check_budgets(heaviest, budgets)
+    return row_bytes
+
+
+def check_budgets(heaviest: int, budgets: Mapping[str, int | None]) -> None:
+    needed = ROWS_IN_A_TASK * heaviest
+    for name, budget in budgets.items():
+        if budget is not None and budget < needed:
+            raise InvalidInputError(
+                f"{name}={format_bytes(budget)} is too small for one row of "
+                f"{format_bytes(heaviest)}. It must be at least {needed:,} bytes."
+            )
+
+
+def weigh_manifest(
+    snapshot: Snapshot, fragments: AbstractBitMap, version_sort_rows: int, limit: int
+) -> int:
+    """What stable row ids take once these fragments are reordered. Refuses more than `limit`."""
+    rows = snapshot.live_rows(fragments)
+    others = 1 - rows / snapshot.live_rows(snapshot.fragment_ids)
+    size = int(others * snapshot.manifest.ByteSize()) + rows * _BYTES_PER_ROW_ID
+    check_manifest_size(size, limit)  # before counting versions
+    size += int(
+        rows * _version_runs(snapshot, fragments, version_sort_rows) * _BYTES_PER_VERSION_RUN
+    )
+    check_manifest_size(size, limit)
+    return size
+
+
+def check_manifest_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise UnsupportedTableError(
+            f"Reordered, this table's stable row ids would take about {format_bytes(size)} of its "
+            "manifest, which every writer rewrites at every commit. That is more than "
+            f"max_manifest_bytes={format_bytes(limit)}; raise it to accept."
+        )
+
+
+def _version_runs(snapshot: Snapshot, fragments: AbstractBitMap, group_rows: int) -> float:
+    """For each row. A group takes two runs for each pair of versions that it draws."""
+    counts: Counter[int] = Counter()
+    dataset, rows = snapshot.dataset, snapshot.live_rows(fragments)
+    chosen = [dataset.get_fragment(id_) for id_ in fragments]
+    scanner = dataset.scanner(columns=LINEAGE_COLUMNS[1:], fragments=chosen, batch_size=1 << 20)
+    for batch in scanner.to_batches():
+        created, updated = (column.to_numpy() for column in batch.columns)
+        pairs, times = np.unique(created << np.uint64(32) ^ updated, return_counts=True)
+        counts.update(dict(zip(pairs.tolist(), times.tolist(), strict=True)))
+    drawn = sum(1 - (1 - times / rows) ** group_rows for times in counts.values())
+    return 2 * drawn / group_rows if len(counts) > 1 else 0

@@ -1,0 +1,204 @@
+"""Carries every index through a rewrite: one new segment each, to be swapped in with the rows."""
+
+import threading
+from dataclasses import dataclass, field
+
+import lance
+from pyroaring import BitMap, FrozenBitMap
+
+from raylance.commit.conflicts import Baseline, DeletionReader
+from raylance.commit.rewrite import Swap, follows_rewrite
+from raylance.commit.staging import stage
+from raylance.errors import RaylanceError, StaleIndexError
+from raylance.indices.formats import refuse_rewrite, refused_indices
+from raylance.indices.lance_builder import Builder
+from raylance.indices.remap import AddressMap, holds_row_ids
+from raylance.indices.segment_writer import Inputs, check_entries, segment_bytes, write_segment
+from raylance.jobs.checkpoints import Workspace
+from raylance.jobs.merge_indices.planner import inseparable, plan_scoped_merge, with_dead_entries
+from raylance.jobs.merge_indices.runner import merge_indices
+from raylance.jobs.rewrite.planner import Plan
+from raylance.runtime.job import Job
+from raylance.storage.location import Location
+from raylance.table.segments import Segment, coverage_of
+from raylance.table.snapshot import Snapshot
+
+
+def carried_bytes(snapshot: Snapshot, old: FrozenBitMap) -> int:
+    """An estimate of the segments that a rewrite of these fragments writes."""
+    size, rows = 0, snapshot.live_rows(old)
+    for name, segments in snapshot.indices.items():
+        outside = [snapshot.live_rows(s.coverage - old) for s in segments if s.coverage & old]
+        if not follows_rewrite(snapshot, segments, old):
+            joined = snapshot.live_rows(inseparable(snapshot, name) - old)
+            size += segment_bytes(snapshot, name, rows + min(outside, default=joined))
+    return size
+
+
+def _touched(snapshot: Snapshot, old: FrozenBitMap) -> dict[str, tuple[Segment, ...]]:
+    """The indices that would lose coverage if the rewrite left them alone."""
+    return {
+        name: segments
+        for name, segments in snapshot.indices.items()
+        if coverage_of(segments) & old and not follows_rewrite(snapshot, segments, old)
+    }
+
+
+def _anchors(snapshot: Snapshot, old: FrozenBitMap) -> FrozenBitMap:
+    return old.intersection(old, *map(coverage_of, _touched(snapshot, old).values()))
+
+
+def _cheapest_heirs(snapshot: Snapshot, old: FrozenBitMap) -> list[Segment]:
+    """Those that cover one anchor. The entries of their other fragments must be copied too."""
+    touched, anchors = _touched(snapshot, old), _anchors(snapshot, old)
+    if not anchors or any(holds_row_ids(snapshot, s[0]) for s in touched.values()):
+        raise StaleIndexError("an index changed while the others were merged")
+    copied = dict.fromkeys(anchors, 0)
+    for segment in (segment for segments in touched.values() for segment in segments):
+        outside = snapshot.live_rows(segment.coverage - old)
+        for anchor in segment.coverage & anchors:
+            copied[anchor] += outside
+    anchor = min(copied, key=copied.__getitem__)
+    return [next(s for s in segments if anchor in s.coverage) for segments in touched.values()]
+
+
+def must_merge_first(snapshot: Snapshot, fragments: FrozenBitMap) -> dict[str, FrozenBitMap]:
+    """For each index that a rewrite cannot carry as it is, the fragments that need one segment.
+
+    Lance gives the new fragments to the segments that cover one old fragment, the anchor. So every
+    index must cover it, and one whose segment is not swapped must hold all the rows already.
+    """
+    old = fragments & snapshot.fragment_ids
+    has_anchor, scopes = bool(_anchors(snapshot, old)), {}
+    refused = refused_indices(snapshot)
+    for name, segments in snapshot.indices.items():
+        if name in refused:
+            continue
+        unindexed = old - coverage_of(segments)
+        if any(holds_row_ids(snapshot, segment) for segment in segments):
+            # Its segment stays, and what is dead in it can be checked only before the rewrite.
+            dead, _ = with_dead_entries(snapshot, name, is_rewrite=True)
+            if old & dead or not follows_rewrite(snapshot, segments, old):
+                scopes[name] = old
+        elif unindexed and (unindexed == old or not has_anchor):
+            scopes[name] = unindexed
+    return scopes
+
+
+def merged_first_bytes(snapshot: Snapshot, old: FrozenBitMap) -> dict[str, int]:
+    """By index, an estimate of what `merge_first` writes."""
+    sizes = {}
+    for name, scope in must_merge_first(snapshot, old).items():
+        sources = (s for s in snapshot.indices[name] if s.coverage & scope)
+        merged = scope | inseparable(snapshot, name) | coverage_of(sources)
+        sizes[name] = segment_bytes(snapshot, name, snapshot.live_rows(merged))
+    return sizes
+
+
+def merge_first(job: Job, plan: Plan, latest: Snapshot) -> int:
+    """Merge the indices that cannot be carried as they are, and return the bytes written."""
+    old = plan.fragments
+    merges = plan_scoped_merge(
+        latest, must_merge_first(latest, old), plan.request.memory_budget, precedes_rewrite=True
+    )
+    if not merges.names:
+        return 0
+    report = merge_indices(job, merges)
+    for index in report.indices:
+        # One that covers none of the rows has nothing to lose.
+        if index.error and coverage_of(latest.indices[index.name]) & old:
+            raise RaylanceError(f"Index {index.name} cannot be carried: {index.error}")
+    return report.bytes_written
+
+
+@dataclass
+class Carrier:
+    job: Job
+    workspace: Workspace
+    snapshot: Snapshot
+    """The version whose indices are carried. It may be later than the one whose rows were."""
+    baseline: Baseline
+    address_map: AddressMap
+    fragments: list[lance.FragmentMetadata]
+    spare: list[Segment]
+    memory_budget: int
+    _staged: Snapshot | None = None
+    _deletions: DeletionReader = field(default_factory=DeletionReader)
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    @property
+    def _old(self) -> FrozenBitMap:
+        return self.address_map.old_fragments & self.snapshot.fragment_ids
+
+    def carry_all(self) -> list[Swap]:
+        refuse_rewrite(self.snapshot, self._old)  # an old client may have built one meanwhile
+        heirs = _cheapest_heirs(self.snapshot, self._old)
+        swaps = []
+        for heir, outcome in zip(
+            heirs, self.job.for_each_index(self._swap_for, heirs), strict=True
+        ):
+            if isinstance(outcome, Exception):
+                outcome.add_note(
+                    f"Index {heir.name} could not be carried, so nothing was committed."
+                )
+                raise outcome
+            swaps.append(outcome)
+        return swaps
+
+    def _swap_for(self, heir: Segment) -> Swap:
+        snapshot, address_map, reader = self.snapshot, self.address_map, self._deletions
+        fields = {id_ for indexed in heir.fields for id_ in snapshot.fields[indexed].family}
+        values = [file.path for f in self.fragments for file in f.files if fields & {*file.fields}]
+        checkpoint = self.workspace.checkpoint(
+            "index", heir.uuid, address_map.first_fragment, address_map.places.files, values
+        )
+        if saved := checkpoint.load():
+            swap = Swap.from_json(saved, snapshot.table)
+            if swap.is_current(snapshot, address_map.old_fragments, reader):
+                return swap
+        coverage = heir.coverage & snapshot.fragment_ids
+        deleted = reader.read(snapshot, self._old | coverage)
+        segment, buries = self._carry(heir.name, coverage - self._old)
+        swap = Swap(heir.uuid, coverage, segment.with_files_listed(), deleted, buries)
+        checkpoint.save(swap.to_json(), swap.segment.files)
+        return swap
+
+    def _carry(self, name: str, outside: FrozenBitMap) -> tuple[Segment, bool]:
+        """A segment for the new fragments and those `outside`, and whether it has tombstones."""
+        snapshot, old = self.snapshot, self._old
+        spare = [s for s in self.spare if s.name == name and s.with_files_listed().size == s.size]
+        inputs = Inputs.choose(snapshot, name, old | outside, spare)
+        coverage = BitMap(fragment.id for fragment in self.fragments) | outside
+        if inputs.codec is None:
+            return self._build_anew(inputs.model, coverage), False
+        inputs = inputs.without_dead_entries(snapshot, is_rewrite=True)
+        target = inputs.model.successor(snapshot.table.root, coverage)
+        self._claim(target)
+        written = write_segment(
+            Builder(self.job.engine, snapshot, self._claim, self.memory_budget),
+            inputs,
+            target,
+            self.workspace.scratch,
+            self.memory_budget,
+            self.address_map,
+        )
+        copied = sum(f.rows - f.deleted for f in self.baseline.fragments if f.id in old)
+        most = copied + snapshot.live_rows(outside)
+        check_entries(name, written, snapshot.live_rows(old | outside), most)
+        return target, written.has_tombstones
+
+    def _claim(self, segment: Segment) -> None:
+        self.workspace.claim([segment.folder])
+
+    def _build_anew(self, model: Segment, coverage: BitMap) -> Segment:
+        with self._lock:
+            if self._staged is None:
+                staging = (self.snapshot, self.address_map, self.fragments, self.workspace.scratch)
+                self._staged = self.job.engine.run(stage, *staging)
+        (cloned,) = (s for s in self._staged.segments if s.uuid == model.uuid)
+        # What it builds lies in the scratch folder, and goes with that.
+        built = Builder(self.job.engine, self._staged, lambda _: None).whole(cloned, coverage)
+        target = built.successor(self.snapshot.table.root, coverage)
+        self._claim(target)
+        self.job.engine.run(Location.copy_folder_from, target.folder, built.folder)
+        return target

@@ -1,0 +1,1 @@
+"""Moves the rows of a rewrite into new fragments."""

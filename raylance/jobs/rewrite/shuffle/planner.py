@@ -1,0 +1,238 @@
+"""Cuts a rewrite into what one task reads, what one round holds, and what one fragment gets.
+
+It goes by the keys themselves, so input that is not as sorted as its record says costs only time.
+"""
+
+import math
+from bisect import bisect_left, bisect_right
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from raylance.jobs.rewrite.planner import (
+    FRAGMENT_BYTES,
+    FRAGMENT_ROWS,
+    ROWS_IN_A_TASK,
+    SMALL_SHARE,
+    Plan,
+)
+from raylance.jobs.rewrite.shuffle.row_keys import Keys, row_bits, sort_keys
+from raylance.jobs.row_sizes.projection import Cargo
+from raylance.jobs.row_sizes.runner import KEY_BYTES, Read, Weights
+from raylance.kernels.arrays import GONE, U64, Array, offsets_of, pack, stable_order
+from raylance.kernels.range_bounds import even_cuts
+from raylance.runtime.engine import Engine
+from raylance.table.row_array import RowArray
+
+_RANGES_IN_A_TASK, _BLOCKS_IN_A_TASK = 4, 24
+_LEAST_TASK_BYTES = 32 << 20
+_MOST_TASK_BYTES = 1 << 30  # keeps every Arrow array well inside 32-bit offsets
+_MOST_ROUND_SPLITS = 512  # a round has up to the square of this many objects
+_LEAST_BLOCK_BYTES, _USUAL_BLOCK_BYTES, _MOST_BLOCK_BYTES = 1 << 20, 16 << 20, 128 << 20
+_BLOCK_BYTES_PER_FIELD = 128 << 10  # below this, the work for each array outweighs its bytes
+_SAMPLES_PER_RANGE, _MOST_SAMPLES = 2048, 1 << 22
+
+Split: TypeAlias = list[Read]
+"""What one task reads."""
+_GAP_ROWS = 1024  # reading this many rows of other ranges costs less than another scan
+_MOST_READS_OF_A_ROW = 1.25
+_MOST_SPANS_IN_A_RANGE = 64
+
+
+def cargo_of(plan: Plan) -> Cargo:
+    names, key = plan.snapshot.dataset.schema.names, plan.key
+    return Cargo.of(plan.snapshot, plan.fragments, names, key.fields if key.parts else None)
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """In decoded bytes of the carried columns, but for `fragment`."""
+
+    carried: int
+    block: int
+    """What a task reads or copies at a time."""
+    split: int
+    key_range: int
+    fragment: int
+    """In rows."""
+    splits_per_round: int | None
+    """None if the whole table fits one round."""
+    rounds_in_flight: int
+
+    @staticmethod
+    def choose(plan: Plan, cpus: int, default_shuffle_budget: int) -> "Sizes":
+        """By estimate."""
+        return Sizes.estimate(plan, cargo_of(plan), cpus, default_shuffle_budget)
+
+    @staticmethod
+    def estimate(plan: Plan, cargo: Cargo, cpus: int, default_shuffle_budget: int) -> "Sizes":
+        share = cargo.carried_bytes / cargo.row_bytes if cargo.row_bytes else 1
+        carried = int(plan.decoded_bytes * share) + KEY_BYTES * plan.rows
+        return Sizes.of(plan, plan.decoded_bytes, carried, cpus, default_shuffle_budget)
+
+    @staticmethod
+    def of(plan: Plan, total: int, carried: int, cpus: int, default_shuffle_budget: int) -> "Sizes":
+        request = plan.request
+        budget = request.shuffle_budget or default_shuffle_budget
+        task = max(min(request.memory_budget // _RANGES_IN_A_TASK, _MOST_TASK_BYTES), 1)
+        least = max(min(budget // 2, _LEAST_TASK_BYTES), 1)
+        block = min(_block_bytes(plan), task, max(budget // 2, 1))
+        split = min(task, max(carried // (4 * cpus), _LEAST_TASK_BYTES))
+        fragment = fragment_rows(plan, total, cpus)
+        if carried <= min(budget, split * _MOST_ROUND_SPLITS):
+            return Sizes(carried, block, split, task, fragment, None, 1)
+        # Two rounds at least are in flight, so that no core waits for the end of one.
+        split = max(min(split, max(budget // (2 * cpus), least)), block)
+        splits = min(max(budget // (2 * split), 1), _MOST_ROUND_SPLITS)
+        in_flight = max(budget // (split * splits), 1)
+        return Sizes(carried, block, split, task, fragment, splits, in_flight)
+
+    def layout(self, weights: Weights, cuts: list[int], fragment_bounds: list[int]) -> "Layout":
+        reads = weights.reads
+        splits = [reads[s.start : s.stop] for s in pack([r.size for r in reads], self.split)]
+        count = min(self.round_count, len(splits))
+        # Dealt out in turn, so that each round spans all keys even if the table is sorted already.
+        rounds = [splits[first::count] for first in range(count)]
+        spills = self.splits_per_round is not None
+        return Layout(rounds, spills, self.rounds_in_flight, cuts, fragment_bounds)
+
+    @property
+    def round_count(self) -> int:
+        per_round = self.split * self.splits_per_round if self.splits_per_round else self.carried
+        return math.ceil(self.carried / per_round)
+
+    @property
+    def sample_step(self) -> int:
+        """How many carried bytes a sampled row stands for."""
+        return max(self.key_range // _SAMPLES_PER_RANGE, self.carried // _MOST_SAMPLES, KEY_BYTES)
+
+    def sample_rate(self, rows: int, heaviest: int) -> float:
+        """Of rows. A cut may have to fall at a sampled key, so heavy rows need a dense sample."""
+        ranges = max(self.carried / self.key_range, rows / self.fragment, 16)
+        samples = max(_SAMPLES_PER_RANGE * ranges, 16 * rows * heaviest / self.key_range)
+        return min(min(samples, _MOST_SAMPLES) / rows, 1)
+
+    def task_memory(self, heaviest: int, memory_budget: int) -> int:
+        """What a task holds at most: a split or a key range, and a few blocks or rows."""
+        held = _RANGES_IN_A_TASK // 2 * min(self.key_range, self.carried)
+        return min(held + ROWS_IN_A_TASK * max(self.block, heaviest), memory_budget)
+
+
+@dataclass(frozen=True)
+class Layout:
+    rounds: list[list[Split]]
+    spills: bool
+    rounds_in_flight: int
+    cuts: list[int]
+    """The first key of each key range but the first."""
+    fragment_bounds: list[int]
+    """The key range at which each new fragment starts, and the number of ranges."""
+    buckets: list[str] = field(default_factory=list)
+    """Each new fragment's."""
+    reads: list[Split] | None = None
+    """For each key range, the input that holds its rows, if that spares the shuffle."""
+
+    @staticmethod
+    def from_json(saved: dict[str, Any]) -> "Layout":
+        def splits(some: list[Any]) -> list[Split]:
+            return [[Read(**read) for read in split] for split in some]
+
+        rounds, reads = list(map(splits, saved["rounds"])), splits(saved["reads"] or [])
+        return Layout(**{**saved, "rounds": rounds, "reads": reads or None})
+
+    @property
+    def fragments(self) -> list[range]:
+        return [range(start, stop) for start, stop in pairwise(self.fragment_bounds)]
+
+
+def _block_bytes(plan: Plan) -> int:
+    wanted = max(_BLOCK_BYTES_PER_FIELD * len(plan.snapshot.fields), _USUAL_BLOCK_BYTES)
+    room = max(plan.request.memory_budget // _BLOCKS_IN_A_TASK, _LEAST_BLOCK_BYTES)
+    return min(wanted, room, _MOST_BLOCK_BYTES)
+
+
+def fragment_rows(plan: Plan, total: int, cpus: int) -> int:
+    def rows(size: int) -> int:
+        return max(size * plan.rows // (total + KEY_BYTES * plan.rows), 1)
+
+    if not plan.key.parts:
+        # A fragment for each core, unless the next compaction would find those small.
+        full = plan.rows / plan.full_fragment_rows
+        count = max(math.ceil(full), min(cpus, full // (1.125 * SMALL_SHARE)))
+        return math.ceil(plan.rows / count)
+    share = max(math.ceil(plan.rows / cpus), rows(_LEAST_TASK_BYTES))
+    return plan.request.target_rows_per_fragment or min(FRAGMENT_ROWS, rows(FRAGMENT_BYTES), share)
+
+
+def lay_out(sizes: Sizes, keys: Keys, weights: Weights, by_bytes: U64) -> Layout:
+    """Fragments are cut by rows, and key ranges by `by_bytes`: the weights' sample, as keys."""
+    bits, buckets = row_bits(keys.ranks.space), []
+    starts: list[int] = []
+    firsts = np.array([group.first_rank << bits for group in keys.groups], np.uint64)
+    for group, first, sample in zip(
+        keys.groups, firsts, _cut(keys.sample, firsts[1:]), strict=True
+    ):
+        cuts = _cuts(sample, group.rows / sizes.fragment, bits)
+        starts += [int(first), *cuts.tolist()]
+        buckets += [group.bucket] * (len(cuts) + 1)
+    return replace(with_key_ranges(sizes, weights, starts, by_bytes, bits), buckets=buckets)
+
+
+def with_key_ranges(
+    sizes: Sizes, weights: Weights, fragment_starts: list[int], by_bytes: U64, bits: int
+) -> Layout:
+    starts, bounds = list[int](), [0]
+    samples = _cut(by_bytes, np.array(fragment_starts[1:], np.uint64))
+    for first, sample in zip(fragment_starts, samples, strict=True):
+        cuts = _cuts(sample, len(sample) * weights.step / sizes.key_range, bits)
+        starts += [first, *np.unique(cuts[cuts > first]).tolist()]
+        bounds.append(len(starts))
+    return sizes.layout(weights, starts[1:], bounds)
+
+
+def _cuts(sample: U64, parts: float, bits: int) -> U64:
+    return even_cuts(sample, math.ceil(parts), bits, slack=0.25) if len(sample) else sample
+
+
+def _cut(sample: U64, cuts: U64) -> list[U64]:
+    return np.split(sample, np.searchsorted(sample, cuts))
+
+
+def find_reads(
+    engine: Engine, plan: Plan, ranks: RowArray, cuts: list[int], whole: list[Read]
+) -> list[Split] | None:
+    """Each key range's parts of the `whole` input, or None if a shuffle is cheaper."""
+    most_spans = _MOST_SPANS_IN_A_RANGE * (len(cuts) + 1) + len(ranks.files)
+    calls = ((ranks, rows, np.array(cuts, np.uint64)) for rows in ranks.space.pieces)
+    spans, first_row = [], 0
+    for found, rows in engine.map(_spans, calls):
+        spans.append(found + np.array([0, first_row, first_row]))
+        first_row, most_spans = first_row + rows, most_spans - len(found)
+        if most_spans < 0:
+            return None
+    _, starts, stops = np.concatenate(spans).T
+    if (stops - starts).sum() > _MOST_READS_OF_A_ROW * plan.rows:
+        return None
+    bounds = offsets_of([read.rows for read in whole]).tolist()
+    reads: list[Split] = [[] for _ in range(len(cuts) + 1)]
+    for number, start, stop in np.concatenate(spans).tolist():
+        for slot in range(bisect_right(bounds, start) - 1, bisect_left(bounds, stop)):
+            first, end = max(start, bounds[slot]), min(stop, bounds[slot + 1])
+            reads[number].append(whole[slot].part(first - bounds[slot], end - bounds[slot]))
+    return reads
+
+
+def _spans(ranks: RowArray, rows: range, cuts: U64) -> tuple[Array, int]:
+    """Rows of (key range, start, stop), counting this piece's live rows, and how many it has."""
+    values = ranks.read(rows)
+    live = np.flatnonzero(values != GONE)
+    if not len(live):
+        return np.zeros((0, 3), np.int64), 0
+    keys = sort_keys(values[live], live + rows.start, row_bits(ranks.space))
+    numbers = cuts.searchsorted(keys, "right")
+    order = stable_order(numbers)
+    breaks = np.flatnonzero((np.diff(numbers[order]) != 0) | (np.diff(order) > _GAP_ROWS))
+    firsts, lasts = order[np.append(0, breaks + 1)], order[np.append(breaks, -1)]
+    return np.stack([numbers[firsts], firsts, lasts + 1], axis=1), len(live)

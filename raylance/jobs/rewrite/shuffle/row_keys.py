@@ -1,0 +1,272 @@
+"""Each row's key in a shuffle. A vector's part of it is read out of the index."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+
+from raylance.errors import InvalidInputError, InvariantError
+from raylance.indices.ivf.files import known_files
+from raylance.indices.lance_builder import Builder
+from raylance.indices.remap import Moves
+from raylance.indices.segment_writer import Inputs
+from raylance.jobs.checkpoints import Workspace
+from raylance.jobs.rewrite.planner import Plan
+from raylance.jobs.sort_order.ranking import Buckets, Group, Ranking, rank_partitions
+from raylance.jobs.sort_order.spec import Key, VectorKey
+from raylance.kernels.arrays import GONE, U64, Array, spans_of
+from raylance.kernels.quantiles import buckets_of, comparable, tally
+from raylance.runtime.engine import Engine
+from raylance.storage.location import Location
+from raylance.table.row_array import (
+    PIECE_ROWS,
+    RowArray,
+    RowSpace,
+    Scattered,
+    gather,
+    save,
+    scatter,
+    shares_of,
+)
+from raylance.table.scans import scan
+from raylance.table.segments import Segment
+from raylance.table.snapshot import Snapshot
+from raylance.table.window import Window
+
+MOST_BUCKETS = 1 << 20
+_CURVE_SAMPLES, _MOST_SAMPLES = 1 << 14, 1 << 20
+_FEW_BUCKETS, _MOST_LARGE_BUCKETS = 32, 512
+Tally = tuple[pa.Array, Array]
+_BYTES_PER_ENTRY = 96
+
+
+@dataclass(frozen=True)
+class KeyColumns:
+    snapshot: Snapshot
+    key: Key
+    space: RowSpace
+    batch_rows: int
+
+    @staticmethod
+    def of(plan: Plan, space: RowSpace) -> "KeyColumns":
+        rows = plan.request.memory_budget // (16 * plan.row_bytes + 1)
+        return KeyColumns(plan.snapshot, plan.key, space, int(np.clip(rows, 1, 1 << 16)))
+
+    @property
+    def fields(self) -> list[int]:
+        return [part.field for part in (*self.key.scalars, self.key.bucketing) if part]
+
+    def read(self, rows: range) -> Iterator[dict[int, pa.Array]]:
+        """The live ones of these rows, in order, by field."""
+        if not (fields := list(dict.fromkeys(self.fields))):
+            return
+        span = Window.in_space(self.snapshot, self.space, rows).span(0, len(rows))
+        if not span.rows:
+            return
+        paths = [self.snapshot.field_paths[id_] for id_ in fields]
+        for batch in filter(len, scan(self.snapshot, span, paths, self.batch_rows)):
+            yield dict(zip(fields, batch.columns, strict=True))
+
+    def cells(self, ranking: Ranking, rows: range, live: int) -> tuple[dict[int, U64], U64]:
+        """For the `live` ones of these rows: the cells of each scalar key, and bucket numbers."""
+        cells = {id_: np.zeros(live, np.uint64) for id_ in ranking.scales}
+        numbers, done = np.zeros(live, np.uint64), 0
+        for columns in self.read(rows):
+            span = slice(done, done := done + len(columns[self.fields[0]]))
+            for id_, scale in ranking.scales.items():
+                cells[id_][span] = scale.cells(comparable(columns[id_]))
+            if buckets := ranking.buckets:
+                numbers[span] = buckets.numbers_of(columns[buckets.bucketing.field])
+        return cells, numbers
+
+
+def survey(
+    engine: Engine, plan: Plan, columns: KeyColumns, sample_rate: float, room: int
+) -> Ranking:
+    """A plain sort can cut only between cells, so it needs as many as keys are sampled."""
+    key, pieces = plan.key, columns.space.pieces if columns.fields else []
+    wanted = min(sample_rate * plan.rows, _MOST_SAMPLES) if key.is_plain_sort else _CURVE_SAMPLES
+    share = plan.request.memory_budget / (8 * plan.rows * max(len(key.scalars), 1))
+    calls = ((columns, rows, wanted / plan.rows, share) for rows in pieces)
+    samples: dict[int, list[pa.Array]] = {part.field: [] for part in key.scalars}
+    found: list[Tally] = []
+    for sampled, tallies in engine.map(_survey_piece, calls):
+        for id_, keys in sampled.items():
+            samples[id_] += keys
+        found = _merged([*found, *tallies])
+    buckets = None
+    if key.bucketing:
+        ((values, rows),) = found
+        pools = plan.request.pools_buckets and len(values) > _FEW_BUCKETS
+        table_rows = plan.snapshot.live_rows(plan.snapshot.fragment_ids)
+        least = min(table_rows / _MOST_LARGE_BUCKETS, plan.full_fragment_rows / 8) if pools else 0
+        buckets = Buckets.of(key.bucketing, values, rows, least)
+    return Ranking.fit(key, {id_: pa.concat_arrays(s) for id_, s in samples.items()}, buckets, room)
+
+
+def _survey_piece(
+    columns: KeyColumns, rows: range, rate: float, bytes_per_row: float
+) -> tuple[dict[int, list[pa.Array]], list[Tally]]:
+    """The sample of a column takes about `bytes_per_row` for each row read, at most."""
+    key, rng = columns.key, np.random.default_rng(rows.start)
+    samples: dict[int, list[pa.Array]] = {part.field: [] for part in key.scalars}
+    found: list[Tally] = []
+    for batch in columns.read(rows):
+        for id_, sample in samples.items():
+            values = batch[id_]
+            chance = min(rate, bytes_per_row * len(values) / max(values.nbytes, 1))
+            sample.append(comparable(values.filter(rng.random(len(values)) < chance)))
+        if by := key.bucketing:
+            found.append(tally(buckets_of(batch[by.field], by.unit)))
+            if sum(len(values) for values, _ in found[1:]) > len(found[0][0]):
+                found = _merged(found)
+    return {id_: [pa.concat_arrays(s)] for id_, s in samples.items() if s}, found
+
+
+def _merged(tallies: list[Tally]) -> list[Tally]:
+    if not tallies:
+        return []
+    buckets, counts = zip(*tallies, strict=True)
+    values, rows = tally(pa.concat_arrays(buckets), np.concatenate(counts))
+    if len(values) > MOST_BUCKETS:
+        raise InvalidInputError(
+            f"bucket_by gives more than {MOST_BUCKETS:,} buckets. Take a coarser unit, or make "
+            "the column a key."
+        )
+    return [(values, rows)]
+
+
+@dataclass(frozen=True)
+class Keys:
+    ranks: RowArray
+    """By row: its rank, or GONE if it is deleted."""
+    sample: U64
+    """Sorted keys of some rows. A cut may fall at any of them."""
+    groups: list[Group]
+    built: list[Segment]
+    """Segments for the rows that an index lacked. Their codes need not be computed again."""
+
+
+def row_space(plan: Plan) -> RowSpace:
+    return replace(RowSpace.of(plan.snapshot, plan.fragments), piece_rows=PIECE_ROWS)
+
+
+def row_bits(space: RowSpace) -> int:
+    return space.size.bit_length()
+
+
+def sort_keys(ranks: U64, numbers: Array, bits: int) -> U64:
+    """The row number makes each key unique, and tells at the end where the row came from."""
+    keys: U64 = ranks << np.uint64(bits) | (numbers & (1 << bits) - 1).astype(np.uint64)
+    return keys
+
+
+def find_keys(engine: Engine, plan: Plan, workspace: Workspace, sample_rate: float) -> Keys:
+    scratch, space = workspace.scratch, row_space(plan)
+
+    def rank_rows() -> tuple[object, list[Location]]:
+        columns = KeyColumns.of(plan, space)
+        ranking = survey(engine, plan, columns, sample_rate, 63 - row_bits(space))
+        read = {v.field: _read_index(engine, plan, v, workspace, space) for v in plan.key.vectors}
+        gathers = (
+            (
+                columns,
+                ranking,
+                rows,
+                {
+                    id_: (shares_of(index.scattered, piece), index.ranks)
+                    for id_, index in read.items()
+                },
+                scratch,
+                sample_rate,
+            )
+            for piece, rows in enumerate(space.pieces)
+        )
+        pieces, samples = zip(*engine.map(_gather_ranks, gathers), strict=True)
+        sample = save(scratch, np.sort(np.concatenate(samples)))
+        result = {
+            "pieces": pieces,
+            "sample": sample,
+            "groups": [asdict(group) for group in ranking.groups(plan.rows)],
+            "built": [s.to_text() for index in read.values() for s in index.built],
+        }
+        return result, [scratch / name for name in [*pieces, sample]]
+
+    saved = workspace.checkpoint("keys").get(rank_rows)
+    return Keys(
+        RowArray(scratch, space, list(saved["pieces"])),
+        np.frombuffer((scratch / saved["sample"]).read(), np.uint64),
+        [Group(**group) for group in saved["groups"]],
+        [Segment.from_text(text, workspace.table.root) for text in saved["built"]],
+    )
+
+
+@dataclass(frozen=True)
+class _Partitions:
+    scattered: list[Scattered]
+    ranks: U64
+    built: list[Segment]
+
+
+def _read_index(
+    engine: Engine, plan: Plan, vector: VectorKey, workspace: Workspace, space: RowSpace
+) -> _Partitions:
+    assert vector.index is not None
+    snapshot = plan.snapshot
+    inputs = Inputs.choose(snapshot, vector.index, plan.fragments)
+    (ranks,) = engine.submit(rank_partitions, inputs.model.folder)
+    budget = plan.request.memory_budget
+    builder = Builder(engine, snapshot, lambda segment: workspace.claim([segment.folder]), budget)
+    whole = inputs.with_tail_built(builder)
+    batch = min(budget // _BYTES_PER_ENTRY, PIECE_ROWS)
+    reads = (
+        (segment.folder, entries, whole.moves(snapshot, share), space, workspace.scratch)
+        for segment, share in whole.shares.items()
+        for entries in spans_of(int(known_files(segment.folder).bounds[-1]), batch)
+    )
+    scattered = list(engine.map(_scatter_partitions, reads))
+    built = [segment for segment in whole.shares if segment not in inputs.shares]
+    return _Partitions(scattered, engine.get(ranks), built)
+
+
+def _scatter_partitions(
+    folder: Location, entries: range, moves: Moves, space: RowSpace, scratch: Location
+) -> Scattered:
+    files = known_files(folder)
+    lengths = np.diff(files.bounds.clip(entries.start, entries.stop))
+    partitions = np.repeat(np.arange(len(lengths), dtype=np.uint64), lengths)
+    ids = moves(files.ids(entries))
+    addresses = ids[ids != GONE]
+    if moves.by_row_id:
+        addresses = moves.snapshot.dataset.get_row_addresses(pa.array(addresses)).to_numpy()
+    return scatter(scratch, space, space.numbers(addresses), partitions[ids != GONE])
+
+
+def _gather_ranks(
+    columns: KeyColumns,
+    ranking: Ranking,
+    rows: range,
+    indices: dict[int, tuple[list[tuple[str, int, int]], U64]],
+    scratch: Location,
+    sample_rate: float,
+) -> tuple[str, U64]:
+    """`indices` has, by field, where this piece's partitions lie, and each partition's rank."""
+    live = np.flatnonzero(Window.in_space(columns.snapshot, columns.space, rows).is_live)
+    cells, bucket_numbers = columns.cells(ranking, rows, len(live))
+    for field, (shares, partition_ranks) in indices.items():
+        partitions, given = gather(scratch, rows, shares)
+        if given != np.count_nonzero(partitions != GONE):
+            raise InvariantError(
+                "The vector index has a row twice. Run `raylance verify` to see where."
+            )
+        known = np.minimum(partitions[live], len(partition_ranks) - 1)
+        cells[field] = partition_ranks.take(known.view(np.int64))
+    ranks = np.full(len(rows), GONE)
+    ranks[live] = ranking.ranks(cells, bucket_numbers)
+    count = min(int(len(live) * sample_rate) + 1, len(live))
+    chosen = np.random.default_rng(rows.start).choice(live, count, replace=False, shuffle=False)
+    numbers = chosen + rows.start
+    if ranking.key.is_plain_sort:  # an even cell has several values, so one task must sort it
+        numbers[ranks[chosen] % 2 == 0] = 0
+    return save(scratch, ranks), sort_keys(ranks[chosen], numbers, row_bits(columns.space))

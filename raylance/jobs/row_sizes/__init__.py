@@ -1,0 +1,1 @@
+"""Row size estimation, by which a rewrite keeps to its memory budget."""

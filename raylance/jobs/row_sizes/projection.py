@@ -1,0 +1,162 @@
+"""Which columns of a rewrite go through the shuffle, and which are fetched as they are written."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import lance
+import numpy as np
+import pyarrow as pa
+from pyarrow.types import is_struct
+from pyroaring import FrozenBitMap
+
+from raylance.errors import UnsupportedTableError
+from raylance.jobs.row_sizes.estimator import Weigher
+from raylance.kernels import nested
+from raylance.kernels.arrays import Array, offsets_of
+from raylance.runtime.memory import cached_by_bytes
+from raylance.storage.location import in_parallel
+from raylance.table.blobs import Blobs
+from raylance.table.snapshot import Snapshot
+from raylance.table.window import Window
+
+# From these sizes on, one read for each value costs less than moving it through the shuffle.
+_LOCAL_FETCH_BYTES, _REMOTE_FETCH_BYTES = 64 << 10, 256 << 10
+_OUTLIER = 8  # times those sizes: a few huge values must not decide for many small ones
+_SAMPLED_FIELDS = 400  # in all runs together
+_SAMPLED_RUNS, _SAMPLED_ROWS, _SAMPLE_MEMORY = 4, 256, 64 << 20
+
+
+@dataclass(frozen=True)
+class Cargo:
+    """Top-level columns, and estimates of a row's decoded bytes."""
+
+    columns: list[str]
+    """All that are written."""
+    carried: list[str]
+    """With those that hold a key, written or not."""
+    fetched: list[str]
+    """One that holds both a key and a blob is carried too."""
+    row_bytes: float
+    carried_bytes: float
+
+    @staticmethod
+    def of(
+        snapshot: Snapshot, fragments: FrozenBitMap, names: list[str], key_fields: list[int] | None
+    ) -> "Cargo":
+        """`key_fields` is None if rows keep their order, and so are read once in any case."""
+        refuse_misread_structs(snapshot, fragments)
+        columns = _writable(snapshot, fragments, names)
+        sizes, blobs = sample_sizes(snapshot, fragments), Blobs(snapshot)
+        large = _LOCAL_FETCH_BYTES if snapshot.table.root.is_local else _REMOTE_FETCH_BYTES
+        keys = {snapshot.fields[id_].names[0] for id_ in key_fields or ()}
+        may_fetch = key_fields is not None and not snapshot.is_legacy
+        fetched = [
+            field.name
+            for field in map(snapshot.dataset.schema.field, columns)
+            if blobs.are_in(field)
+            or (
+                may_fetch
+                and field.name not in keys
+                and sizes[field.name].clip(max=_OUTLIER * large).mean() >= large
+            )
+        ]
+        moved = {*columns} - {*fetched} | keys
+        carried = [name for name in names if name in moved]
+        means = (sum(sizes[name].mean() for name in some) for some in (columns, carried))
+        return Cargo(columns, carried, fetched, *map(float, means))
+
+
+@cached_by_bytes(
+    1 << 20,
+    lambda sizes: sum(part.nbytes for part in sizes.values()),
+    lambda snapshot, fragments: (snapshot.table, snapshot.version, fragments),
+)
+def sample_sizes(snapshot: Snapshot, fragments: FrozenBitMap) -> dict[str, Array]:
+    """By top-level column, the bytes of the rows in a few short runs."""
+    ids, names = list(fragments), snapshot.dataset.schema.names
+    bounds = offsets_of([snapshot.fragments[id_].num_rows for id_ in ids])
+    runs = int(np.clip(_SAMPLED_FIELDS // len(snapshot.fields), 1, _SAMPLED_RUNS))
+    rows = np.arange(runs) * bounds[-1] // runs
+    found: dict[str, list[Array]] = {name: [] for name in names}
+    for row, slot in zip(rows, bounds.searchsorted(rows, "right") - 1, strict=True):
+        if slot == len(ids):  # every row is deleted
+            return {name: np.zeros(1) for name in names}
+        window = Window.from_live_row(snapshot, ids[slot], int(row - bounds[slot]), _SAMPLED_ROWS)
+        sizes = {name: np.zeros(len(window.rows), np.int64) for name in names}
+        for name, positions, part in Weigher(window, names, _SAMPLE_MEMORY).pieces():
+            sizes[name][positions] += part
+        for name in names:
+            found[name].append(sizes[name][window.is_live])
+    return {name: np.concatenate(parts) for name, parts in found.items()}
+
+
+def _writable(snapshot: Snapshot, fragments: FrozenBitMap, names: list[str]) -> list[str]:
+    """A column that no fragment has a file for is null, and gets no file.
+
+    Lance lets any type be added so, even one that it cannot write, or cannot read once written.
+    """
+    held = {
+        frozenset(id_ for file in fragment.files for id_ in file.fields)
+        for fragment in map(snapshot.fragments.__getitem__, fragments)
+        if fragment.num_rows
+    }
+    fields = snapshot.fields
+    stored = {fields[id_].names[0] for ids in held for id_ in ids if id_ in fields}
+    columns = [name for name in names if name in stored]
+    if snapshot.dataset.data_storage_version == "2.0":
+        _refuse_null_structs(snapshot, {*columns}, held)
+    return columns if stored else names  # a fragment needs some file
+
+
+def _refuse_null_structs(snapshot: Snapshot, columns: set[str], held: set[frozenset[int]]) -> None:
+    """Format 2.0 has no null structs but those that a fragment has no file for.
+
+    A list that has no file is null itself, and so holds no structs.
+    """
+    fields = snapshot.fields
+    lists = [f for f in fields.values() if len(f.family) > 1 and not is_struct(f.arrow.type)]
+    for id_, field in fields.items():
+        if field.names[0] not in columns or not is_struct(field.arrow.type):
+            continue
+        above = [outer.family for outer in lists if id_ in outer.family]
+        if any(not field.family & ids and all(family & ids for family in above) for ids in held):
+            raise UnsupportedTableError(
+                f"Struct column {snapshot.field_paths[id_]} is null in some fragments only, and "
+                "file format 2.0 cannot store such rows together. Give it a value in every row, "
+                "or write the table anew in format 2.1 or later."
+            )
+
+
+@cached_by_bytes(
+    64 << 10, lambda _: 0, lambda snapshot, fragments: (snapshot.table, snapshot.version, fragments)
+)
+def refuse_misread_structs(snapshot: Snapshot, fragments: FrozenBitMap) -> None:
+    """The files have the right values still, and a rewrite would store the wrong ones."""
+    packed = {id_: f.arrow.type for id_, f in snapshot.fields.items() if nested.is_packed(f.arrow)}
+    if not packed:
+        return
+
+    def check(file: lance.fragment.DataFile) -> None:
+        reader = (snapshot.folder("data", file.base_id) / file.path).open_lance()
+        stored = list(_packed_names(reader.metadata().schema))
+        reads_a_prefix = (file.file_major_version, file.file_minor_version) > (2, 0)
+        for id_ in packed.keys() & file.fields:
+            names = packed[id_].names
+            wider = [old for old in stored if {*names} < {*old} and names not in stored]
+            if any(not reads_a_prefix or old[: len(names)] != names for old in wider):
+                raise UnsupportedTableError(
+                    f"A field was dropped from the packed struct {snapshot.field_paths[id_]}, and "
+                    "Lance now returns wrong values for the others. Restore a version that has "
+                    "the field, or drop the whole struct."
+                )
+
+    files = (file for id_ in fragments for file in snapshot.fragments[id_].files)
+    in_parallel(check, [f for f in files if f.file_major_version >= 2 and packed.keys() & f.fields])
+
+
+def _packed_names(fields: Iterable[pa.Field]) -> Iterator[list[str]]:
+    for field in fields:
+        if nested.is_packed(field):
+            yield field.type.names
+        else:
+            yield from _packed_names(nested.child_fields(field.type))

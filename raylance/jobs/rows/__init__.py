@@ -1,1 +1,0 @@
-"""How a rewrite moves rows: weighing, shuffling and writing them."""

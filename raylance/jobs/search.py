@@ -1,0 +1,287 @@
+"""A vector query that takes all of its rows at once, in address order.
+
+Lance ranks the row ids first. It then cuts them into batches by distance, and for each batch it
+sorts the addresses, reads the rows and restores the ranking. On a clustered table every batch is
+spread over the same bytes, so the query reads those again and again. With one batch it reads them
+once, and Lance still computes every distance and applies every filter.
+"""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import lance
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from lance.query import FullTextQuery
+
+from raylance.errors import InvalidInputError
+from raylance.format import internals
+from raylance.format.faults import is_storage_failure
+from raylance.jobs.dispatch import own_errors
+from raylance.kernels.arrays import Array
+from raylance.runtime.redact import describe, remember_secrets
+from raylance.storage.location import Location
+from raylance.table.resolve import (
+    LanceDBTable,
+    TableLike,
+    dataset_of,
+    find_field,
+    locate,
+    open_latest,
+)
+from raylance.table.snapshot import Snapshot, Table
+from raylance.units import parse_count
+
+_STOCK_BATCH_ROWS = 8192
+# Lance copies a take twice, and a string column's offsets end at 2 GiB.
+_TAKE_BYTES = 1 << 30
+_WIDE_ROW_BYTES = 2048
+_SAMPLE_ROWS = 32
+
+_datasets_of_lancedb: WeakKeyDictionary[Any, tuple[Any, Any]] = WeakKeyDictionary()
+# Lance reserves memory for all the rows asked for, and ends the process if it cannot.
+_MOST_CANDIDATES = 100_000_000
+
+
+def search(
+    dataset: TableLike,
+    column: str,
+    query: Any,
+    k: int | str = 10,
+    *,
+    columns: str | Sequence[str] | Mapping[str, str] | None = None,
+    filter: Any = None,
+    prefilter: bool | None = None,
+    nprobes: int | str | None = None,
+    refine_factor: int | str | None = None,
+    metric: str | None = None,
+    with_row_id: bool | None = None,
+    with_row_address: bool | None = None,
+    fast_search: bool | None = None,
+    storage_options: Mapping[str, object] | None = None,
+    **nearest: Any,
+) -> pa.Table:
+    """The `k` rows nearest to `query`, as `dataset.to_table(nearest=...)` returns them.
+
+    Args:
+        dataset: A dataset or a LanceDB table is searched at its own version, and keeps its caches.
+            A URI or a path is opened anew by each call, with `storage_options`.
+        query: A vector, or several. Several are one query on a multivector column; otherwise each
+            gets `k` rows, which `query_index` tells apart.
+        filter: SQL or a pyarrow expression. It applies to the `k` rows, unless `prefilter` is set.
+        nearest: The other keys of pylance's `nearest`, such as `ef` or `distance_range`.
+    """
+    nearest = as_nearest(query, k, nprobes, refine_factor, metric, nearest)
+    scan = {
+        "columns": as_projection(columns),
+        "filter": as_filter(filter),
+        "prefilter": prefilter,
+        "with_row_id": with_row_id,
+        "with_row_address": with_row_address,
+        "fast_search": fast_search,
+    }
+    opened = _open(dataset, storage_options)
+    try:
+        return _run(opened, scan | {"nearest": on_column(opened, _path(opened, column), nearest)})
+    except Exception as error:
+        table = _table(opened)
+        with own_errors(table):
+            if _is_bad_input(error):
+                text = describe(error, table.storage_options).removeprefix("Invalid user input: ")
+                raise InvalidInputError(f"Lance refused the query: {text}") from error
+            raise
+
+
+def _run(dataset: lance.LanceDataset, scan: dict[str, Any]) -> pa.Table:
+    rows = _rows_per_take(dataset, scan["columns"], count_candidates(dataset, scan["nearest"]))
+    if rows > _STOCK_BATCH_ROWS:
+        # The limit in bytes is for scans of unindexed rows, which share the batch size.
+        # Older formats ignore it, with a warning for each read.
+        limit = None if dataset.data_storage_version in ("0.1", "2.0") else _TAKE_BYTES
+        scanner = dataset.scanner(**scan, batch_size=rows, batch_size_bytes=limit)
+        try:
+            return scanner.to_table()
+        except pa.ArrowInvalid as error:
+            # The rows found can be far larger than the estimate.
+            if "offset overflow" not in str(error).lower():
+                raise
+    return dataset.scanner(**scan).to_table()
+
+
+def _rows_per_take(dataset: lance.LanceDataset, columns: Any, candidates: int) -> int:
+    """As many candidates as fit one take, or 0 for Lance's own batches. It seldom has to read."""
+    if candidates <= _STOCK_BATCH_ROWS or not (fragments := dataset.fragment_ids()):
+        return 0
+    newest = dataset.get_fragment(max(fragments))
+    stored = sum(file.file_size_bytes or 0 for file in newest.data_files())
+    row_bytes = stored / max(newest.physical_rows, 1)
+    if row_bytes > _WIDE_ROW_BYTES and _is_local_and_unsorted(dataset):
+        return 0  # few reads would merge, and Lance copies small batches on several cores
+    if row_bytes * candidates > _TAKE_BYTES:
+        # The wide columns may not be among those asked for.
+        row_bytes = _sampled_row_bytes(dataset, columns)
+    return min(candidates, int(_TAKE_BYTES / max(row_bytes, 1)))
+
+
+def _is_local_and_unsorted(dataset: lance.LanceDataset) -> bool:
+    is_local = "://" not in str(dataset.uri).removeprefix("file://")
+    return is_local and "raylance.key" not in dataset.config()
+
+
+def _sampled_row_bytes(dataset: lance.LanceDataset, columns: Any) -> float:
+    if isinstance(columns, dict):
+        columns = {name: text for name, text in columns.items() if "_distance" not in text}
+    elif columns is not None:
+        columns = [name for name in columns if name not in ("_distance", "query_index")]
+    sample = dataset.to_table(columns, limit=_SAMPLE_ROWS, with_row_id=True)
+    return float(sample.nbytes / max(len(sample), 1))
+
+
+def _open(source: Any, storage_options: Mapping[str, object] | None) -> lance.LanceDataset:
+    if not isinstance(source, str | os.PathLike) and storage_options:
+        raise InvalidInputError("storage_options go with a URI: an open table has its own.")
+    if isinstance(source, lance.LanceDataset):
+        return source
+    if isinstance(source, LanceDBTable):
+        return _dataset_of_lancedb(source)
+    table = locate(source, storage_options)
+    with own_errors(table):
+        return open_latest(table, cache_bytes=None).dataset
+
+
+def _dataset_of_lancedb(table: Any) -> lance.LanceDataset:
+    """LanceDB opens a new dataset each time that it is asked, whose caches would be empty."""
+    branch = table.current_branch() if hasattr(table, "current_branch") else None
+    kept_branch, kept = _datasets_of_lancedb.get(table, (None, None))
+    if kept is None or callable(table.version):  # an async table does not tell its version
+        kept = dataset_of(table)
+    else:
+        with own_errors(_table(kept)):
+            if (kept_branch, kept.version) != (branch, table.version):
+                kept = table.to_lance(session=kept.session())
+    _datasets_of_lancedb[table] = branch, kept
+    return kept
+
+
+def _table(dataset: lance.LanceDataset) -> Table:
+    for own in internals.base_store_params(dataset).values():
+        remember_secrets(own)
+    return Table(Location(dataset.uri, tuple(internals.storage_options(dataset).items())))
+
+
+def _path(dataset: lance.LanceDataset, column: str) -> str:
+    """The field path that `column` stands for."""
+    if not isinstance(column, str):
+        raise InvalidInputError("column must be the name of a vector column.")
+    if dataset.lance_schema.field(column) is not None:
+        return column
+    snapshot = Snapshot(_table(dataset), dataset)
+    paths = snapshot.field_paths
+    vectors = [
+        paths[id_]
+        for id_, field in snapshot.fields.items()
+        if "fixed_size_list" in str(field.arrow.type)
+    ]
+    return paths[find_field(snapshot, column, vectors)]
+
+
+def _is_bad_input(error: Exception) -> bool:
+    """pylance checks some arguments in Python, and the others as it plans the query."""
+    is_its_kind = isinstance(error, ValueError | TypeError | OverflowError)
+    is_fault = str(error).startswith(("LanceError(", "External error")) or is_storage_failure(error)
+    return is_its_kind and not is_fault and not isinstance(error, InvalidInputError)
+
+
+def as_nearest(
+    query: Any,
+    k: int | str,
+    nprobes: int | str | None,
+    refine_factor: int | str | None,
+    metric: str | None,
+    others: Mapping[str, Any],
+) -> dict[str, Any]:
+    """pylance's `nearest`, but for the column."""
+    vectors = _as_vectors(query)
+    return {
+        **others,
+        "q": pa.array(vectors) if vectors.ndim == 1 else vectors,
+        "k": parse_count(k, "k"),
+        "nprobes": _optional_count(nprobes, "nprobes"),
+        "refine_factor": _optional_count(refine_factor, "refine_factor"),
+        "metric": None if metric is None else str(metric).strip(),
+    }
+
+
+def on_column(dataset: lance.LanceDataset, path: str, nearest: dict[str, Any]) -> dict[str, Any]:
+    """Lance takes a float64 query only for a float64 column."""
+    query = nearest["q"]
+    if isinstance(query, pa.DoubleArray):
+        type_ = dataset.lance_schema.field(path).to_arrow().type
+        if getattr(getattr(type_, "storage_type", type_), "value_type", None) != pa.float64():
+            query = query.cast(pa.float32())
+    return {**nearest, "column": path, "q": query}
+
+
+def count_candidates(dataset: lance.LanceDataset, nearest: Mapping[str, Any]) -> int:
+    """The most rows that the query takes."""
+    each: int = nearest["k"] * (nearest["refine_factor"] or 1)
+    if each > _MOST_CANDIDATES and each > (rows := dataset.count_rows()):
+        raise InvalidInputError(
+            f"k and refine_factor ask for {each:,} rows, and the table has {rows:,}. Ask for fewer."
+        )
+    return each * (len(nearest["q"]) if isinstance(nearest["q"], np.ndarray) else 1)
+
+
+def as_projection(columns: Any) -> list[str] | dict[str, str] | None:
+    """Lance adds `_distance` anyway, but then it logs a warning for each query."""
+    if columns is None:
+        return None
+    if isinstance(columns, Mapping):
+        return {**columns, "_distance": columns.get("_distance", "_distance")}
+    is_several = isinstance(columns, Iterable) and not isinstance(columns, str)
+    names = list(columns) if is_several else [columns]
+    if not all(isinstance(name, str) for name in names):
+        raise InvalidInputError(f"columns={columns!r} must be names, as in columns=['id', 'text'].")
+    return names if "_distance" in names else [*names, "_distance"]
+
+
+def as_filter(filter: Any) -> Any:
+    if isinstance(filter, str):
+        return filter.strip() or None
+    if filter is None or isinstance(filter, pc.Expression | FullTextQuery | dict):
+        return filter
+    raise InvalidInputError(f"filter={filter!r} must be SQL text or a pyarrow expression.")
+
+
+def _optional_count(value: int | str | None, name: str) -> int | None:
+    return None if value is None else parse_count(value, name)
+
+
+def _as_vectors(query: Any) -> Array:
+    """As pylance sends a query: in float32, unless it is one Arrow vector of float64."""
+    if isinstance(query, pa.ExtensionScalar):
+        query = query.value
+    if isinstance(query, pa.ListScalar):
+        query = query.values
+    dtype = np.float64 if isinstance(query, pa.DoubleArray) else np.float32
+    if isinstance(query, pa.Array | pa.ChunkedArray):
+        query = np.asarray(query)
+    if getattr(query, "dtype", None) == np.dtype(object):
+        query = list(query)  # a column of vectors
+    try:
+        vectors = np.asarray(query, dtype)
+    except (TypeError, ValueError) as error:
+        raise InvalidInputError(
+            "query must be a vector of numbers, or several vectors of one length."
+        ) from error
+    if vectors.ndim not in (1, 2) or not vectors.size:
+        raise InvalidInputError(
+            f"query must be a vector, or several. Its shape is {vectors.shape}."
+        )
+    # Lance would find no rows, and say nothing.
+    if not np.isfinite(vectors).all():
+        raise InvalidInputError("query holds a NaN, a null or an infinity.")
+    return vectors

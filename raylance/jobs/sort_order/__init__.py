@@ -1,0 +1,1 @@
+"""What a rewrite sorts by, and the rank of a row under that order."""

@@ -1,0 +1,143 @@
+"""Turns the values of a key's columns into one rank for each row."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+import numpy as np
+import pyarrow as pa
+
+from raylance.errors import InvalidInputError
+from raylance.indices.ivf.files import known_files
+from raylance.jobs.sort_order.spec import Bucketing, Key
+from raylance.kernels.arrays import U64, Array
+from raylance.kernels.locality import as_points, hilbert_index, rank_centroids
+from raylance.kernels.quantiles import Scale, buckets_of, comparable, label_of
+from raylance.storage.location import Location
+from raylance.table.properties import MIXED
+
+_MOST_AXIS_BITS = 12
+
+
+def rank_partitions(folder: Location) -> U64:
+    """Each partition's locality rank, and then one for the rows that have no partition."""
+    files = known_files(folder)
+    return _ranks_of(_Centroids(f"{files.metric} {files.centroids_digest}", folder))
+
+
+@dataclass(frozen=True)
+class _Centroids:
+    digest: str
+    folder: Location = field(compare=False)
+
+
+@lru_cache(maxsize=16)
+def _ranks_of(centroids: _Centroids) -> U64:
+    files = known_files(centroids.folder)
+    ranks = rank_centroids(as_points(files.centroids, files.metric))
+    return np.append(ranks, len(ranks)).astype(np.uint64)
+
+
+@dataclass(frozen=True)
+class Group:
+    """Rows that share no fragment with others: a large bucket, or all the small ones."""
+
+    bucket: str
+    first_rank: int
+    rows: int
+
+
+@dataclass(frozen=True, eq=False)
+class Buckets:
+    bucketing: Bucketing
+    scale: Scale
+    numbers: U64
+    """By cell of the scale. The small buckets come last."""
+    groups: list[tuple[str, int, int]]
+    """Each one's label, first bucket number and rows."""
+
+    @staticmethod
+    def of(bucketing: Bucketing, values: pa.Array, rows: Array, least_rows: float) -> "Buckets":
+        """`values` are distinct. One with `least_rows` or more gets fragments of its own."""
+        scale = Scale.of(keys := comparable(values))
+        cells, is_small = scale.cells(keys), rows < least_rows
+        order = np.lexsort((cells, is_small))
+        numbers = np.zeros(scale.size, np.uint64)
+        numbers[cells[order]] = np.arange(len(order))
+        groups = [
+            (label_of(values[place], bucketing.unit), number, int(rows[place]))
+            for number, place in enumerate(order[: np.count_nonzero(~is_small)].tolist())
+        ]
+        pooled = [(MIXED, len(groups), int(rows[is_small].sum()))] if is_small.any() else []
+        return Buckets(bucketing, scale, numbers, groups + pooled)
+
+    @property
+    def bits(self) -> int:
+        return int(self.numbers.max()).bit_length()
+
+    def numbers_of(self, column: pa.Array) -> U64:
+        keys = comparable(buckets_of(column, self.bucketing.unit))
+        return self.numbers.take(self.scale.cells(keys).view(np.int64))
+
+
+@dataclass(frozen=True, eq=False)
+class Ranking:
+    """A rank is a bucket's number, above a cell of the only key or a place on the curve of several.
+
+    A vector's cell is the locality rank of its partition.
+    """
+
+    key: Key
+    scales: dict[int, Scale]
+    """By field."""
+    buckets: Buckets | None
+    bits: int
+    """Of a cell or a place."""
+
+    @staticmethod
+    def fit(
+        key: Key, samples: Mapping[int, pa.Array], buckets: Buckets | None, room: int
+    ) -> "Ranking":
+        """`samples` hold `comparable` keys, by field. Ranks take `room` bits at most."""
+        room -= buckets.bits if buckets else 0
+        scales = {
+            id_: Scale.of(_thinned(sample, 1 << max(room - 3, 0)))
+            for id_, sample in samples.items()
+        }
+        sizes = [*(s.size for s in scales.values()), *(v.partitions + 1 for v in key.vectors)]
+        count = len(sizes)
+        bits = count * min(room // count, _MOST_AXIS_BITS) if count > 1 else sum(sizes).bit_length()
+        if not count <= bits <= room:
+            raise InvalidInputError(
+                "So many rows, buckets and keys do not fit a 64-bit sort key. Take coarser "
+                "buckets, or sort a part of the table at a time with where=."
+            )
+        return Ranking(key, scales, buckets, bits)
+
+    def groups(self, rows: int) -> list[Group]:
+        groups = self.buckets.groups if self.buckets else [("", 0, rows)]
+        return [Group(label, number << self.bits, size) for label, number, size in groups]
+
+    def places(self, cells: Mapping[int, U64]) -> list[Array]:
+        """For each part of the key, how far along it each row is, from 0 to below 1."""
+        spans = {part.field: part.partitions + 1 for part in self.key.vectors}
+        return [
+            self.scales[id_].places.take(cells[id_].view(np.int64))
+            if id_ in self.scales
+            else (cells[id_] + 0.5) / spans[id_]
+            for id_ in (part.field for part in self.key.parts)
+        ]
+
+    def ranks(self, cells: Mapping[int, U64], bucket_numbers: U64) -> U64:
+        """`cells` has an array for each part of the key, by field."""
+        ranks = bucket_numbers << np.uint64(self.bits)
+        if len(cells) > 1:
+            bits = self.bits // len(cells)
+            ranks |= hilbert_index([axis * (1 << bits) for axis in self.places(cells)], bits)
+        elif cells:
+            ranks |= next(iter(cells.values()))
+        return ranks
+
+
+def _thinned(sample: pa.Array, most: int) -> pa.Array:
+    return sample[:: -(-len(sample) // most)] if len(sample) > most else sample

@@ -1,0 +1,240 @@
+"""The key that a rewrite sorts by, from what a user names or what the table has recorded."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import pyarrow as pa
+
+from raylance.errors import InvalidInputError, UnsupportedTableError
+from raylance.indices.ivf.files import known_files
+from raylance.indices.ivf.formats import is_upgradable_vector, stored_options, vector_format_refusal
+from raylance.indices.registry import codec_for
+from raylance.indices.segment_writer import largest
+from raylance.kernels.quantiles import UNITS, is_scalar, plain_type
+from raylance.table import properties
+from raylance.table.blobs import Blobs
+from raylance.table.properties import WITHIN, RecordedKey, Run
+from raylance.table.resolve import find_field
+from raylance.table.snapshot import Snapshot
+
+MOST_KEYS = 6
+_CALL = re.compile(r"\s*(\w+?)s?\s*\((.+)\)\s*", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class VectorKey:
+    field: int
+    index: str | None = None
+    """None while the column has no index."""
+    metric: str = "l2"
+    partitions: int = 0
+    model: str = ""
+    """A digest of the centroids."""
+
+
+@dataclass(frozen=True)
+class ScalarKey:
+    field: int
+
+
+@dataclass(frozen=True)
+class Bucketing:
+    field: int
+    unit: str | None
+
+
+@dataclass(frozen=True)
+class Key:
+    """With no parts, rows keep their order."""
+
+    parts: tuple[VectorKey | ScalarKey, ...] = ()
+    bucketing: Bucketing | None = None
+    within: str = "locality"
+
+    @property
+    def vectors(self) -> list[VectorKey]:
+        return [part for part in self.parts if isinstance(part, VectorKey)]
+
+    @property
+    def unindexed(self) -> list[int]:
+        return [part.field for part in self.vectors if part.index is None]
+
+    @property
+    def scalars(self) -> list[ScalarKey]:
+        return [part for part in self.parts if isinstance(part, ScalarKey)]
+
+    @property
+    def fields(self) -> list[int]:
+        """All that decide where a row goes."""
+        return [part.field for part in (*self.parts, self.bucketing) if part]
+
+    @property
+    def model(self) -> str:
+        return " ".join(part.model for part in self.vectors)
+
+    @property
+    def is_plain_sort(self) -> bool:
+        return len(self.parts) == 1 and not self.vectors
+
+    @property
+    def by_locality(self) -> VectorKey | None:
+        """The vector that orders the rows of one rank."""
+        return self.vectors[0] if self.vectors and self.within == "locality" else None
+
+    def run(self, first: int, last: int, bucket: str, model: str | None = None) -> Run:
+        by, fields = self.bucketing, [part.field for part in self.parts]
+        bucketing = f"{by.unit or ''}({by.field})" if by else ""
+        return Run(
+            first,
+            last,
+            fields,
+            self.model if model is None else model,
+            bucketing,
+            bucket,
+            self.within,
+        )
+
+    def runs_in(self, snapshot: Snapshot) -> list[Run]:
+        """The live runs that are sorted by this key, if perhaps by earlier centroids."""
+        return [
+            run
+            for run in properties.runs(snapshot)
+            if self.run(run.first, run.last, run.bucket, run.model) == replace(run, marks=[])
+            and run.fragments(snapshot)
+        ]
+
+    def recorded(self, snapshot: Snapshot) -> RecordedKey | None:
+        if not self.parts:
+            return None
+        paths, by = snapshot.field_paths, self.bucketing
+        return RecordedKey(
+            [paths[part.field] for part in self.parts],
+            paths[by.field] if by else None,
+            by.unit if by else None,
+            self.within,
+            {paths[id_]: _identity(snapshot, id_) for id_ in self.fields},
+        )
+
+
+def parse_key(snapshot: Snapshot, by: Sequence[str], bucket_by: str | None, within: str) -> Key:
+    if within not in WITHIN:
+        raise InvalidInputError(f"within={within!r} must be 'locality' or 'insertion'.")
+    if bucket_by is not None and not by:
+        raise InvalidInputError("bucket_by needs a key: name one with by=[...].")
+    names = [name for text in by for name in _listed(snapshot, text)]
+    fields = [find_field(snapshot, name) for name in names]
+    if len(set(fields)) < len(fields) or len(fields) > MOST_KEYS:
+        raise InvalidInputError(
+            f"by={list(by)!r} must name each column once, and {MOST_KEYS} at most: each further "
+            "key takes locality from the others."
+        )
+    bucketing = None if bucket_by is None else _parse_bucketing(snapshot, bucket_by)
+    return _key(snapshot, fields, bucketing, within)
+
+
+def recorded_key(snapshot: Snapshot) -> Key | None:
+    """Raises InvalidInputError if the table's columns no longer suit it."""
+    saved = properties.key(snapshot)
+    if saved is None:
+        return None
+    ids = {path: id_ for id_, path in snapshot.field_paths.items()}
+    typed = {_identity(snapshot, id_): id_ for id_ in snapshot.fields}
+
+    def find(path: str) -> int:
+        if path in ids:
+            return ids[path]
+        # A new column can take a dropped one's id, so only a run's files show that it was renamed.
+        id_ = typed.get(saved.fields.get(path, ""))
+        if id_ is None or not any(
+            id_ in run.key_fields and run.fragments(snapshot) for run in properties.runs(snapshot)
+        ):
+            raise InvalidInputError(f"The key's column {path} is gone.")
+        return id_
+
+    column = saved.bucket_column
+    bucketing = _bucketing(snapshot, find(column), saved.bucket_unit) if column else None
+    return _key(snapshot, list(map(find, saved.by)), bucketing, saved.within)
+
+
+def _identity(snapshot: Snapshot, field: int) -> str:
+    return f"{field} {snapshot.fields[field].arrow.type}"
+
+
+def _key(snapshot: Snapshot, fields: list[int], bucketing: Bucketing | None, within: str) -> Key:
+    parts = tuple(_part(snapshot, field) for field in fields)
+    has_vector = any(isinstance(part, VectorKey) for part in parts)
+    return Key(parts, bucketing, within if has_vector else WITHIN[0])
+
+
+def _is_column(snapshot: Snapshot, text: str) -> bool:
+    return any(text.replace("`", "") == ".".join(f.names) for f in snapshot.fields.values())
+
+
+def _listed(snapshot: Snapshot, text: str) -> list[str]:
+    """`a,b` names two columns, unless one has that name."""
+    return [text] if _is_column(snapshot, text) or "`" in text else text.split(",")
+
+
+def _parse_bucketing(snapshot: Snapshot, text: str) -> Bucketing:
+    call = None if _is_column(snapshot, text) else _CALL.fullmatch(text)
+    unit, column = (call[1].lower(), call[2]) if call else (None, text)
+    if unit and unit not in UNITS:
+        raise InvalidInputError(
+            f"bucket_by={text!r} must be a column, or {', '.join(UNITS)} of one, like month(ts)."
+        )
+    return _bucketing(snapshot, find_field(snapshot, column), unit)
+
+
+def _bucketing(snapshot: Snapshot, field: int, unit: str | None) -> Bucketing:
+    path, kind = snapshot.field_paths[field], plain_type(snapshot.fields[field].arrow.type)
+    if field not in _usable_fields(snapshot) or not is_scalar(kind):
+        raise InvalidInputError(f"Column {path} is {kind}. A bucket needs one scalar in each row.")
+    if unit and not (pa.types.is_timestamp(kind) or (pa.types.is_date(kind) and unit != "hour")):
+        raise InvalidInputError(f"Column {path} is {kind}, which has no {unit}.")
+    return Bucketing(field, unit)
+
+
+def _is_vector(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_fixed_size_list(getattr(kind, "storage_type", kind)))
+
+
+def _usable_fields(snapshot: Snapshot) -> list[int]:
+    """Those with one scalar or one vector in each row."""
+    blobs = Blobs(snapshot)
+    kinds = {field.names: field.arrow.type for field in snapshot.fields.values()}
+    return [
+        id_
+        for id_, field in snapshot.fields.items()
+        if (is_scalar(field.arrow.type) or _is_vector(field.arrow.type))
+        and not blobs.are_in(field.arrow)
+        and all(pa.types.is_struct(kinds[field.names[:n]]) for n in range(1, len(field.names)))
+    ]
+
+
+def _part(snapshot: Snapshot, field: int) -> VectorKey | ScalarKey:
+    path, kind = snapshot.field_paths[field], snapshot.fields[field].arrow.type
+    if field not in _usable_fields(snapshot):
+        raise InvalidInputError(
+            f"Column {path} is {kind}, or a blob, or lies in a list. A key must have one vector or "
+            "one scalar in each row."
+        )
+    if not _is_vector(kind):
+        return ScalarKey(field)
+    segments = [s for s in snapshot.segments if s.kind == "vector" and s.fields == (field,)]
+    if not segments:
+        return VectorKey(field)
+    name = largest(snapshot, segments).name
+    model = largest(snapshot, snapshot.indices[name])
+    if codec_for(model) is None:
+        if vector_format_refusal(snapshot, name) and is_upgradable_vector(snapshot, name):
+            # A plan refuses it, unless it is to be upgraded first.
+            options = stored_options(model)
+            return VectorKey(field, name, options["metric"], options["num_partitions"])
+        raise UnsupportedTableError(
+            vector_format_refusal(snapshot, name)
+            or f"Vector index {name} is untrained, or has a layout that raylance does not know. "
+            "Build it again with create_index(..., replace=True)."
+        )
+    files = known_files(model.folder)
+    return VectorKey(field, name, files.metric, len(files.centroids), files.centroids_digest)

@@ -1,0 +1,1 @@
+"""Trains vector indices, and watches them for drift."""

@@ -1,0 +1,261 @@
+"""The training jobs: a column's first vector index, or a new model for a drifted one."""
+
+import uuid
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import numpy as np
+from pyroaring import AbstractBitMap, BitMap
+
+from raylance.commit.conflicts import Baseline
+from raylance.commit.create_index import publish_index, publish_retrained, vector_index_on
+from raylance.commit.staging import stage_segment
+from raylance.errors import (
+    FILES_GONE,
+    VERSION_GONE,
+    CommitOutcomeUnknownError,
+    ConflictError,
+    InvalidInputError,
+    RaylanceError,
+    StaleIndexError,
+    UnsupportedTableError,
+)
+from raylance.indices.ivf.codec import check_built_segment
+from raylance.indices.ivf.files import known_files
+from raylance.indices.ivf.index import VectorIndex
+from raylance.indices.ivf.options import IndexOptions
+from raylance.indices.ivf.training import Training
+from raylance.indices.lance_builder import Builder
+from raylance.jobs.checkpoints import Workspace
+from raylance.jobs.merge_indices.planner import plan_merge
+from raylance.jobs.merge_indices.runner import merge_indices
+from raylance.jobs.sort_order.spec import recorded_key
+from raylance.jobs.train.drift import Sample, record_hint
+from raylance.jobs.train.recall import compare_recall
+from raylance.runtime.job import Job
+from raylance.runtime.retry import with_retries
+from raylance.table import properties
+from raylance.table.resolve import refuse_unknown_features
+from raylance.table.segments import Segment
+from raylance.table.snapshot import Snapshot, Table
+from raylance.table.vectors import VectorColumn
+
+T = TypeVar("T")
+_ATTEMPTS = 4
+
+
+def check_trainable(snapshot: Snapshot, field_id: int, options: IndexOptions) -> IndexOptions:
+    """The options with every default filled in, or an error that says why there can be no index."""
+    refuse_unknown_features(snapshot)
+    column = _column(snapshot, field_id)
+    if options.metric is None and column.dtype != np.uint8:
+        options = replace(options, metric=replaced_metric(snapshot))
+    filled = options.for_column(column, snapshot.live_rows(snapshot.fragment_ids))
+    if filled.name in snapshot.indices:
+        raise InvalidInputError(
+            f"The table has an index {filled.name!r} already. Give the new one another with name=."
+        )
+    return filled
+
+
+def create_index(
+    job: Job, table: Table, field_id: int, options: IndexOptions, memory_budget: int
+) -> str:
+    """The name of the column's index. If somebody else makes one first, theirs stands."""
+
+    def attempt() -> str:
+        snapshot = table.latest()
+        if name := vector_index_on(snapshot, field_id):
+            return name
+        filled = check_trainable(snapshot, field_id, options)
+        version = snapshot.dataset.data_storage_version
+        training = Training(_column(snapshot, field_id), filled, memory_budget, version)
+        training.sample_rows()  # refuses a budget that is too small, before anything is written
+        with private_workspace(job, snapshot) as workspace:
+            model = train_model(job, training, workspace)
+            segment = index_rows(job, training, workspace, model, snapshot.fragment_ids)
+            with job.phase("commit"):
+                job.engine.commit(table.uri, publish_index, snapshot, segment)
+        return segment.name
+
+    return until_not_stale(job, "the new index", attempt)
+
+
+def until_not_stale(job: Job, what: str, attempt: Callable[[], T]) -> T:
+    for _ in range(_ATTEMPTS):
+        try:
+            return with_retries(attempt)
+        except StaleIndexError as error:
+            job.redone.append(f"{what}: {error}")
+    raise ConflictError(
+        f"Others kept changing the table, which spoilt {job.redone[-1]}. Run the same call again "
+        "when it is quieter."
+    )
+
+
+@contextmanager
+def private_workspace(job: Job, snapshot: Snapshot) -> Iterator[Workspace]:
+    """Never shared, so that it can be removed as soon as no commit can be under way."""
+    table = snapshot.table
+    workspace = Workspace.create(Baseline.of(snapshot), table, f"train-{uuid.uuid4().hex}")
+    try:
+        yield workspace
+    except CommitOutcomeUnknownError:
+        raise
+    except Exception as error:
+        job.engine.abandon_tasks()
+        is_void = workspace.baseline() is None
+        workspace.remove(with_retries(table.latest))
+        if not isinstance(error, RaylanceError):
+            if not table.has_version(snapshot.version):
+                raise StaleIndexError(VERSION_GONE) from error
+            if is_void:  # another job has rewritten every fragment, and tidied up after us
+                raise StaleIndexError(FILES_GONE) from error
+        raise
+    workspace.remove(with_retries(table.latest))
+
+
+def train_model(job: Job, training: Training, workspace: Workspace) -> Segment:
+    folder = workspace.table.root / "_indices" / str(uuid.uuid4())
+    workspace.claim([folder])
+    with job.phase("train"):
+        return training.run(job.engine, folder)
+
+
+def index_rows(
+    job: Job, training: Training, workspace: Workspace, model: Segment, fragments: AbstractBitMap
+) -> Segment:
+    snapshot, budget = training.column.snapshot, training.memory_budget
+    builder = Builder(job.engine, snapshot, lambda built: workspace.claim([built.folder]), budget)
+    build = builder.at_once if known_files(model.folder).has_graphs else builder.whole
+    with job.phase("encode"):
+        segment = build(model, fragments).with_files_listed()
+        check_built_segment(job.engine, snapshot, segment)
+    return segment
+
+
+def _column(snapshot: Snapshot, field_id: int) -> VectorColumn:
+    if field_id not in snapshot.fields:
+        raise ConflictError("The column was dropped or cast meanwhile, so it got no index.")
+    if column := VectorColumn.of(snapshot, field_id):
+        return column
+    raise InvalidInputError(
+        f"Column {snapshot.field_paths[field_id]} is {snapshot.fields[field_id].arrow.type}. A "
+        "vector index needs one vector in each row, of float16, float32, float64 or uint8."
+    )
+
+
+@dataclass(frozen=True)
+class Retrained:
+    kept: bool
+    recall_before: float
+    recall_after: float
+    """Of the top 10, when a query scans as many entries as before."""
+    bytes_written: int
+    """Of the new index, kept or not."""
+
+
+def retrain(job: Job, table: Table, name: str, memory_budget: int) -> Retrained:
+    outcome = until_not_stale(
+        job, f"index {name}", lambda: _attempt(job, table, name, memory_budget)
+    )
+    with_retries(_settle, job, table, name)
+    return outcome
+
+
+def _attempt(job: Job, table: Table, name: str, memory_budget: int) -> Retrained:
+    old = _with_tail_indexed(job, _find(table, name), memory_budget)
+    training = _like(old, memory_budget)
+    with private_workspace(job, old.snapshot) as workspace:
+        model = train_model(job, training, workspace)
+        _check_format(old.model, model)
+        segment = index_rows(job, training, workspace, model, old.coverage)
+        with job.phase("recall"):
+            staged = job.engine.run(stage_segment, old.snapshot, segment, workspace.scratch)
+            new = VectorIndex.find(staged, name)
+            assert new is not None
+            before, after = compare_recall(job.engine, old, new, memory_budget)
+        if after >= before:
+            with job.phase("commit"):
+                built = replace(segment, built_at=old.snapshot.version)
+                job.engine.commit(table.uri, publish_retrained, old.snapshot, built)
+    return Retrained(after >= before, before, after, segment.size)
+
+
+def _find(table: Table, name: str) -> VectorIndex:
+    snapshot = table.latest()
+    refuse_unknown_features(snapshot)
+    if name in snapshot.indices and (index := VectorIndex.find(snapshot, name)):
+        if index.has_earlier_format:
+            raise _newer_format(name)
+        return index
+    raise ConflictError(f"Index {name} was dropped or replaced meanwhile, so it was not retrained.")
+
+
+def _with_tail_indexed(job: Job, index: VectorIndex, memory_budget: int) -> VectorIndex:
+    """Or the old model would not be judged on the rows that it suits least."""
+    name = index.model.name
+    if index.coverage == index.snapshot.fragment_ids:
+        return index
+    for outcome in merge_indices(job, plan_merge(index.snapshot, [name], memory_budget)).indices:
+        if outcome.error:
+            raise RaylanceError(f"Index {name} cannot take in the new rows: {outcome.error}")
+    return _find(index.snapshot.table, name)
+
+
+def _like(old: VectorIndex, memory_budget: int) -> Training:
+    options = replace(old.options, num_partitions=min(old.partitions_due, old.rows))
+    filled = options.for_column(old.column, old.rows)
+    filled = replace(filled, target_partition_size=options.target_partition_size)
+    return Training(old.column, filled, memory_budget, old.files.file_version)
+
+
+def _check_format(old: Segment, new: Segment) -> None:
+    forms = [(s.version, sorted(known_files(s.folder).schema.names)) for s in (old, new)]
+    if forms[0] != forms[1]:
+        raise _newer_format(old.name)
+
+
+def _newer_format(name: str) -> UnsupportedTableError:
+    return UnsupportedTableError(
+        f"Retrained, index {name} would have a newer format, which older clients drop. If you "
+        "have none, build the index again with replace=True."
+    )
+
+
+def _settle(job: Job, table: Table, name: str) -> None:
+    """Note the table as it is, so that the next call does not try the same again."""
+    latest = table.latest()
+    if name in latest.indices and (index := VectorIndex.find(latest, name)):
+        usual = job.engine.run(Sample.usual_of, index, BitMap())
+        hint = replace(index.hint, usual=usual, seen=[], settled=index.outline)
+        job.engine.commit(table.uri, record_hint, table, name, hint)
+
+
+def replaced_metric(snapshot: Snapshot) -> str | None:
+    """For a column of floats. If the key's index is gone, it is sought in earlier versions."""
+    saved, table = properties.key(snapshot), snapshot.table
+    if saved is None:
+        return None
+    if metric := _metric(snapshot):
+        return metric
+
+    def lacks_index(version: int) -> bool:
+        if not table.has_version(version):  # a cleanup has removed it
+            return False
+        earlier = table.at(version)
+        return properties.key(earlier) == saved and not _metric(earlier)
+
+    last = bisect_left(range(1, snapshot.version), True, key=lacks_index)
+    is_known = last > 0 and table.has_version(last) and properties.key(table.at(last)) == saved
+    return _metric(table.at(last)) if is_known else None
+
+
+def _metric(snapshot: Snapshot) -> str | None:
+    with suppress(InvalidInputError, UnsupportedTableError):  # the key's columns have changed
+        if key := recorded_key(snapshot):
+            return next((v.metric for v in key.vectors if v.index and v.metric != "hamming"), None)
+    return None

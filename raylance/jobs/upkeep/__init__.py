@@ -1,1 +1,0 @@
-"""What `optimize` plans from: steps, adoption, drift and disk."""

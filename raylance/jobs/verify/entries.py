@@ -1,0 +1,200 @@
+"""Compares a segment's entries with a scan of the table.
+
+Both sides are read once and reduced to a fingerprint for each fragment. Only fragments whose
+fingerprints differ are read again, to tell what is wrong with them.
+
+These entries hold no values to compare. The coordinator gathers which rows have one, in a bit for
+each row, and only the rows that have none are read from the table.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyroaring import BitMap, FrozenBitMap
+
+from raylance.indices.bitmap.codec import BitmapCodec, records_null_lists
+from raylance.indices.codec import Codec
+from raylance.jobs.verify.segment import (
+    Claim,
+    by_fragment,
+    is_indexable,
+    is_list,
+    lengths_of,
+    reading_index,
+)
+from raylance.kernels.arrays import U64, Mask, bitmap_of, high_halves, pack, spans_of, values_of
+from raylance.kernels.hashing import NULL_LIST, differences, fingerprints, hash_entries, hash_values
+from raylance.report import Problem
+from raylance.runtime.engine import Engine
+from raylance.table.deletions import deleted_offsets
+
+Hashed: TypeAlias = tuple[U64, U64]
+"""The address and the hash of each of some entries."""
+Part: TypeAlias = range | None
+"""One of the codec's parts, or None for the rows that a LABEL_LIST records as null lists."""
+
+_BYTES_PER_COMPARED_ENTRY = 64
+_ROWS_AT_ONCE = 1024
+
+
+def compare_entries(
+    engine: Engine, claim: Claim, codec: Codec, spans: list[range], memory_budget: int
+) -> Iterator[Problem]:
+    parts: list[Part] = [*spans, None] if records_null_lists(claim.segment) else [*spans]
+    found, wanted = np.zeros((2, 2, len(claim.fragments)), np.uint64)
+    for prints in engine.map(_index_prints, ((claim, codec, part) for part in parts)):
+        found += prints
+    for prints in engine.map(_table_prints, ((claim, group) for group in claim.groups())):
+        wanted += prints
+    differing = np.flatnonzero((found != wanted).any(axis=0))
+    suspects = values_of(claim.fragments)[differing].tolist()
+    sizes = (found[0] + wanted[0])[differing]
+    calls = (
+        (replace(claim, fragments=FrozenBitMap(suspects[span.start : span.stop])), codec, parts)
+        for span in pack(sizes, memory_budget // _BYTES_PER_COMPARED_ENTRY)
+    )
+    for problems in engine.map(_explain, calls):
+        yield from problems
+
+
+def _index_prints(claim: Claim, codec: Codec, part: Part) -> U64:
+    return _prints(claim, _index_entries(claim, codec, [part]))
+
+
+def _table_prints(claim: Claim, fragments: list[int]) -> U64:
+    return _prints(claim, _table_entries(claim, fragments))
+
+
+def _prints(claim: Claim, entries: Iterator[Hashed]) -> U64:
+    count = len(claim.fragments)
+    slots = np.zeros(claim.fragments.max() + 1, np.int32)
+    slots[values_of(claim.fragments)] = np.arange(count)
+    total = np.zeros((2, count), np.uint64)
+    for addresses, hashes in entries:
+        total += fingerprints(slots.take(high_halves(addresses)), hashes, count)
+    return total
+
+
+def _explain(claim: Claim, codec: Codec, parts: list[Part]) -> list[Problem]:
+    """Holds every entry of the claimed fragments, from both sides."""
+    found_at, found = _joined(_index_entries(claim, codec, parts))
+    wanted_at, wanted = _joined(_table_entries(claim, list(claim.fragments)))
+    missing, extra, doubled = differences(found, wanted)
+    return [
+        *claim.problems("missing", wanted_at[missing]),
+        *claim.problems("extra", found_at[extra]),
+        *claim.problems("doubled", found_at[doubled]),
+    ]
+
+
+def _joined(entries: Iterator[Hashed]) -> U64:
+    return np.concatenate([np.zeros((2, 0), np.uint64), *map(np.stack, entries)], axis=1)
+
+
+def _index_entries(claim: Claim, codec: Codec, parts: list[Part]) -> Iterator[Hashed]:
+    locate = claim.locator()
+    for part in parts:
+        for ids, hashes in _stored(claim, codec, part):
+            addresses, counts = locate(ids)
+            yield _hashed(addresses[counts], hashes[counts])
+
+
+def _stored(claim: Claim, codec: Codec, part: Part) -> Iterator[tuple[U64, U64]]:
+    with reading_index():
+        if part is None:
+            assert isinstance(codec, BitmapCodec)
+            for ids in codec.null_lists(claim.segment):
+                yield ids, np.full(len(ids), NULL_LIST)
+        else:
+            for entries in codec.entries(claim.segment, part):
+                yield entries.ids, hash_values(entries.values)
+
+
+def _table_entries(claim: Claim, fragments: list[int]) -> Iterator[Hashed]:
+    for batch in claim.snapshot.read_column(claim.field, fragments):
+        addresses, values = batch["_rowaddr"].to_numpy(), batch["value"]
+        if claim.segment.kind == "labellist":
+            yield _label_entries(addresses, values)
+            if records_null_lists(claim.segment):
+                null_rows = addresses[values.is_null().to_numpy(zero_copy_only=False)]
+                yield _hashed(null_rows, np.full(len(null_rows), NULL_LIST))
+        else:
+            yield _hashed(addresses, hash_values(values))
+
+
+def _label_entries(addresses: U64, lists: pa.Array) -> Hashed:
+    labels = hash_values(pc.list_flatten(lists))
+    rows, hashes = _hashed(np.repeat(addresses, lengths_of(lists)), labels)
+    distinct, firsts = np.unique(hashes, return_index=True)  # a list may repeat a label
+    return rows[firsts], distinct
+
+
+def _hashed(addresses: U64, value_hashes: U64) -> Hashed:
+    return addresses, hash_entries(addresses, value_hashes)
+
+
+def compare_rows(
+    engine: Engine, claim: Claim, codec: Codec, parts: list[range]
+) -> Iterator[Problem]:
+    present: dict[int, BitMap] = defaultdict(BitMap)
+    repeated: dict[int, BitMap] = defaultdict(BitMap)
+    for found in engine.map(_rows_in, ((claim, codec, part) for part in parts)):
+        for fragment, offsets, again in found:
+            repeated[fragment] |= again | (present[fragment] & offsets)
+            present[fragment] |= offsets
+    calls = (
+        (claim, [(id_, present.pop(id_, BitMap()), repeated.pop(id_, BitMap())) for id_ in group])
+        for group in claim.groups()
+    )
+    for problems in engine.map(_judge, calls):
+        yield from problems
+
+
+def _rows_in(claim: Claim, codec: Codec, part: range) -> list[tuple[int, BitMap, BitMap]]:
+    """Fragments, with the offsets that have an entry, and those that have several."""
+    with reading_index():
+        stored = [entries.ids for entries in codec.entries(claim.segment, part)]
+    addresses, counts = claim.locator()(np.concatenate([np.zeros(0, np.uint64), *stored]))
+    return [
+        (fragment, bitmap_of(offsets), bitmap_of(offsets[1:][offsets[1:] == offsets[:-1]]))
+        for fragment, offsets in by_fragment(np.sort(addresses[counts]))
+    ]
+
+
+def _judge(claim: Claim, found: list[tuple[int, BitMap, BitMap]]) -> list[Problem]:
+    problems: list[Problem] = []
+    for fragment, present, repeated in found:
+        rows = claim.snapshot.fragments[fragment].physical_rows
+        live = deleted_offsets(claim.snapshot, fragment).flip(0, rows)
+        missing = _rows_where(claim, fragment, live, live - present, is_indexable)
+        doubled = _rows_where(claim, fragment, live, live & repeated, _is_one_item)
+        problems += claim.problems("missing", missing)
+        problems += claim.problems("extra", np.uint64(fragment << 32) | values_of(present - live))
+        problems += claim.problems("doubled", doubled)
+    return problems
+
+
+def _rows_where(
+    claim: Claim,
+    fragment: int,
+    live: BitMap,
+    offsets: BitMap,
+    test: Callable[[Claim, pa.Array], Mask],
+) -> U64:
+    """The addresses of those of these rows whose value passes a test."""
+    addresses = [np.zeros(0, np.uint64)]
+    positions = np.searchsorted(values_of(live), values_of(offsets)) if offsets else addresses[0]
+    for span in spans_of(len(positions), _ROWS_AT_ONCE):
+        rows = claim.take(fragment, positions[span.start : span.stop])
+        addresses.append(rows["_rowaddr"].to_numpy()[test(claim, rows["value"].combine_chunks())])
+    return np.concatenate(addresses)
+
+
+def _is_one_item(_: Claim, values: pa.Array) -> Mask:
+    """A list of vectors or of texts may have an entry for each."""
+    return lengths_of(values) < 2 if is_list(values.type) else np.ones(len(values), np.bool_)

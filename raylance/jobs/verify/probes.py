@@ -1,0 +1,266 @@
+"""Look sampled rows up in an index, as a reader would."""
+
+import json
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from lance.query import MatchQuery
+
+from raylance.indices.btree.files import entries_near
+from raylance.jobs.verify.segment import (
+    Claim,
+    is_indexable,
+    is_list,
+    is_text,
+    matrix_of,
+    reading_index,
+)
+from raylance.kernels.arrays import U64
+from raylance.kernels.hashing import hash_entries, hash_values
+from raylance.report import Problem
+from raylance.runtime.retry import is_transient
+
+_SAMPLED_ROWS = 256
+_SEARCHES = 12
+_PAGE_PROBES = 64
+# A row's own vector must put it among the first few of many results, whatever the quantizer.
+_NEIGHBOURS, _NEAR_SHARE = 2000, 0.02
+_LEAST_VECTOR_PROBES = 6
+_LONGEST_LITERAL = 1000
+_SUBSTRINGS = 8
+_WORD = re.compile(r"[A-Za-z0-9]{3,12}")
+_JSON_GETTERS = {bool: "bool", int: "int", float: "float", str: "string"}
+
+
+def probe(claim: Claim, fragments: list[int], through_pages: bool) -> tuple[int, list[Problem]]:
+    """How many probes the index answered, and what it got wrong."""
+    rows = _sample(claim, fragments)
+    if not len(rows):
+        return 0, []
+    if claim.segment.kind == "vector":
+        return _search_vectors(claim, _searchable(claim, rows))
+    if claim.segment.kind == "inverted":
+        return _search_texts(claim, _searchable(claim, rows))
+    count, problems = _filter(claim, fragments, rows["value"].combine_chunks())
+    if through_pages and not problems:
+        return count + 1, list(_look_up_pages(claim, rows[:_PAGE_PROBES]))
+    return count, problems
+
+
+def _sample(claim: Claim, fragments: list[int]) -> pa.Table:
+    """In random order, and the same for each run on one version."""
+    rng = np.random.default_rng([claim.snapshot.version, *fragments])
+    tables = []
+    for id_ in fragments:
+        live = claim.snapshot.fragments[id_].num_rows
+        if count := min(-(-_SAMPLED_ROWS // len(fragments)), live):
+            tables.append(claim.take(id_, np.sort(rng.choice(live, count, replace=False))))
+    rows = pa.concat_tables(tables) if tables else pa.table({})
+    return rows.take(rng.permutation(len(rows))) if len(rows) else rows
+
+
+def _filter(claim: Claim, fragments: list[int], values: pa.Array) -> tuple[int, list[Problem]]:
+    dataset, name = claim.snapshot.dataset, claim.segment.name
+    scope: dict[str, Any] = {
+        "columns": [],
+        "with_row_address": True,
+        "fragments": [dataset.get_fragment(id_) for id_ in fragments],
+        "ignored_scalar_indices": sorted(claim.snapshot.indices.keys() - {name}),
+    }
+    count, missing, extra = 0, [np.zeros(0, np.uint64)], [np.zeros(0, np.uint64)]
+    for where in filters_for(claim, values):
+        try:
+            scanned = _addresses(dataset.scanner(filter=where, use_scalar_index=False, **scope))
+        except (ValueError, OSError, NotImplementedError) as error:
+            if is_transient(error):
+                raise
+            continue  # Lance has no such filter for this type
+        with reading_index():
+            scanner = dataset.scanner(filter=where, **scope)
+            if "ScalarIndexQuery" not in scanner.explain_plan():
+                continue
+            found = _addresses(scanner)
+        count += 1
+        if not np.array_equal(found, scanned):
+            missing.append(np.setdiff1d(scanned, found))
+            extra.append(np.setdiff1d(found, scanned))
+    return count, [
+        *claim.problems("missing", np.concatenate(missing)),
+        *claim.problems("extra", np.concatenate(extra)),
+    ]
+
+
+def _addresses(scanner: Any) -> U64:
+    return np.sort(scanner.to_table()["_rowaddr"].to_numpy())
+
+
+def _look_up_pages(claim: Claim, rows: pa.Table) -> Iterator[Problem]:
+    """A query gives a row once however many entries it has, but the pages show them all."""
+    values, addresses = rows["value"].combine_chunks(), rows["_rowaddr"].to_numpy()
+    with reading_index():
+        entries = entries_near(claim.segment.folder, values)
+    stored, counts = claim.locator()(entries["ids"].to_numpy())
+    found = np.sort(hash_entries(stored, hash_values(entries["values"].combine_chunks()))[counts])
+    wanted = hash_entries(addresses, hash_values(values))
+    copies = np.searchsorted(found, wanted, "right") - np.searchsorted(found, wanted)
+    return claim.problems("doubled", addresses[copies > 1])
+
+
+def _searchable(claim: Claim, rows: pa.Table) -> pa.Table:
+    rows = rows[: 4 * _SEARCHES]
+    return rows.filter(is_indexable(claim, rows["value"].combine_chunks()))[:_SEARCHES]
+
+
+def _search_texts(claim: Claim, rows: pa.Table) -> tuple[int, list[Problem]]:
+    """A document matches its own text."""
+    dataset, missing = claim.snapshot.dataset, []
+    rivals = {
+        segment.name
+        for segment in claim.snapshot.segments
+        if (segment.kind, segment.fields) == (claim.segment.kind, claim.segment.fields)
+    }
+    if len(rivals) > 1 or not is_text(rows["value"].type):  # a search cannot name its index
+        return 0, []
+    for row in rows.to_pylist():
+        with reading_index():
+            found = dataset.scanner(
+                ["_rowid"],
+                full_text_query=MatchQuery(row["value"], claim.column),
+                filter=f"_rowid = {row['_rowid']}",
+                prefilter=True,
+                fragments=[dataset.get_fragment(row["_rowaddr"] >> 32)],
+                disable_scoring_autoprojection=True,
+            ).to_table()
+        if not len(found):
+            missing.append(row["_rowaddr"])
+    return len(rows), list(claim.problems("missing", np.array(missing, np.uint64)))
+
+
+def _search_vectors(claim: Claim, rows: pa.Table) -> tuple[int, list[Problem]]:
+    """The search is approximate, so only the failure of most probes is a problem."""
+    if is_list(rows["value"].type):
+        return 0, []
+    vectors = matrix_of(rows["value"].combine_chunks())
+    verdicts = [
+        verdict
+        for vector, id_ in zip(vectors, rows["_rowid"].to_pylist(), strict=True)
+        if (verdict := _finds_itself(claim, vector, id_)) is not None
+    ]
+    count, failed = len(verdicts), verdicts.count(False)
+    if count < _LEAST_VECTOR_PROBES or 2 * failed <= count:
+        return count, []
+    detail = f"{failed} of {count} sampled rows are not found by a search for their own vector"
+    return count, [claim.problem("misplaced", detail)]
+
+
+def _finds_itself(claim: Claim, vector: Any, row_id: int) -> bool | None:
+    """None if the answer proves nothing."""
+    with reading_index():
+        found = claim.snapshot.dataset.scanner(
+            ["_distance"],
+            with_row_id=True,
+            nearest={"column": claim.column, "q": vector, "k": _NEIGHBOURS, "minimum_nprobes": 2},
+            index_segments=[claim.segment.uuid],
+        ).to_table()
+    distances = found["_distance"].to_numpy()
+    own = distances[found["_rowid"].to_numpy() == row_id]
+    near = 1 + _NEAR_SHARE * len(found)
+    # By dot product, a vector is not the nearest to itself.
+    ranks_tell = claim.settings.get("metric_type") not in ("DOT", None)
+    if len(own):
+        return not ranks_tell or bool((distances < own[0]).sum() <= near)
+    if len(found) < _NEIGHBOURS:
+        return False
+    has_many_ties = np.unique(distances, return_counts=True)[1].max() > near
+    return False if ranks_tell and not has_many_ties else None
+
+
+def filters_for(claim: Claim, values: pa.Array) -> Iterator[str]:
+    """Some may not suit the index or the column. Lance's plan tells which ones do."""
+    column, kind = ".".join(claim.column_names), claim.segment.kind
+    yield f"{column} IS NULL"
+    values = values.drop_null()
+    if kind == "json":
+        yield from _json_filters(column, claim.settings.get("path", ""), values.to_pylist())
+    elif kind == "rtree":
+        yield from _spatial_filters(column, values.to_pylist())
+    elif kind in ("ngram", "fm"):
+        texts = values.to_pylist() if is_text(values.type) else []
+        words = [found.group() for text in texts if (found := _WORD.search(text))]
+        for word in sorted(set(words[:: len(words) // _SUBSTRINGS + 1])):
+            yield f"contains({column}, {_quoted(word)})"
+    elif is_list(values.type):
+        if labels := _literals(pc.list_flatten(values).drop_null()[: len(values)]):
+            yield f"array_has_any({column}, [{labels}])"
+    elif literals := _literals(values):
+        yield f"{column} IN ({literals})"
+
+
+def _json_filters(column: str, path: str, documents: list[Any]) -> Iterator[str]:
+    fields = [json.loads(text) for text in documents if isinstance(text, str)]
+    found = [field.get(path) for field in fields if isinstance(field, dict)]
+    for kind, getter in _JSON_GETTERS.items():
+        literals = {_literal(value) for value in found if type(value) is kind} - {None}
+        for literal in sorted(map(str, literals))[:_SUBSTRINGS]:
+            yield f"json_get_{getter}({column}, {_quoted(path)}) = {literal}"
+
+
+def _spatial_filters(column: str, shapes: list[Any]) -> Iterator[str]:
+    """A small box around one point of each of some shapes."""
+    for shape in shapes[:: len(shapes) // _SUBSTRINGS + 1]:
+        while isinstance(shape, list) and shape and not isinstance(shape[0], float):
+            shape = shape[0]
+        point = list(shape.values()) if isinstance(shape, dict) else shape
+        if isinstance(point, list) and len(point) > 1 and all(map(_is_finite, point[:2])):
+            x, y = point[:2]
+            corners = [(-1, -1), (1, -1), (1, 1), (-1, 1), (-1, -1)]
+            ring = ", ".join(f"{x + right / 16} {y + up / 16}" for right, up in corners)
+            yield f"St_Intersects({column}, ST_GeomFromText('POLYGON(({ring}))'))"
+
+
+def _literals(values: pa.Array) -> str:
+    kind = values.type
+    literals: list[str | None]
+    if pa.types.is_temporal(kind) and not pa.types.is_interval(kind):
+        integer, name = f"Int{kind.bit_width}", _quoted(_temporal_name(kind))
+        numbers = values.view(pa.type_for_alias(integer.lower())).to_pylist()
+        literals = [f"arrow_cast(arrow_cast({n}, '{integer}'), {name})" for n in numbers]
+    elif pa.types.is_decimal(kind):
+        name = f"'Decimal{kind.bit_width}({kind.precision}, {kind.scale})'"
+        literals = [f"arrow_cast('{value:f}', {name})" for value in values.to_pylist()]
+    else:
+        literals = [_literal(value) for value in values.to_pylist()]
+    return ", ".join(sorted({literal for literal in literals if literal}))
+
+
+def _temporal_name(kind: pa.DataType) -> str:
+    if pa.types.is_date(kind):
+        return f"Date{kind.bit_width}"
+    if pa.types.is_time(kind):
+        return f"Time{kind.bit_width}({kind.unit})"
+    if pa.types.is_duration(kind):
+        return f"Duration({kind.unit})"
+    return (
+        f"Timestamp({kind.unit}, {json.dumps(kind.tz)})" if kind.tz else f"Timestamp({kind.unit})"
+    )
+
+
+def _literal(value: object) -> str | None:
+    if isinstance(value, int) or _is_finite(value):
+        return repr(value)
+    if not isinstance(value, str | bytes) or len(value) > _LONGEST_LITERAL:
+        return None
+    return _quoted(value) if isinstance(value, str) else f"X'{value.hex()}'"
+
+
+def _is_finite(value: object) -> bool:
+    return isinstance(value, float) and math.isfinite(value)
+
+
+def _quoted(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"

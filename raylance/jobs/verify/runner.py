@@ -1,0 +1,184 @@
+"""Check a table's indices against its rows. Nothing is written."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from pyroaring import BitMap, FrozenBitMap
+
+from raylance.indices.btree.files import page_fault
+from raylance.indices.codec import Codec
+from raylance.indices.dead_entries import why_too_many_orphaned
+from raylance.indices.registry import codec_for
+from raylance.jobs.verify.entries import compare_entries, compare_rows
+from raylance.jobs.verify.probes import probe
+from raylance.jobs.verify.segment import Claim, UnreadableError, reading_index
+from raylance.kernels.arrays import union_of
+from raylance.report import IndexCheck, Problem, Verification
+from raylance.runtime.engine import Engine
+from raylance.table.segments import Segment, coverage_of
+from raylance.table.snapshot import Snapshot
+
+_KEYLESS = ("vector", "inverted")
+_SAMPLED_FRAGMENTS, _RECENT_VERSIONS = 4, 256
+_MOST_SEGMENTS_AT_ONCE = 16
+
+
+@dataclass
+class _Findings:
+    claim: Claim
+    problems: list[Problem] = field(default_factory=list)
+    compared: bool = False
+    """Whether every entry was read."""
+    probes: int = 0
+
+
+def verify(
+    engine: Engine, snapshot: Snapshot, *, names: list[str] | None, sample: bool, memory_budget: int
+) -> Verification:
+    chosen = sorted(snapshot.indices if names is None else names)
+    claims = [claim for name in chosen for claim in _claims(snapshot, name)]
+    # Each thread only waits for its segment's tasks; several keep the engine busy with small ones.
+    with ThreadPoolExecutor(min(engine.cpus + 1, _MOST_SEGMENTS_AT_ONCE)) as pool:
+        try:
+            found = list(pool.map(lambda each: _check(engine, each, sample, memory_budget), claims))
+        except BaseException:
+            engine.cancel()  # or Ctrl-C would wait for the other threads' segments
+            raise
+    checks: list[IndexCheck] = []
+    problems: list[Problem] = []
+    for name in chosen:
+        own = [findings for findings in found if findings.claim.segment.name == name]
+        checks.append(_summary(snapshot, name, own))
+        problems += _coverage_problems(snapshot, name)
+        problems += (problem for findings in own for problem in findings.problems)
+    return Verification(snapshot.table.uri, snapshot.version, tuple(checks), tuple(problems))
+
+
+def _claims(snapshot: Snapshot, name: str) -> Iterator[Claim]:
+    # Lance cannot describe the indices of an early manifest.
+    indices = [] if snapshot.needs_migration else snapshot.dataset.describe_indices()
+    described = (index for index in indices if index.name == name)
+    settings = next((dict(index.details) for index in described), {})
+    for segment in snapshot.indices[name]:
+        live = segment.coverage & snapshot.fragment_ids
+        current = FrozenBitMap(id_ for id_ in live if not _is_overlaid(snapshot, segment, id_))
+        yield Claim(snapshot, segment, current, settings)
+
+
+def _is_overlaid(snapshot: Snapshot, segment: Segment, fragment: int) -> bool:
+    """Whether values were laid over the indexed ones later. Lance knows those entries are stale."""
+    return any(
+        overlay.committed_version > segment.built_at
+        for overlay in snapshot.fragments[fragment].overlays
+    )
+
+
+def _coverage_problems(snapshot: Snapshot, name: str) -> Iterator[Problem]:
+    claimed = BitMap()
+    newest = max(snapshot.manifest.max_fragment_id, *snapshot.fragment_ids[-1:], 0)
+    for segment in snapshot.indices[name]:
+        for id_ in claimed & segment.coverage & snapshot.fragment_ids:
+            yield Problem(name, id_, "coverage", f"segment {segment.uuid} and another claim it")
+        for id_ in segment.coverage[segment.coverage.rank(newest) :]:
+            detail = f"segment {segment.uuid} claims it before it exists, and would hide its rows"
+            yield Problem(name, id_, "coverage", detail)
+        claimed |= segment.coverage
+
+
+def _check(engine: Engine, claim: Claim, sample: bool, memory_budget: int) -> _Findings:
+    findings = _Findings(claim)
+    if not claim.fragments:
+        findings.compared = not sample
+        return findings
+    try:
+        codec, parts = engine.run(_open, claim.segment, None if sample else memory_budget)
+        if codec and not sample:
+            findings.problems += _compare(engine, claim, codec, parts, memory_budget)
+            findings.compared = True
+        if findings.problems:
+            return findings
+        groups = [_spread(claim.fragments)] if codec or sample else claim.groups()
+        through_pages = sample and codec is not None and claim.segment.kind == "btree"
+        calls = ((claim, group, through_pages) for group in groups)
+        for count, problems in engine.map(probe, calls):
+            findings.probes += count
+            findings.problems += problems
+        if not findings.problems and (reason := engine.run(_dead_entries, claim)):
+            findings.problems.append(claim.problem("dead entries", reason))
+    except UnreadableError as error:
+        findings.problems.append(claim.problem("unreadable", error.args[0]))
+    return findings
+
+
+def _dead_entries(claim: Claim) -> str | None:
+    """Dead documents that our rewrites have kept. Those that stock Lance leaves are no fault."""
+    with reading_index():
+        reason = why_too_many_orphaned(claim.snapshot, claim.segment)
+    return f"{reason}. optimize repairs this" if reason and _has_been_rewritten(claim) else None
+
+
+def _has_been_rewritten(claim: Claim) -> bool:
+    """Whether raylance has written to the table. A segment that it swapped in lists no files."""
+    dataset = claim.snapshot.dataset
+    if not claim.segment.files or any(key.startswith("raylance.") for key in dataset.config()):
+        return True
+    own = claim.snapshot.table.open(dataset.version)  # no other thread may use it meanwhile
+    recent = filter(None, own.get_transactions(_RECENT_VERSIONS))
+    return any((t.transaction_properties or {}).get("writer") == "raylance" for t in recent)
+
+
+def _open(segment: Segment, memory_budget: int | None) -> tuple[Codec | None, list[range]]:
+    """Check the files that the manifest lists, and with a budget, divide the entries."""
+    with reading_index():
+        present = set(segment.folder.files())
+        if not present:
+            raise FileNotFoundError(f"{segment.folder.path} has no files")
+        for listed in segment.to_lance().files or ():
+            if listed.path not in present:
+                raise FileNotFoundError(listed.path)
+            if (size := (segment.folder / listed.path).size()) != listed.size_bytes:
+                raise ValueError(f"{listed.path} has {size:,} bytes, not {listed.size_bytes:,}")
+        codec = codec_for(segment)
+        return codec, codec.parts(segment, memory_budget) if codec and memory_budget else []
+
+
+def _compare(
+    engine: Engine, claim: Claim, codec: Codec, parts: list[range], memory_budget: int
+) -> Iterator[Problem]:
+    if claim.segment.kind in _KEYLESS:
+        yield from compare_rows(engine, claim, codec, parts)
+    else:
+        yield from compare_entries(engine, claim, codec, parts, memory_budget)
+    if claim.segment.kind == "btree":
+        faults = engine.map(_page_fault, ((claim.segment, part) for part in parts))
+        yield from (claim.problem("misplaced", fault) for fault in faults if fault)
+
+
+def _page_fault(segment: Segment, part: range) -> str | None:
+    with reading_index():
+        return page_fault(segment.folder, part)
+
+
+def _spread(fragments: FrozenBitMap) -> list[int]:
+    return list(fragments)[:: -(-len(fragments) // _SAMPLED_FRAGMENTS)]
+
+
+def _summary(snapshot: Snapshot, name: str, findings: list[_Findings]) -> IndexCheck:
+    segments = snapshot.indices[name]
+    covered, probes = coverage_of(segments), sum(each.probes for each in findings)
+    steps = ["coverage", "files"]
+    if compared := sum(each.compared for each in findings):
+        steps.append("every entry" + (f" of {compared} segment(s)" * (compared < len(segments))))
+    if probes:
+        steps.append(f"{probes:,} probe(s)")
+    claimed = union_of(each.claim.fragments for each in findings)
+    if overlaid := (covered & snapshot.fragment_ids) - claimed:
+        steps.append(f"but not {len(overlaid):,} fragment(s) with newer overlays")
+    return IndexCheck(
+        name,
+        len(segments),
+        snapshot.live_rows(covered),
+        snapshot.live_rows(snapshot.fragment_ids - covered),
+        f"checked {', '.join(steps)}",
+    )

@@ -1,0 +1,187 @@
+"""What the checks of `verify` share: a segment's claim, and how a fault becomes a problem."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyroaring import FrozenBitMap
+
+from raylance.indices.remap import holds_row_ids
+from raylance.indices.words import tokenizer
+from raylance.kernels.arrays import (
+    GONE,
+    U64,
+    Array,
+    Mask,
+    RowSet,
+    high_halves,
+    low_halves,
+    pack,
+    run_bounds,
+)
+from raylance.report import Kind, Problem
+from raylance.runtime.retry import is_panic, is_transient
+from raylance.table.deletions import deleted_offsets
+from raylance.table.segments import Segment
+from raylance.table.snapshot import Snapshot
+
+_TASK_ROWS = 1 << 20
+_EXAMPLES = 3
+_DESCRIPTIONS = {
+    "missing": "row(s) lack an entry",
+    "extra": "row(s) have an entry that the table does not bear out",
+    "doubled": "row(s) have the same entry more than once",
+}
+
+
+class UnreadableError(Exception):
+    """A segment's files cannot be read. It ends that segment's check, and no other."""
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A segment, and the live fragments for which it must be right."""
+
+    snapshot: Snapshot
+    segment: Segment
+    fragments: FrozenBitMap
+    settings: dict[str, Any]
+    """The index's parameters, as Lance describes them."""
+
+    @property
+    def field(self) -> int:
+        return self.segment.fields[0]
+
+    @property
+    def column(self) -> str:
+        return self.snapshot.field_paths[self.field]
+
+    @property
+    def column_names(self) -> list[str]:
+        """The names in the column's path, each quoted: Lance leaves even SQL's own words bare."""
+        names = re.findall(r"`(?:[^`]|``)*`|[^.]+", self.column)
+        return [name if name.startswith("`") else f"`{name}`" for name in names]
+
+    def groups(self) -> list[list[int]]:
+        """The fragments, in shares for one task each."""
+        ids = list(self.fragments)
+        rows = [self.snapshot.fragments[id_].physical_rows for id_ in ids]
+        return [ids[span.start : span.stop] for span in pack(rows, _TASK_ROWS)]
+
+    def locator(self) -> Callable[[U64], tuple[U64, Mask]]:
+        """Gives each stored id's address now, and whether the entry counts.
+
+        Those of deleted rows and of other fragments do not, as Lance hides them from queries.
+        This shares no code with `Moves`, whose work it has to judge.
+        """
+        snapshot, by_row_id = self.snapshot, holds_row_ids(self.snapshot, self.segment)
+        claimed = RowSet(dict.fromkeys(self.fragments))
+        deleted = RowSet({id_: deleted_offsets(snapshot, id_) for id_ in self.fragments})
+
+        def locate(ids: U64) -> tuple[U64, Mask]:
+            if by_row_id or snapshot.has_pending_remap:
+                dataset = snapshot.dataset
+                translate = dataset.get_row_addresses if by_row_id else dataset.remap_row_addrs
+                ids = translate(pa.array(ids)).fill_null(pa.scalar(GONE)).to_numpy()
+            return ids, claimed.contains(ids) & ~deleted.contains(ids)
+
+        return locate
+
+    def take(self, fragment: int, positions: Array) -> pa.Table:
+        """`value`, `_rowid` and `_rowaddr` of rows, by their position among the live ones."""
+        source = self.snapshot.dataset.get_fragment(fragment)
+        rows = source.take(positions, columns=[self.column, "_rowid", "_rowaddr"])
+        values = rows.column(0).combine_chunks()
+        for _ in self.column_names[1:]:
+            values = values.flatten()[0] if pa.types.is_struct(values.type) else values
+        return rows.set_column(0, "value", values)
+
+    def problem(self, kind: Kind, detail: str, fragment: int | None = None) -> Problem:
+        return Problem(self.segment.name, fragment, kind, f"{detail} (segment {self.segment.uuid})")
+
+    def problems(self, kind: Kind, addresses: U64) -> Iterator[Problem]:
+        """One for each fragment that has some of these rows."""
+        for fragment, offsets in by_fragment(np.unique(addresses)):
+            examples = ", ".join(map(str, offsets[:_EXAMPLES]))
+            more = ", ..." if len(offsets) > _EXAMPLES else ""
+            detail = f"{len(offsets):,} {_DESCRIPTIONS[kind]}, at offset {examples}{more}"
+            yield self.problem(kind, detail, fragment)
+
+
+def by_fragment(ascending: U64) -> Iterator[tuple[int, Array]]:
+    for start, stop in pairwise(run_bounds(high_halves(ascending))):
+        yield int(ascending[start] >> np.uint64(32)), low_halves(ascending)[start:stop]
+
+
+@contextmanager
+def reading_index() -> Iterator[None]:
+    """Damaged files make Lance fail in any way, panics included. A busy store is not damage."""
+    try:
+        yield
+    except BaseException as error:
+        is_failure = isinstance(error, Exception) or is_panic(error)
+        if not is_failure or isinstance(error, MemoryError) or is_transient(error):
+            raise
+        raise UnreadableError(f"{type(error).__name__}: {error}") from error
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind))
+
+
+def is_text(kind: pa.DataType) -> bool:
+    return kind in (pa.string(), pa.large_string(), pa.string_view())
+
+
+def lengths_of(lists: pa.Array) -> Array:
+    lengths: Array = pc.list_value_length(lists).fill_null(0).to_numpy()
+    return lengths
+
+
+def is_indexable(claim: Claim, values: pa.Array) -> Mask:
+    """Whether each value is certain to get an entry."""
+    if is_list(values.type):
+        rows = np.repeat(np.arange(len(values)), lengths_of(values))
+        indexable = rows[is_indexable(claim, pc.list_flatten(values))]
+        return np.bincount(indexable, minlength=len(values)) > 0
+    found = np.zeros(len(values), np.bool_)
+    valid, settings = values.is_valid().to_numpy(zero_copy_only=False), claim.settings
+    if claim.segment.kind == "vector":
+        found[valid] = _are_usable(matrix_of(values.drop_null()), settings.get("metric_type"))
+    elif is_text(values.type) and settings.get("lance_tokenizer") in (None, "text"):
+        distinct = values.cast(pa.large_string()).drop_null().dictionary_encode()
+        has_tokens = _have_tokens(distinct.dictionary.to_pylist(), settings)
+        found[valid] = has_tokens[distinct.indices.to_numpy()]
+    return found
+
+
+def matrix_of(vectors: pa.Array) -> Array:
+    """As 32-bit floats, in which Lance works out distances. A null element becomes NaN."""
+    if isinstance(vectors, pa.ExtensionArray):
+        vectors = vectors.storage
+    flat = vectors.flatten()
+    if isinstance(flat, pa.ExtensionArray) or pa.types.is_fixed_size_binary(flat.type):
+        halves = getattr(flat, "storage", flat).view(pa.uint16()).fill_null(0x7FC0).to_numpy()
+        elements = (halves.astype(np.uint32) << 16).view(np.float32)  # bfloat16
+    else:
+        elements = flat.cast(pa.float32(), safe=False).to_numpy(zero_copy_only=False)
+    matrix: Array = elements.reshape(len(vectors), vectors.type.list_size)
+    return matrix
+
+
+def _are_usable(matrix: Array, metric: str | None) -> Any:
+    with np.errstate(over="ignore", invalid="ignore"):
+        squared = np.square(matrix).sum(axis=1)
+    # An index that does not record its metric may be a cosine one.
+    return np.isfinite(squared) & ((squared > 0) | (metric not in ("COSINE", None)))
+
+
+def _have_tokens(texts: list[str], settings: dict[str, Any]) -> Mask:
+    words_of = tokenizer(settings)
+    return np.array([bool(words_of(text)) for text in texts], np.bool_)

@@ -1,0 +1,92 @@
+"""Hashes of values, and sums of them that tell whether two multisets of entries are equal."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raylance.kernels.arrays import U64, Array
+from raylance.kernels.intrinsics import compiled
+from raylance.kernels.total_order import has_sort_keys, offsets_and_bytes, sort_keys
+
+NULL_VALUE, NULL_LIST = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xC2B2AE3D27D4EB4F)
+_PLAIN = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
+
+
+def hash_values(values: pa.Array) -> U64:
+    """Equal for values that a filter holds equal, however Arrow lays them out.
+
+    Of a type with no known order, only whether a value is null counts.
+    """
+    if pa.types.is_dictionary(values.type):
+        values = values.dictionary_decode()
+    if isinstance(values, pa.ExtensionArray):
+        values = values.storage
+    if values.type in _PLAIN:
+        values = values.cast(_PLAIN[values.type])
+    if values.null_count:
+        hashes = np.full(len(values), NULL_VALUE)
+        hashes[values.is_valid().to_numpy(zero_copy_only=False)] = hash_values(values.drop_null())
+        return hashes
+    if not len(values) or not has_sort_keys(values.type):
+        return np.zeros(len(values), np.uint64)
+    if pa.types.is_floating(values.type):
+        values = pc.add(values.cast(pa.float64()), 0.0)  # turns -0.0 into 0.0
+    keys = sort_keys(values)
+    if keys.type == pa.int64():
+        return _scramble(keys.to_numpy().view(np.uint64))
+
+    return _scramble(hash_bytes(*offsets_and_bytes(keys)))
+
+
+def hash_entries(rows: U64, value_hashes: U64) -> U64:
+    return _scramble(rows + value_hashes)
+
+
+def fingerprints(groups: Array, hashes: U64, count: int) -> U64:
+    """For each group, how many hashes it has, and their sum. Those of two parts can be added."""
+    prints = np.zeros((2, count), np.uint64)
+    prints[0] = np.bincount(groups, minlength=count)
+    np.add.at(prints[1], groups, hashes)
+    return prints
+
+
+def differences(found: U64, wanted: U64) -> tuple[Array, Array, Array]:
+    """Positions of the `wanted` that are not found, of unwanted `found`, and of their repeats."""
+    is_first = np.zeros(len(found), np.bool_)
+    distinct, firsts = np.unique(found, return_index=True)
+    is_first[firsts] = True
+    is_wanted = _is_among(found, np.sort(wanted))
+    return (
+        np.flatnonzero(~_is_among(wanted, distinct)),
+        np.flatnonzero(~is_wanted),
+        np.flatnonzero(is_wanted & ~is_first),
+    )
+
+
+def _is_among(values: U64, ascending: U64) -> Array:
+    if not len(ascending):
+        return np.zeros(len(values), np.bool_)
+    among: Array = ascending.take(np.searchsorted(ascending, values), mode="clip") == values
+    return among
+
+
+def _scramble(words: U64) -> U64:
+    """A one-to-one mix, with the constants of SplitMix64."""
+    mixed: U64 = words ^ (words >> np.uint64(30))
+    mixed *= np.uint64(0xBF58476D1CE4E5B9)
+    mixed ^= mixed >> np.uint64(27)
+    mixed *= np.uint64(0x94D049BB133111EB)
+    mixed ^= mixed >> np.uint64(31)
+    return mixed
+
+
+@compiled
+def hash_bytes(offsets: Array, data: Array) -> U64:
+    """64-bit FNV-1a."""
+    hashes = np.empty(len(offsets) - 1, np.uint64)
+    for row in range(len(hashes)):
+        state = np.uint64(0xCBF29CE484222325)
+        for byte in data[offsets[row] : offsets[row + 1]]:
+            state = (state ^ np.uint64(byte)) * np.uint64(0x100000001B3)
+        hashes[row] = state
+    return hashes

@@ -1,0 +1,145 @@
+"""numba with our settings, unaligned memory access and SIMD values. Nothing checks bounds.
+
+numba vectorizes neither a search for a minimum nor a tile of sums. Nothing here checks bounds.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar, cast
+
+import numba
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.core.caching import FunctionCache
+from numba.extending import intrinsic, models, register_model
+
+F = TypeVar("F", bound=Callable[..., Any])
+WIDTH = 16
+_VECTOR = ir.VectorType(ir.FloatType(), WIDTH)
+
+
+class _OptionalCache(FunctionCache):  # type: ignore[misc]
+    """A cache on a disk that may be full, or hold another user's files."""
+
+    def load_overload(self, *args: Any) -> Any:
+        with suppress(OSError):
+            return super().load_overload(*args)
+        return None
+
+    def save_overload(self, *args: Any) -> None:
+        with suppress(OSError):
+            super().save_overload(*args)
+
+
+def compiled(function: F) -> F:
+    """Compile at the first call. Where no folder can be written, each process does so anew."""
+    dispatcher = numba.njit(nogil=True)(function)
+    with suppress(RuntimeError):  # numba found no folder for it
+        dispatcher._cache = _OptionalCache(function)
+    return cast(F, dispatcher)
+
+
+def _pointer(context: Any, builder: Any, kind: Any, array: Any, at: Any, to: Any) -> Any:
+    start = context.make_array(kind)(context, builder, array).data
+    return builder.bitcast(builder.gep(start, [at]), context.get_value_type(to).as_pointer())
+
+
+def _loader(width: Any) -> Any:
+    def load(_: Any, data: Any, at: Any) -> Any:
+        def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+            value = builder.load(_pointer(context, builder, data, args[0], args[1], width), align=1)
+            return context.cast(builder, value, width, types.int64)
+
+        return types.int64(data, types.int64), generate
+
+    return intrinsic(load)
+
+
+def _storer(width: Any) -> Any:
+    def store(_: Any, data: Any, at: Any, value: Any) -> Any:
+        def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+            narrow = context.cast(builder, args[2], types.int64, width)
+            builder.store(narrow, _pointer(context, builder, data, args[0], args[1], width), 1)
+
+        return types.void(data, types.int64, types.int64), generate
+
+    return intrinsic(store)
+
+
+def _copy(_: Any, target: Any, to: Any, source: Any, start: Any, size: Any) -> Any:
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        into = _pointer(context, builder, target, args[0], args[1], types.uint8)
+        out_of = _pointer(context, builder, source, args[2], args[3], types.uint8)
+        cgutils.raw_memcpy(builder, into, out_of, args[4], 1)
+
+    return types.void(target, types.int64, source, types.int64, types.int64), generate
+
+
+def _trailing_zeros(_: Any, word: Any) -> Any:
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.cttz(args[0], cgutils.false_bit)
+
+    return types.int64(types.int64), generate
+
+
+load16, load32, load64 = _loader(types.uint16), _loader(types.uint32), _loader(types.int64)
+store16, store32 = _storer(types.uint16), _storer(types.uint32)
+copy_bytes: Any = intrinsic(_copy)
+trailing_zeros: Any = intrinsic(_trailing_zeros)
+
+
+class _Lanes(types.Type):
+    pass
+
+
+_LANES = _Lanes("lanes")
+register_model(_Lanes)(lambda manager, kind: models.PrimitiveModel(manager, kind, _VECTOR))
+
+
+def _address(context: Any, builder: Any, kind: Any, array: Any, at: Any) -> Any:
+    start = context.make_array(kind)(context, builder, array).data
+    return builder.bitcast(builder.gep(start, [at]), _VECTOR.as_pointer())
+
+
+def _load(_: Any, data: Any, at: Any) -> Any:
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.load(_address(context, builder, data, *args), align=4)
+
+    return _LANES(data, types.int64), generate
+
+
+def _store(_: Any, data: Any, at: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        builder.store(args[2], _address(context, builder, data, *args[:2]), align=4)
+
+    return types.void(data, types.int64, _LANES), generate
+
+
+def _spread(_: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        first = builder.insert_element(_VECTOR(None), args[0], cgutils.int32_t(0))
+        return builder.shuffle_vector(first, first, ir.VectorType(cgutils.int32_t, WIDTH)(None))
+
+    return _LANES(types.float32), generate
+
+
+def _add_product(_: Any, total: Any, left: Any, right: Any) -> Any:
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        fused = ["contract"]
+        return builder.fadd(args[0], builder.fmul(args[1], args[2], flags=fused), flags=fused)
+
+    return _LANES(_LANES, _LANES, _LANES), generate
+
+
+def _if_less(_: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.select(builder.fcmp_ordered("<", args[0], args[1]), args[2], args[3])
+
+    return _LANES(_LANES, _LANES, _LANES, _LANES), generate
+
+
+load: Any = intrinsic(_load)
+store: Any = intrinsic(_store)
+spread: Any = intrinsic(_spread)
+add_product: Any = intrinsic(_add_product)
+if_less: Any = intrinsic(_if_less)

@@ -1,0 +1,95 @@
+"""Chooses range bounds: of the rows that are read together, and of sorted keys."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from raylance.kernels.arrays import U64, Array, Mask, offsets_of
+
+
+@dataclass(frozen=True)
+class Marks:
+    """The rows at which some page starts, ascending from 0, and the number of rows."""
+
+    rows: Array
+    is_hard: Mask
+    """No span crosses a hard mark. A soft one lies inside a page of some other field."""
+
+    @staticmethod
+    def of(count: int, leaves: Sequence[Array], validity: Sequence[Array] = ()) -> "Marks":
+        """Each array ascends. A nested field has the marks of its leaves, and of its validity."""
+        ends = np.array([0, count])
+        rows, leaves_cut = np.unique(np.concatenate([ends, *leaves]), return_counts=True)
+        hard = np.concatenate([ends, rows[leaves_cut == len(leaves)], *validity])
+        rows = np.union1d(rows, hard)
+        return Marks(rows, np.isin(rows, hard))
+
+    def among(self, is_kept: Mask) -> "Marks":
+        """The same marks, once the other rows are gone."""
+        moved = offsets_of(is_kept)[self.rows]
+        rows = np.unique(moved)
+        return Marks(rows, np.isin(rows, moved[self.is_hard]))
+
+
+def plan_spans(marks: Marks, offsets: Array, least: int, most: int) -> Array:
+    """Where each span starts, and the last one ends. `offsets` counts the bytes before each row.
+
+    Pages are joined until they reach `least` bytes or a hard mark. What is then above `most` is
+    divided evenly, down to single rows.
+    """
+    bounds = [0]
+    for start, stop in pairwise(_joined(marks, offsets[marks.rows], least)):
+        bounds += divide(offsets, start, stop, most)
+    return np.array(bounds)
+
+
+def _joined(marks: Marks, before: Array, least: int) -> Iterator[int]:
+    yield 0
+    for mark, end in pairwise(np.flatnonzero(marks.is_hard).tolist()):
+        while mark < end:
+            mark = max(int(before.searchsorted(before[mark] + least)), mark + 1)
+            if mark > end or before[end] - before[mark] < least:  # too little would be left
+                mark = end
+            yield int(marks.rows[mark])
+
+
+def divide(offsets: Array, start: int, stop: int, most: int) -> Iterator[int]:
+    """Where each even part of these rows ends. Only a single row can exceed `most` bytes."""
+    while (left := int(offsets[stop] - offsets[start])) > most and start + 1 < stop:
+        size = -(-left // -(-left // max(most, 1)))
+        start = max(int(offsets.searchsorted(offsets[start] + size, "right")) - 1, start + 1)
+        yield start
+    yield stop
+
+
+def sample_by_bytes(offsets: Array, step: int, seed: int) -> tuple[Array, Array]:
+    """One byte at random from each `step`: the rows that hold any, and how many each holds.
+
+    `step` times its count estimates the size of any set of these rows without bias, and that of
+    one row to within two steps.
+    """
+    rng, total = np.random.default_rng(seed), int(offsets[-1])
+    starts = np.arange(0, total, step)
+    chosen = starts + rng.integers(step, size=len(starts))
+    return np.unique(offsets.searchsorted(chosen[chosen < total], "right") - 1, return_counts=True)
+
+
+def even_cuts(keys: U64, parts: int, row_bits: int, slack: float) -> U64:
+    """The first key of each part but the first. No part is empty, so there may be fewer.
+
+    A cut moves to the nearest start of a partition, if that is within `slack` of a part's size.
+    """
+    ranks = keys >> np.uint64(row_bits)
+    ideal = np.arange(1, parts) * len(keys) // parts
+    before = np.searchsorted(ranks, ranks[ideal], "left")
+    after = np.searchsorted(ranks, ranks[ideal], "right")
+    nearest = np.where(ideal - before <= after - ideal, before, after)
+    ideal = np.searchsorted(keys, keys[ideal])  # equal keys stay together
+    chosen = np.unique(np.where(abs(nearest - ideal) <= slack * len(keys) / parts, nearest, ideal))
+    chosen = chosen[(chosen > 0) & (chosen < len(keys))]
+    # The keys may be a sample: a partition starts below the first of its keys that we see.
+    starts_partition = ranks[chosen] != ranks[chosen - 1]
+    cuts: U64 = np.where(starts_partition, ranks[chosen] << np.uint64(row_bits), keys[chosen])
+    return cuts

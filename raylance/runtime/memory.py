@@ -1,0 +1,102 @@
+"""The memory and CPUs that this process may use, and ways to stay within that memory."""
+
+import ctypes
+import math
+import os
+import sys
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any, ParamSpec, TypeVar, cast
+
+import psutil
+import pyarrow as pa
+from cachetools import LRUCache, cached
+from cachetools.keys import hashkey
+
+PROC = Path("/proc/self")
+TASK_BUDGET = 1 << 30
+SHUFFLE_BUDGET = 2 << 30
+P = ParamSpec("P")
+R = TypeVar("R")
+_ENTRY_BYTES = 4096
+"""For a key and the objects around a value."""
+
+
+@dataclass(frozen=True)
+class Container:
+    cpus: int
+    memory: int
+
+    @staticmethod
+    def current() -> "Container":
+        """The least that the host, the CPU affinity, and each cgroup above this process allow."""
+        affinity = getattr(os, "sched_getaffinity", None)  # Linux only
+        cpus = [len(affinity(0)) if affinity else os.cpu_count() or 1]
+        memory = [psutil.virtual_memory().total]
+        for group in _cgroups("cpu"):
+            limit = _numbers(group, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+            if len(limit) == 2:  # a quota and its period
+                cpus.append(math.ceil(limit[0] / limit[1]))
+        for group in _cgroups("memory"):
+            memory += _numbers(group, "memory.max", "memory.high", "memory.limit_in_bytes")
+        return Container(max(min(cpus), 1), min(memory))
+
+    @property
+    def shuffle_budget(self) -> int:
+        return min(SHUFFLE_BUDGET, self.memory // 4)
+
+    @property
+    def task_budget(self) -> int:
+        """The default, or as much of it as leaves room for a shuffle and for the interpreter."""
+        return min(TASK_BUDGET, self.memory // 2)
+
+    def tasks_at_once(self, task_budget: int) -> int:
+        return max(min(self.cpus, (self.memory - self.shuffle_budget) // max(task_budget, 1)), 1)
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """The folders of this process's cgroup and of those above it, in versions 1 and 2."""
+    paths = {}
+    for line in _text(PROC / "cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            paths["cgroup" if controllers else "cgroup2"] = PurePosixPath(path)
+    for line in _text(PROC / "mountinfo").splitlines():
+        fields = line.split(" ")
+        root, mount, kind, options = fields[3], fields[4], fields[-3], fields[-1]
+        if kind in paths and (kind == "cgroup2" or controller in options.split(",")):
+            # A container may be shown only its own part of the tree.
+            is_shown = paths[kind].is_relative_to(root) and ".." not in paths[kind].parts
+            own = paths[kind].relative_to(root) if is_shown else PurePosixPath()
+            yield from (Path(mount, folder) for folder in (own, *own.parents))
+
+
+def _numbers(group: Path, *files: str) -> list[int]:
+    """The numbers in those of the files that exist. No limit is written as `max` or -1."""
+    return [int(word) for name in files for word in _text(group / name).split() if word.isdigit()]
+
+
+def _text(file: Path) -> str:
+    with suppress(OSError):
+        return file.read_text(errors="surrogateescape")
+    return ""
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what each of Lance's many threads has freed: a gigabyte over a long job."""
+    pa.default_memory_pool().release_unused()
+    if trim := sys.platform == "linux" and getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
+def cached_by_bytes(
+    limit: int, size_of: Callable[[Any], int], key: Callable[..., Hashable] = hashkey
+) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Like `lru_cache`. A result above the limit is kept alone, or each use would read it again."""
+    cache: LRUCache[Hashable, Any] = LRUCache(
+        limit, lambda result: min(size_of(result) + _ENTRY_BYTES, limit)
+    )
+    return cast(Callable[[Callable[P, R]], Callable[P, R]], cached(cache, key, threading.Lock()))

@@ -1,0 +1,61 @@
+"""Keeps credentials out of error messages and tracebacks."""
+
+import os
+import re
+from collections import deque
+from collections.abc import Mapping
+from urllib.parse import quote
+
+# Lance ends each layer of a message with the place in its own source that raised it.
+_SOURCE_PLACE = re.compile(r",? (location: )?\S+\.rs:\d+:\d+")
+_SECRET_OPTION = re.compile("key|secret|token|password|credential|sas|authorization", re.IGNORECASE)
+# For the secrets that we never see, such as those of a machine's role: where S3 quotes a token,
+# where a URL is signed, and where it has a password.
+_SECRET_PLACE = re.compile(
+    r"(<Token-\d+>|x-amz-security-token[:=]|[?&](?:sig|x-(?:amz|goog)-signature)=)[^\s<&]+"
+    r"|(://)[^\s/:]*:[^\s/]+(?=@)",
+    re.IGNORECASE,
+)
+_SHORTEST_SECRET = 6
+_secrets: deque[str] = deque(maxlen=1024)
+
+
+def remember_secrets(storage_options: Mapping[str, str]) -> None:
+    """Have this process keep the credentials among these options out of its errors."""
+    _secrets.extend(set(_secrets_in(storage_options)).difference(_secrets.copy()))
+
+
+def _secrets_in(settings: Mapping[str, str]) -> list[str]:
+    named = (value for name, value in settings.items() if _SECRET_OPTION.search(name))
+    return [value for value in named if len(value) >= _SHORTEST_SECRET]
+
+
+def describe(error: BaseException, storage_options: Mapping[str, str]) -> str:
+    """The error's text for a user, without credentials: a store may quote them in its reply.
+
+    They are also taken out of the error itself and its causes, which a traceback would show.
+    """
+    remember_secrets(storage_options)
+    hide_secrets(error)
+    text = " ".join([str(error) or type(error).__name__, *getattr(error, "__notes__", [])])
+    return _SOURCE_PLACE.sub("", _masked(text))
+
+
+def hide_secrets(error: BaseException) -> None:
+    chain = [error]
+    for link in chain:
+        link.args = tuple(map(_masked_if_text, link.args))
+        if isinstance(link, OSError) and link.strerror:
+            link.strerror = _masked(link.strerror)
+        vars(link).update({name: _masked_if_text(value) for name, value in vars(link).items()})
+        chain.extend(e for e in (link.__cause__, link.__context__) if e and e not in chain)
+
+
+def _masked_if_text(value: object) -> object:
+    return _masked(value) if isinstance(value, str) else value
+
+
+def _masked(text: str) -> str:
+    for secret in sorted({*_secrets.copy(), *_secrets_in(os.environ)}, key=len, reverse=True):
+        text = text.replace(secret, "***").replace(quote(secret, safe=""), "***")
+    return _SECRET_PLACE.sub(r"\1\2***", text)

@@ -1,0 +1,72 @@
+"""Repeats an action while its errors are transient."""
+
+import sys
+from collections.abc import Callable
+from typing import TypeVar
+
+import tenacity
+
+from raylance.errors import RaylanceError
+from raylance.format.faults import fault_of
+from raylance.runtime.redact import describe, hide_secrets
+
+T = TypeVar("T")
+_ATTEMPTS, _FIRST_PAUSE_SECONDS = 6, 0.25
+_SPENT = "_raylance_retries_spent"
+
+
+def is_transient(error: BaseException) -> bool:
+    """Whether the store was only busy or out of reach."""
+    return not isinstance(error, RaylanceError) and fault_of(error).is_transient
+
+
+def is_out_of_space(error: BaseException) -> bool:
+    """Whether the error, or one that caused it, is a full disk or a spent quota."""
+    return fault_of(error).is_out_of_space
+
+
+def with_retries(action: Callable[..., T], *args: object) -> T:
+    """Run an action that is safe to repeat, backing off while its errors are transient.
+
+    Calls may nest: once an inner one has given up, so do those around it.
+    """
+    earlier = sys.exception()
+
+    def may_pass(error: BaseException) -> bool:
+        return is_transient(error) and not _is_spent(error, earlier)
+
+    try:
+        return tenacity.Retrying(
+            retry=tenacity.retry_if_exception(may_pass),
+            wait=tenacity.wait_random_exponential(multiplier=_FIRST_PAUSE_SECONDS, max=15),
+            stop=tenacity.stop_after_attempt(_ATTEMPTS),
+            reraise=True,
+        )(action, *args)
+    except Exception as error:
+        mark_spent(error)
+        hide_secrets(error)  # every task ends here, and Ray keeps the errors of tasks
+        raise
+    except BaseException as error:
+        if is_panic(error):
+            raise RuntimeError(f"Lance panicked: {describe(error, {})}") from None
+        raise
+
+
+def mark_spent(error: BaseException) -> None:
+    """Note on a transient error that it has had all its tries."""
+    if is_transient(error):
+        vars(error)[_SPENT] = True
+
+
+def _is_spent(error: BaseException | None, earlier: BaseException | None) -> bool:
+    """Whether the error is spent, or came of handling a spent one that is newer than `earlier`."""
+    while error is not None and error is not earlier:
+        if _SPENT in vars(error):
+            return True
+        error = error.__context__
+    return False
+
+
+def is_panic(error: BaseException) -> bool:
+    """Rust's failures are no `Exception`, and their class cannot be imported."""
+    return type(error).__name__ == "PanicException"

@@ -1,0 +1,1 @@
+"""Files in a local folder or an object store, and the credentials for them."""

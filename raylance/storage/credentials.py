@@ -1,0 +1,88 @@
+"""Storage options with credentials that expire, and are renewed while a job runs.
+
+Lance can renew through a namespace client itself, but its clients cannot travel to a worker, and a
+Python one would be called back while some of Lance's reads hold the GIL. So Lance only ever
+gets plain options, and whatever was opened with them is opened again after a renewal.
+"""
+
+import logging
+import math
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, TypeAlias
+from weakref import WeakValueDictionary
+
+from raylance.runtime.redact import describe, remember_secrets
+
+Options: TypeAlias = tuple[tuple[str, str], ...]
+Fetch: TypeAlias = Callable[[], dict[str, str]]
+EXPIRY = "expires_at_millis"
+_LEAST_SECONDS = 0.5
+
+courier: ContextVar[Callable[["Lease"], Fetch] | None] = ContextVar("courier", default=None)
+"""While set, it says how the copies of a lease that go to other processes get their renewals."""
+
+
+class Lease:
+    """Asks for new options when half of the time that the present ones had left is over."""
+
+    def __init__(self, fetch: Fetch, options: dict[str, str], name: str | None = None) -> None:
+        self.name = name or uuid.uuid4().hex
+        self._fetch = fetch
+        self._lock = threading.Lock()
+        self._take(options)
+
+    def current(self) -> Options:
+        with self._lock:
+            if time.time() >= self._due:
+                self._renew()
+            return self._options
+
+    def _renew(self) -> None:
+        options = dict(self._options)
+        try:
+            options = self._fetch() or options
+        except Exception as error:  # what we have may still do, and if not, the store will say so
+            reason = describe(error, options)
+            logging.getLogger("raylance").warning("Could not renew credentials: %s", reason)
+        self._take(options)
+
+    def _take(self, options: dict[str, str]) -> None:
+        remember_secrets(options)
+        left = float(options.get(EXPIRY, math.inf)) / 1000 - time.time()
+        self._options = tuple(options.items())
+        self._due: float = time.time() + max(left / 2, _LEAST_SECONDS)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Lease) and other.name == self.name
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        send = courier.get()
+        options = dict(self.current())
+        return _arrive, (send(self) if send else self._fetch, options, self.name, self._due)
+
+
+_copies: WeakValueDictionary[str, Lease] = WeakValueDictionary()
+
+
+def _arrive(fetch: Fetch, options: dict[str, str], name: str, due: float) -> Lease:
+    """One copy for each process, since its caches hold on to the copy that came first."""
+    copy = _copies.setdefault(name, Lease(fetch, options, name))
+    with copy._lock:
+        copy._fetch = fetch
+        if float(options.get(EXPIRY, math.inf)) >= float(dict(copy._options).get(EXPIRY, 0)):
+            copy._take(options)
+            copy._due = due  # its task may have waited for long
+    return copy
+
+
+def leased(fetch: Fetch) -> Options | Lease:
+    """What `fetch` gives now, in a lease if it expires."""
+    options = fetch()
+    return Lease(fetch, options) if EXPIRY in options else tuple(options.items())

@@ -1,0 +1,220 @@
+"""Files and folders in a table's storage, local or remote."""
+
+import os
+import shutil
+import tempfile
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+from typing import TypeVar
+from urllib.parse import unquote
+
+import pyarrow as pa
+from lance import Session
+from lance.file import LanceFileMetadata, LanceFileReader, LanceFileSession, LanceFileWriter
+
+from raylance.runtime.redact import remember_secrets
+from raylance.storage import s3
+from raylance.storage.credentials import Lease, Options
+from raylance.storage.s3 import copy_object
+
+T = TypeVar("T")
+R = TypeVar("R")
+REQUESTS_AT_ONCE = 32
+_PAGE_CACHE_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class Location:
+    """A path below a root, which is an absolute local path or a URL."""
+
+    root: str
+    options: Options | Lease = field(default=(), repr=False)
+    path: str = ""
+    base_id: int | None = None
+    """If the root is another base of a table, the options named `base_<id>.*` apply to it."""
+    bases: tuple[tuple[str, Options | Lease], ...] = field(default=(), repr=False)
+    """By path, the table's other bases that have options of their own, and inherit none."""
+
+    def __truediv__(self, name: str) -> "Location":
+        path = f"{self.path}/{name}" if self.path else name
+        return Location(self.root, self.options, path, self.base_id, self.bases)
+
+    def base(self, base_id: int, path: str) -> "Location":
+        """The root of another base of this table, with the options that Lance gives it."""
+        root, own = as_root(path).rstrip("/"), dict(self.bases).get(path)
+        return Location(root, self.options, base_id=base_id) if own is None else Location(root, own)
+
+    def as_table_root(self) -> "Location":
+        """This folder as the root of a shallow clone, which has the same bases."""
+        return Location(f"{self.root}/{self.path}", self.options, bases=self.bases)
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    @property
+    def is_local(self) -> bool:
+        return "://" not in self.root
+
+    @property
+    def current_options(self) -> Options:
+        """Ask at each use, since credentials may have been renewed."""
+        return _current(self.options, self.base_id)
+
+    @property
+    def base_store_params(self) -> dict[str, dict[str, str]]:
+        return {path: dict(_current(options, None)) for path, options in self.bases}
+
+    @property
+    def _address(self) -> str:
+        """For all but Lance, which decodes a URL's escapes itself."""
+        return f"{self.root if self.is_local else unquote(self.root)}/{self.path}"
+
+    @property
+    def _session(self) -> LanceFileSession:
+        return _session(self.root, self.current_options)
+
+    def ask_each(self, request: Callable[[T], R], items: Iterable[T]) -> list[R]:
+        """Make a small request to this store for each item. On a disk, threads only cost time."""
+        return list(map(request, items)) if self.is_local else in_parallel(request, items)
+
+    def exists(self) -> bool:
+        return bool(self._session.contains(self.path))
+
+    def size(self) -> int:
+        return int(self._session.size(self.path))
+
+    def files(self) -> list[str]:
+        """The files at any depth below this folder, relative to it."""
+        return [name.removeprefix(f"{self.path}/") for name in self._session.list(self.path)]
+
+    def read(self, offset: int = 0, length: int | None = None) -> pa.Buffer:
+        if self.is_local:
+            with pa.memory_map(self._address) as file:
+                file.seek(offset)
+                return file.read_buffer(length)
+        if length is None:  # in one request, where asking for the size would make two
+            with tempfile.NamedTemporaryFile() as copy:
+                self._session.download_file(self.path, copy.name)
+                return pa.py_buffer(Path(copy.name).read_bytes()).slice(offset)
+        return pa.py_buffer(self._session.read_range(self.path, offset, length) if length else b"")
+
+    def write(self, data: bytes | pa.Buffer) -> None:
+        with self.create() as file:
+            file.write(data)
+
+    @contextmanager
+    def create(self) -> Iterator[pa.NativeFile]:
+        """Write a file that appears whole, or not at all."""
+        with self._staged() as staged, pa.OSFile(staged, "wb") as file:
+            yield file
+
+    @contextmanager
+    def _staged(self) -> Iterator[str]:
+        folder = Path(self._address).parent if self.is_local else Path(tempfile.gettempdir())
+        folder.mkdir(parents=True, exist_ok=True)
+        staged = folder / f".raylance-{uuid.uuid4().hex}"
+        try:
+            yield str(staged)
+            if self.is_local:
+                os.replace(staged, self._address)
+            else:
+                self._session.upload_file(staged, self.path)
+        finally:
+            staged.unlink(missing_ok=True)
+
+    def copy_from(self, source: "Location") -> None:
+        options = self.current_options
+        is_one_store = s3.serves(self.root) and s3.serves(source.root)
+        is_one_store = is_one_store and options == source.current_options
+        if is_one_store and copy_object(options, source._address, self._address):
+            return
+        with self._staged() as staged:
+            if source.is_local:
+                shutil.copyfile(source._address, staged)
+            else:
+                source._session.download_file(source.path, staged)
+
+    def copy_folder_from(self, source: "Location") -> None:
+        in_parallel(lambda name: (self / name).copy_from(source / name), source.files())
+
+    def delete(self) -> None:
+        """Delete this file, if it is there."""
+        if self.exists():
+            self._session.delete_file(self.path)
+
+    def delete_folder(self) -> None:
+        if self.is_local:
+            shutil.rmtree(self._address, ignore_errors=True)
+        else:
+            in_parallel(Location.delete, [self / name for name in self.files()])
+
+    def open_lance(self, columns: list[str] | None = None) -> LanceFileReader:
+        return self._session.open_reader(self.path, columns)
+
+    def open_lance_for_many_reads(self) -> LanceFileReader:
+        """A reader that keeps its pages' dictionaries and chunk offsets from read to read."""
+        return _session(self.root, self.current_options, caches=True).open_reader(self.path)
+
+    def global_buffer(self, reader: LanceFileReader, number: int) -> bytes:
+        """The reader's own call holds the GIL, and can deadlock with Lance's threads."""
+        buffer = reader.metadata().global_buffers[number]
+        return bytes(self.read(buffer.position, buffer.size).to_pybytes())
+
+    def lance_version(self) -> str:
+        return format_version(self.open_lance().metadata())
+
+    def create_lance(
+        self, schema: pa.Schema, version: str, page_bytes: int | None = None
+    ) -> LanceFileWriter:
+        return self._session.open_writer(
+            self.path, schema=schema, version=version, data_cache_bytes=page_bytes
+        )
+
+
+def as_root(address: str) -> str:
+    """A `file://` URL becomes the path that it stands for."""
+    scheme, is_url, rest = address.partition("://")
+    is_file = is_url and scheme.lower() == "file"
+    return unquote(rest.removeprefix("localhost")) if is_file else address
+
+
+def format_version(metadata: LanceFileMetadata) -> str:
+    """A Lance file's version, in the form that `create_lance` takes."""
+    version = f"{metadata.major_version}.{metadata.minor_version}"
+    return "2.0" if version == "0.3" else version  # 2.0 files carry its earlier number
+
+
+def in_parallel(request: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """Make one small storage request for each item, many at a time."""
+    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+        return list(pool.map(request, items))
+
+
+def missing(files: list[Location]) -> list[Location]:
+    found = in_parallel(Location.exists, files)
+    return [file for file, exists in zip(files, found, strict=True) if not exists]
+
+
+def _current(options: Options | Lease, base_id: int | None) -> Options:
+    current = options.current() if isinstance(options, Lease) else options
+    return s3.without_foreign_token(_scoped(current, base_id))
+
+
+@lru_cache(maxsize=16)
+def _scoped(options: Options, base_id: int | None) -> Options:
+    remember_secrets(dict(options))  # every process passes here before it sends them anywhere
+    prefix = f"base_{base_id}."
+    own = {name.removeprefix(prefix): text for name, text in options if name.startswith(prefix)}
+    return tuple((dict(options) | own).items())
+
+
+@lru_cache(maxsize=16)
+def _session(root: str, options: Options, caches: bool = False) -> LanceFileSession:
+    cache = Session(metadata_cache_size_bytes=_PAGE_CACHE_BYTES) if caches else None
+    return LanceFileSession(root, dict(options), session=cache)

@@ -1,0 +1,256 @@
+"""S3 settings as Lance reads them, and server-side copies, which Lance has no call for.
+
+The driver settles them from the options, its environment and its profile. They then travel with
+each task, so that every process is the same user at the same endpoint.
+
+A copy is one signed request to the very URL that Lance would upload to. It is not retried and
+follows no redirect, since the caller can always download and upload instead.
+"""
+
+import logging
+import os
+import re
+import threading
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+from urllib.parse import quote
+from urllib.request import Request, urlopen
+
+from raylance.errors import InvalidInputError, RaylanceError, StorageError
+from raylance.runtime.redact import describe
+from raylance.storage.credentials import EXPIRY, Options
+
+_KEY_ID, _TOKEN = "aws_access_key_id", "aws_session_token"
+KEYS = (_KEY_ID, "aws_secret_access_key", _TOKEN)
+_SETTINGS = (
+    *KEYS,
+    "aws_default_region",
+    "aws_disable_tagging",
+    "aws_endpoint",
+    "aws_endpoint_url_s3",
+    "aws_profile",
+    "aws_region",
+    "aws_request_payer",
+    "aws_server_side_encryption",
+    "aws_skip_signature",
+    "aws_sse_bucket_key_enabled",
+    "aws_sse_customer_key_base64",
+    "aws_sse_kms_key_id",
+    "aws_virtual_hosted_style_request",
+)
+# Lance takes any of these spellings, and picks at random if it meets two for one setting.
+SPELLINGS = {name.removeprefix("aws_"): name for name in _SETTINGS} | {
+    "allow_http": "allow_http",
+    "endpoint_url": "aws_endpoint",
+    "token": "aws_session_token",
+}
+_SCOPED = re.compile(r"(base_\d+\.)(.+)")
+_MACHINE_ROLES = ("assume-role-with-web-identity", "container-role", "iam-role")
+_UNDATED_TOKEN_SECONDS = 120  # other programs rewrite such tokens in the credentials file
+# With any other option, such as a proxy or a customer's key, the request would differ from Lance's.
+_UNDERSTOOD = {*SPELLINGS.values(), EXPIRY, "client_max_retries", "timeout"} - {
+    "aws_skip_signature",
+    "aws_sse_customer_key_base64",
+}
+_ENCRYPTION_HEADERS = {
+    "aws_server_side_encryption": "x-amz-server-side-encryption",
+    "aws_sse_kms_key_id": "x-amz-server-side-encryption-aws-kms-key-id",
+    "aws_sse_bucket_key_enabled": "x-amz-server-side-encryption-bucket-key-enabled",
+}
+_TIMEOUT_SECONDS = 30  # Lance's own
+
+
+def serves(root: str) -> bool:
+    return root.startswith("s3://")
+
+
+def settle(*layers: Mapping[str, str]) -> dict[str, str]:
+    """The options that stand for the environment and these layers, of which later ones win."""
+    variables = _respelled(item for item in os.environ.items() if item[0].startswith("AWS_"))
+    settled = {name: text for name, text in variables.items() if name in SPELLINGS.values()}
+    for layer in (_respelled(layer.items()) for layer in layers):
+        key = settled.get("aws_access_key_id")
+        if key and (layer.get("aws_access_key_id", key) != key or "aws_profile" in layer):
+            # Another user: the token of the last one must not go with these keys.
+            settled = {name: text for name, text in settled.items() if name not in (*KEYS, EXPIRY)}
+        settled |= layer
+    is_named = "aws_access_key_id" in settled or "aws_provider_scheme" in settled
+    wants_keys = not is_named and not is_on(settled, "aws_skip_signature")
+    if not wants_keys and "aws_profile" not in settled:
+        return settled
+    try:
+        return _with_profile(settled, wants_keys)
+    except RaylanceError:
+        if wants_keys:
+            raise
+        del settled["aws_profile"]  # as Lance does: keys that were given need no profile
+        return settled
+
+
+def settle_base(own: Mapping[str, str]) -> dict[str, str]:
+    """The options of a base that has its own. A token in the environment is not for other keys."""
+    settled, named = settle(own), _respelled(own.items())
+    is_other_user = named.get(_KEY_ID) not in (None, os.environ.get("AWS_ACCESS_KEY_ID"))
+    if is_other_user and _TOKEN in settled and _TOKEN not in named:
+        settled[_TOKEN] = ""
+    return settled
+
+
+def settle_scoped(options: dict[str, str]) -> dict[str, str]:
+    """Make each `base_<id>.*` option win over the shared one that Lance lays it on.
+
+    Lance would prefer the shared option's longer spelling, and send the shared session token with
+    the base's keys. The given spellings stay too, since the base may be no S3 store.
+    """
+    scopes: dict[str, dict[str, str]] = {}
+    for name, text in options.items():
+        if match := _SCOPED.fullmatch(name):
+            scopes.setdefault(match[1], {})[match[2]] = text
+    settled, shared = dict(options), _respelled(options.items())
+    for prefix, given in scopes.items():
+        own = _respelled(given.items())
+        if "aws_profile" in own:
+            own = _with_profile(own, wants_keys=_KEY_ID not in own)
+        if own.get(_KEY_ID) not in (None, shared.get(_KEY_ID, os.environ.get("AWS_ACCESS_KEY_ID"))):
+            own.setdefault(_TOKEN, "")
+        if EXPIRY in own:  # the lease is renewed by the first of all
+            settled[EXPIRY] = min(own[EXPIRY], settled.get(EXPIRY, own[EXPIRY]), key=float)
+        settled |= {prefix + name: text for name, text in own.items()}
+    return settled
+
+
+def without_foreign_token(options: Options) -> Options:
+    """Lance would send this process's own session token along with another user's keys."""
+    if "AWS_SESSION_TOKEN" not in os.environ:
+        return options
+    settings = _respelled(options)
+    key = settings.get(_KEY_ID)
+    is_foreign = key and os.environ.get("AWS_ACCESS_KEY_ID", key) != key
+    return (*options, (_TOKEN, "")) if is_foreign and _TOKEN not in settings else options
+
+
+def _respelled(settings: Iterable[tuple[str, str]]) -> dict[str, str]:
+    return {SPELLINGS.get(name.lower().removeprefix("aws_"), name): v for name, v in settings}
+
+
+def _with_profile(settled: dict[str, str], wants_keys: bool) -> dict[str, str]:
+    import botocore.session  # slow to import, and keys that were given need none of it
+    from botocore.exceptions import BotoCoreError, ClientError, ProfileNotFound
+
+    settled = dict(settled)
+    session = botocore.session.Session(profile=settled.pop("aws_profile", None) or None)
+    try:
+        profile = session.get_scoped_config()
+        if wants_keys:
+            settled |= _profile_keys(session)
+    except ProfileNotFound as error:
+        raise InvalidInputError(f"There is no AWS profile {session.profile!r}.") from error
+    except (BotoCoreError, ClientError, RuntimeError) as error:
+        reason = describe(error, settled)
+        raise StorageError(f"The AWS profile gave no credentials: {reason}") from error
+    # As Lance does: only a named profile gives an endpoint, and AWS's buckets tell their region.
+    if session.profile and "endpoint_url" in profile:
+        settled.setdefault("aws_endpoint", profile["endpoint_url"])
+    if endpoint_of(settled) and "region" in profile:
+        settled.setdefault("aws_region", profile["region"])
+    return settled
+
+
+def _profile_keys(session: Any) -> dict[str, str]:
+    """Nothing if there is only a machine's role, which each node has and renews for itself."""
+    chain = session.get_component("credential_provider")
+    for role in _MACHINE_ROLES:
+        chain.remove(role)
+    if (credentials := session.get_credentials()) is None:
+        return {}
+    frozen = credentials.get_frozen_credentials()
+    keys = {name: text for name, text in zip(KEYS, frozen[:3], strict=True) if text}
+    if expiry := getattr(credentials, "_expiry_time", None):
+        keys[EXPIRY] = str(int(expiry.timestamp() * 1000))
+    elif frozen.token:
+        keys[EXPIRY] = str(int((time.time() + _UNDATED_TOKEN_SECONDS) * 1000))
+    return keys
+
+
+def endpoint_of(settings: Mapping[str, str]) -> str | None:
+    return settings.get("aws_endpoint_url_s3") or settings.get("aws_endpoint")
+
+
+def is_on(settings: Mapping[str, str], name: str) -> bool:
+    return settings.get(name, "").lower() in ("1", "true", "on", "yes", "y")
+
+
+@dataclass
+class _Bucket:
+    copies: bool | None = None
+    """Whether its server has made every copy so far. None before the first."""
+    first_copy: threading.Lock = field(default_factory=threading.Lock)
+
+
+_buckets: dict[str, _Bucket] = {}
+
+
+def copy_object(options: Options, source: str, target: str) -> bool:
+    """Whether the server made the copy. After a failure, this process asks no more of a bucket."""
+    settings = dict(options)
+    name, _, key = target.removeprefix("s3://").partition("/")
+    if not settings.keys() <= _UNDERSTOOD or not (url := _bucket_url(settings, name)):
+        return False
+    bucket = _buckets.setdefault(url, _Bucket())
+    request = settings, source.removeprefix("s3://"), f"{url}/{quote(key)}"
+    with bucket.first_copy:  # the other threads wait for its outcome
+        if bucket.copies is None:
+            bucket.copies = _copy(*request)
+            return bucket.copies
+    if bucket.copies and _copy(*request):
+        return True
+    bucket.copies = False
+    return False
+
+
+def _bucket_url(settings: Mapping[str, str], bucket: str) -> str | None:
+    """None where only Lance knows the host: in an unnamed region, or for S3 Express."""
+    is_virtual = is_on(settings, "aws_virtual_hosted_style_request")
+    if endpoint := endpoint_of(settings):
+        return endpoint.rstrip("/") + ("" if is_virtual else f"/{bucket}")
+    if "aws_region" not in settings or bucket.endswith("--x-s3"):
+        return None
+    host = f"s3.{settings['aws_region']}.amazonaws.com"
+    return f"https://{bucket}.{host}" if is_virtual else f"https://{host}/{bucket}"
+
+
+def _copy(settings: Mapping[str, str], source: str, url: str) -> bool:
+    try:  # like Lance, urllib heeds SSL_CERT_FILE and the proxy variables
+        with urlopen(_signed(settings, source, url), timeout=_TIMEOUT_SECONDS) as reply:
+            return b"<CopyObjectResult" in reply.read()  # a failure may come with status 200
+    except Exception as error:
+        reason = describe(error, settings)
+        logging.getLogger("raylance").info("The store made no server-side copy: %s", reason)
+        return False
+
+
+def _signed(settings: Mapping[str, str], source: str, url: str) -> Request:
+    from botocore.auth import S3SigV4Auth  # slow to import, and most jobs never get here
+    from botocore.awsrequest import AWSRequest
+    from botocore.credentials import Credentials
+
+    headers = {header: settings[n] for n, header in _ENCRYPTION_HEADERS.items() if n in settings}
+    headers["x-amz-copy-source"] = quote(source)
+    if is_on(settings, "aws_request_payer"):
+        headers["x-amz-request-payer"] = "requester"
+    keys = [settings.get(name) or None for name in KEYS]
+    credentials = Credentials(*keys) if keys[0] else _machine_role()
+    region = settings.get("aws_region") or settings.get("aws_default_region") or "us-east-1"
+    request = AWSRequest("PUT", url, headers)
+    S3SigV4Auth(credentials.get_frozen_credentials(), "s3", region).add_auth(request)
+    return Request(url, headers=dict(request.headers), method="PUT")
+
+
+@cache
+def _machine_role() -> Any:
+    import botocore.session
+
+    return botocore.session.Session().get_credentials()

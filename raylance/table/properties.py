@@ -1,0 +1,234 @@
+"""The table properties that raylance keeps in Lance's table config, which anybody can edit.
+
+It is a hint: a run counts while its fragments do, and a value that cannot be read counts as none.
+
+Nothing depends on a hint being there, so one that cannot be read counts as none.
+"""
+
+import json
+import re
+import zlib
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from typing import Annotated, Any, TypeVar
+
+import lance
+import msgspec
+from msgspec import Meta
+from pyroaring import FrozenBitMap
+
+from raylance.errors import UnsupportedTableError
+from raylance.kernels.quantiles import UNITS
+from raylance.table.snapshot import Snapshot
+
+T = TypeVar("T", bound=Any)
+FORMAT = 2
+MIXED = "*"
+"""The bucket of a run that holds several."""
+ADOPTED = "adopted"
+"""The model of a run that others wrote, and that a sample showed to be in order."""
+WITHIN = ("locality", "insertion")
+FORMAT_KEY, _KEY, _RUN = "raylance.format", "raylance.key", "raylance.run."
+_BUCKETING = re.compile(r"([a-z]*\([0-9]{1,10}\))?")
+Updates = dict[str, str | None]
+_PREFIX = "raylance.index."
+
+
+def decode_hint(text: str, kind: type[T]) -> T | None:
+    """The dataclass that this JSON describes, or None. Fields that it lacks are passed over."""
+    try:
+        saved = json.loads(text)  # which, unlike msgspec, reads the NaN that `json` writes
+        hint = msgspec.convert(saved, kind)
+    except (ValueError, RecursionError, msgspec.ValidationError):
+        return None
+    known = kind.__dataclass_fields__.keys()
+    # An unknown name beside a missing one may be that one, misspelt, so its default would be wrong.
+    return hint if saved.keys() <= known or saved.keys() >= known else None
+
+
+@dataclass(frozen=True)
+class RecordedKey:
+    by: list[str]
+    bucket_column: str | None = None
+    bucket_unit: str | None = None
+    within: str = "locality"
+    fields: dict[str, str] = field(default_factory=dict)
+    """Each column's id and type, by which it is found again after a rename."""
+
+    @property
+    def is_valid(self) -> bool:
+        return (
+            0 < len(self.by) == len(set(self.by))
+            and self.within in WITHIN
+            and self.bucket_unit in ((None, *UNITS) if self.bucket_column else (None,))
+        )
+
+    @property
+    def bucket_by(self) -> str | None:
+        unit, column = self.bucket_unit, self.bucket_column
+        return f"{unit}({column})" if unit else column
+
+
+@dataclass(frozen=True)
+class Run:
+    """Fragments with consecutive ids, which are sorted as one."""
+
+    first: int
+    last: int
+    fields: list[int]
+    """The ids of the key's fields."""
+    model: str
+    """A digest of the centroids that ordered it."""
+    bucketing: str = ""
+    """The unit and field id that the key's buckets come from."""
+    bucket: str = ""
+    within: str = "locality"
+    marks: list[int] = field(default_factory=list)
+    """For each fragment, a checksum of the names of the files that hold its key."""
+
+    @property
+    def is_valid(self) -> bool:
+        return (
+            0 <= self.first <= self.last
+            and len(self.marks) in (0, self.last + 1 - self.first)
+            and bool(_BUCKETING.fullmatch(self.bucketing))
+        )
+
+    @cached_property
+    def key_fields(self) -> frozenset[int]:
+        bucketed = [int(self.bucketing.partition("(")[2][:-1])] if self.bucketing else []
+        return frozenset([*self.fields, *bucketed])
+
+    def marking(self, fragments: Iterable[lance.FragmentMetadata]) -> "Run":
+        return replace(self, marks=list(map(self._mark, fragments)))
+
+    def fragments(self, snapshot: Snapshot) -> FrozenBitMap:
+        """None once a partial upsert or a backfill has written keys anew, which keeps the ids."""
+        live = FrozenBitMap(range(self.first, self.last + 1)) & snapshot.fragment_ids
+        is_changed = self.marks and any(
+            self._mark(snapshot.fragments[id_]) != self.marks[id_ - self.first] for id_ in live
+        )
+        return FrozenBitMap() if is_changed else live
+
+    def _mark(self, fragment: lance.FragmentMetadata) -> int:
+        paths = [f.path for f in fragment.files if not self.key_fields.isdisjoint(f.fields)]
+        return zlib.crc32(" ".join(paths).encode())
+
+
+def _config(snapshot: Snapshot) -> dict[str, str]:
+    config: dict[str, str] = snapshot.dataset.config()
+    if config.get(FORMAT_KEY, "1") not in ("1", "2"):
+        raise UnsupportedTableError(
+            f"The table has {FORMAT_KEY}={config[FORMAT_KEY]!r}, and this raylance knows "
+            f"formats up to {FORMAT}. Upgrade raylance."
+        )
+    return config
+
+
+def key(snapshot: Snapshot) -> RecordedKey | None:
+    saved = decode_hint(_config(snapshot).get(_KEY, ""), RecordedKey)
+    return saved if saved and saved.is_valid else None
+
+
+def has_unreadable_key(snapshot: Snapshot) -> bool:
+    return _KEY in _config(snapshot) and key(snapshot) is None
+
+
+def runs(snapshot: Snapshot) -> list[Run]:
+    """In the order of their fragments, whether or not any of these are left."""
+    return sorted(filter(None, _saved_runs(snapshot).values()), key=lambda run: run.first)
+
+
+def _saved_runs(snapshot: Snapshot) -> dict[str, Run | None]:
+    """By name in the config. None stands for a value that cannot be read."""
+
+    def read(name: str, text: str) -> Run | None:
+        run = decode_hint(text, Run)
+        if run is None or not run.is_valid or name != f"{_RUN}{run.first}":
+            return None
+        # Ids are reserved before their run is recorded.
+        is_used = run.last in snapshot.fragments or run.last <= snapshot.manifest.max_fragment_id
+        return run if is_used else None
+
+    config = _config(snapshot)
+    return {name: read(name, text) for name, text in config.items() if name.startswith(_RUN)}
+
+
+def adding(snapshot: Snapshot, new: Sequence[Run], replaces_up_to: int) -> Updates:
+    """Record runs, which may be about to be committed, and forget dead or overlapping ones.
+
+    A run above `replaces_up_to` may be another job's, which is about to be committed too.
+    """
+    taken = FrozenBitMap(id_ for run in new for id_ in range(run.first, run.last + 1))
+    dead = [
+        old
+        for old in runs(snapshot)
+        if taken.range_cardinality(old.first, old.last + 1)
+        or (old.last <= replaces_up_to and not old.fragments(snapshot))
+    ]
+    return {
+        **{f"{_RUN}{old.first}": None for old in dead},
+        **{f"{_RUN}{run.first}": json.dumps(asdict(run)) for run in new},
+    }
+
+
+def forgetting_runs(snapshot: Snapshot) -> Updates:
+    return dict.fromkeys(_saved_runs(snapshot))
+
+
+def naming(snapshot: Snapshot, new: RecordedKey | None) -> Updates:
+    """Make this the table's key, or forget the key and its runs."""
+    if new is None:
+        return {_KEY: None, **forgetting_runs(snapshot)}
+    old = key(snapshot)
+    is_same = old and (old.by, old.bucket_by, old.within) == (new.by, new.bucket_by, new.within)
+    return {} if is_same else {_KEY: json.dumps(asdict(new))}
+
+
+def changes(snapshot: Snapshot, updates: Updates) -> Updates:
+    """Those of the updates that the table does not have yet, with the format that they need."""
+    config = _config(snapshot)
+    due = {name: value for name, value in updates.items() if config.get(name) != value}
+    if due:  # unreadable runs go with any other change
+        due = {name: None for name, run in _saved_runs(snapshot).items() if run is None} | due
+    return {**due, FORMAT_KEY: str(FORMAT)} if any(due.values()) else due
+
+
+@dataclass(frozen=True)
+class Usual:
+    """As first measured for a model."""
+
+    distance: float
+    """From a row to its centroid, on average."""
+    error: float
+    outlying: float
+    """The distance that few rows exceed."""
+    imbalance: float
+
+
+@dataclass(frozen=True)
+class Hint:
+    model: str
+    """A digest of the model that it speaks of."""
+    usual: Usual | None = None
+    seen: list[str] = field(default_factory=list)
+    """Signs of drift that new rows showed, which a sample of the whole table may miss."""
+    settled: list[Annotated[int, Meta(ge=0, lt=1 << 53)]] = field(default_factory=list)
+    """At the last retrain, the rows in each of a few groups of partitions."""
+
+
+def read_hint(snapshot: Snapshot, name: str, model: str) -> Hint:
+    saved = decode_hint(snapshot.dataset.config().get(f"{_PREFIX}{name}", ""), Hint)
+    return saved if saved and saved.model == model else Hint(model)
+
+
+def hint_updates(snapshot: Snapshot, name: str, hint: Hint) -> dict[str, str | None]:
+    """Config changes that store the hint, and forget those of dropped indices."""
+    config = snapshot.dataset.config()
+    wanted: dict[str, str | None] = {key: None for key in config if key.startswith(_PREFIX)}
+    for present in snapshot.indices:
+        wanted.pop(f"{_PREFIX}{present}", None)
+    if name in snapshot.indices:
+        wanted[f"{_PREFIX}{name}"] = json.dumps(asdict(hint))
+    return {key: value for key, value in wanted.items() if config.get(key) != value}

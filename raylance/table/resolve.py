@@ -1,0 +1,285 @@
+"""Resolves a URI, a dataset or a LanceDB table to a table that is safe to work on."""
+
+import asyncio
+import inspect
+import os
+import re
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from functools import partial
+from pathlib import Path
+from typing import Any, Protocol, TypeAlias, runtime_checkable
+
+import lance
+import pyarrow as pa
+from lance.commit import CommitLock
+
+from raylance.errors import InvalidInputError, StorageError, UnsupportedTableError
+from raylance.format import internals
+from raylance.runtime.redact import describe
+from raylance.runtime.retry import with_retries
+from raylance.storage import s3
+from raylance.storage.credentials import Fetch, leased
+from raylance.storage.location import Location, as_root
+from raylance.table.segments import WRITE_AHEAD_LOG
+from raylance.table.snapshot import CACHE_BYTES, Snapshot, Table
+
+# Where Lance commits by a conditional put. Elsewhere one writer can overwrite another's commit.
+_SAFE_SCHEMES = ("s3", "gs", "az", "abfss", "oss", "tos", "goosefs", "file-object-store")
+# A user name, a password (which may hold slashes), or a query. Azure has `container@account`.
+_CREDENTIALS_IN_URL = re.compile(r"^(?!abfss:|az:)[^/]*//[^/]*@|^[^/]*//[^/]*:.*@|\?")
+_NO_TABLE = re.compile(r"Dataset at path .* was not found: ", re.DOTALL)
+_MOST_COLUMNS_LISTED = 20
+# Manifest feature flags by bit: deletion files, stable row ids, the v2 format, table config,
+# base paths, inline transactions, managed blobs, and one that Lance sets beside stable row ids.
+_SAFE_FLAGS = sum(1 << bit for bit in (0, 1, 2, 3, 4, 5, 14, 18))
+_FEATURES = {
+    6: "data overlay files",
+    7: "indices with covering fields",
+    8: "data files of mixed format versions",
+    9: "a fragment-reuse index beside stable row ids",
+    11: "row ids spilled to data files",
+    12: "a fragment tree",
+    13: "indices with covering fields",
+    17: "per-fragment metadata",
+}
+
+
+@runtime_checkable
+class LanceDBTable(Protocol):
+    def to_lance(self) -> Any: ...
+
+    def checkout_latest(self) -> Any: ...
+
+
+TableLike: TypeAlias = str | os.PathLike[str] | lance.LanceDataset | LanceDBTable
+
+
+@dataclass(frozen=True)
+class Source:
+    address: str = field(repr=False)
+    options: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """Those that it was opened with."""
+    vend: Fetch = dict
+    """Gives the options that its namespace hands out just now."""
+    base_store_params: Mapping[str, Mapping[str, str]] = field(default_factory=dict, repr=False)
+
+    def root(self, uri: str, given: Mapping[str, str]) -> Location:
+        """The table's folder, with the options of each of its stores."""
+        bases = tuple(
+            (path, leased(partial(s3.settle_base, own) if s3.serves(path) else partial(dict, own)))
+            for path, own in self.base_store_params.items()
+        )
+        return Location(uri, leased(partial(self._options, uri, given)), bases=bases)
+
+    def _options(self, uri: str, given: Mapping[str, str]) -> dict[str, str]:
+        layers = self.options, given, self.vend()
+        options = s3.settle(*layers) if s3.serves(uri) else {**layers[0], **given, **layers[2]}
+        return s3.settle_scoped(options)
+
+
+def resolve(source: TableLike | None, client: Any, table_id: str | Sequence[str] | None) -> Source:
+    if client is not None or table_id is not None:
+        if source is not None or client is None or table_id is None:
+            raise InvalidInputError(
+                "Name the table either by `uri`, or by both `namespace_client` and `table_id`."
+            )
+        return _in_namespace(client, [table_id] if isinstance(table_id, str) else table_id)
+    if isinstance(source, LanceDBTable):
+        source = dataset_of(source)
+    if isinstance(source, lance.LanceDataset):
+        return _of_dataset(source)
+    if not isinstance(source, str | os.PathLike) or not os.fspath(source).strip():
+        raise InvalidInputError(
+            "Name the table by a URI, a path, a lance.LanceDataset or a LanceDB table, or by "
+            "`namespace_client` and `table_id`."
+        )
+    return Source(os.fspath(source))
+
+
+def dataset_of(table: LanceDBTable) -> lance.LanceDataset:
+    try:
+        try:
+            return _awaited(table.to_lance())
+        except (OSError, ValueError):  # a cleanup may have removed the version that it was at
+            _awaited(table.checkout_latest())
+            return _awaited(table.to_lance())
+    except NotImplementedError as error:
+        raise UnsupportedTableError(
+            "This LanceDB table is behind a service, and raylance needs to reach its files."
+        ) from error
+    except Exception as error:
+        raise StorageError(f"The LanceDB table cannot be opened: {describe(error, {})}") from error
+
+
+def _awaited(result: Any) -> Any:
+    if not inspect.iscoroutine(result):
+        return result
+    with ThreadPoolExecutor(1) as thread:  # the caller's may be running an event loop
+        return thread.submit(asyncio.run, result).result()
+
+
+def _of_dataset(dataset: lance.LanceDataset) -> Source:
+    client, table_id = internals.namespace(dataset)
+    vend = dict if client is None else _in_namespace(client, table_id).vend
+    options, of_bases = internals.storage_options(dataset), internals.base_store_params(dataset)
+    return Source(_branch_address(dataset), options, vend, of_bases)
+
+
+def _branch_address(dataset: lance.LanceDataset) -> str:
+    """A dataset's `uri` stays as it was when another branch is checked out."""
+    address = str(dataset.uri).rstrip("/")
+    if "/tree/" in address:
+        folders = (f"/tree/{name}" for name in dataset.branches.list())
+        address = address.removesuffix(max(filter(address.endswith, folders), key=len, default=""))
+    branch = internals.branch(dataset)
+    return f"{address}/tree/{branch}" if branch else address
+
+
+def _in_namespace(client: Any, table_id: Any) -> Source:
+    if not hasattr(client, "describe_table"):
+        raise InvalidInputError("namespace_client must come from lance_namespace.connect(...).")
+    names = list(table_id) if isinstance(table_id, Sequence) else []
+    if not names or not all(isinstance(name, str) and name for name in names):
+        raise InvalidInputError(f"table_id={table_id!r} must be names, like ['sales', 'docs'].")
+    entry = _describe_table(client, names)
+    if entry.managed_versioning:
+        raise UnsupportedTableError(
+            f"A namespace manages the versions of {names}, and raylance commits only through "
+            "the table's own storage. Nothing was changed."
+        )
+    if not entry.location:
+        raise UnsupportedTableError(f"The namespace does not say where the files of {names} are.")
+    unused = [entry]
+
+    def vend() -> dict[str, str]:
+        fresh = unused.pop() if unused else _describe_table(client, names)
+        return dict(fresh.storage_options or {})
+
+    return Source(entry.location, vend=vend)
+
+
+def _describe_table(client: Any, names: list[str]) -> Any:
+    from lance_namespace import DescribeTableRequest, TableNotFoundError  # slow to import
+
+    try:
+        return with_retries(client.describe_table, DescribeTableRequest(id=names))
+    except TableNotFoundError as error:
+        raise InvalidInputError(f"The namespace has no table {names}.") from error
+    except Exception as error:
+        reason = describe(error, {})
+        raise StorageError(f"The namespace did not describe {names}: {reason}") from error
+
+
+def locate(
+    source: TableLike | None,
+    storage_options: Mapping[str, object] | None,
+    namespace_client: Any = None,
+    table_id: str | Sequence[str] | None = None,
+    commit_lock: CommitLock | None = None,
+) -> Table:
+    """Every spelling of one table's address gives the same URI.
+
+    As in Lance, the options that a namespace hands out win over those that were given.
+    """
+    if not isinstance(storage_options, Mapping | None):
+        raise InvalidInputError("storage_options must be a dict, like {'region': 'eu-west-1'}.")
+    if not (commit_lock is None or callable(commit_lock)):
+        raise InvalidInputError("commit_lock must be a function of a version, as for pylance.")
+    pairs = (storage_options or {}).items()
+    given = {str(key).strip(): _option_text(value) for key, value in pairs if value is not None}
+    found = resolve(source, namespace_client, table_id)
+    return Table(found.root(_normalized(found.address), given), commit_lock=commit_lock)
+
+
+def _normalized(address: str) -> str:
+    scheme, is_url, rest = address.strip().partition("://")
+    scheme = scheme.lower()
+    if not is_url:
+        return str(Path(address).expanduser().resolve())
+    if scheme == "file":
+        return str(Path(as_root(address.strip())).resolve())
+    if scheme in ("memory", "shared-memory") or "+" in scheme:
+        raise _unsafe_scheme(scheme)
+    uri = f"{scheme}://{rest.rstrip('/')}"
+    if _CREDENTIALS_IN_URL.search(uri):
+        raise InvalidInputError("Give credentials and settings in storage_options, not in the URI.")
+    if "#" in uri:
+        raise InvalidInputError(f"Lance ignores all after the # in {uri}. In a name, write %23.")
+    return uri
+
+
+def _unsafe_scheme(scheme: str) -> UnsupportedTableError:
+    return UnsupportedTableError(f"raylance cannot commit safely to {scheme}:// tables.")
+
+
+def _option_text(value: object) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def open_latest(table: Table, cache_bytes: int | None = CACHE_BYTES) -> Snapshot:
+    """With `cache_bytes=None`, its dataset has Lance's own large caches."""
+    try:
+        return Snapshot(table, with_retries(table.open, None, cache_bytes))
+    except ValueError as error:
+        if not _NO_TABLE.match(str(error)):
+            raise
+        raise InvalidInputError(
+            f"There is no Lance table at {table.uri}. Name the folder that holds `_versions`."
+        ) from error
+
+
+def refuse_unknown_features(snapshot: Snapshot) -> None:
+    scheme, is_url, _ = snapshot.table.uri.partition("://")
+    if is_url and scheme not in _SAFE_SCHEMES:
+        raise _unsafe_scheme(scheme)
+    flags = (snapshot.manifest.reader_flags | snapshot.manifest.writer_flags) & ~_SAFE_FLAGS
+    found = [
+        _FEATURES.get(bit, f"feature flag {1 << bit}") for bit in range(64) if flags >> bit & 1
+    ]
+    if any(segment.name == WRITE_AHEAD_LOG for segment in snapshot.segments):
+        found.insert(0, f"a write-ahead log ({WRITE_AHEAD_LOG})")
+    if found:
+        raise UnsupportedTableError(
+            f"{snapshot.table.uri} has {found[0]}, which raylance has not shown to be safe. "
+            "Nothing was changed."
+        )
+
+
+def declared_clustering_key(snapshot: Snapshot) -> list[str]:
+    """The columns by which the schema says that the rows are ordered. Lance does not enforce it."""
+    declared = snapshot.dataset.lance_schema.unenforced_clustering_key()
+    return [snapshot.field_paths[field.id()] for field in declared]
+
+
+def find_field(snapshot: Snapshot, text: str, candidates: Sequence[str] | None = None) -> int:
+    """The id of the field with this path. Backquotes and case matter only if it is ambiguous.
+
+    If there is none, the error lists `candidates`, by default every column.
+    """
+    paths = snapshot.field_paths
+    loose = text.strip().replace("`", "")
+    for matches in (
+        [id_ for id_, path in paths.items() if path == text],
+        [id_ for id_, f in snapshot.fields.items() if ".".join(f.names) in (text, loose)],
+        [id_ for id_, path in paths.items() if path.replace("`", "").lower() == loose.lower()],
+    ):
+        if len(matches) == 1:
+            return matches[0]
+        if matches:
+            listed = ", ".join(paths[id_] for id_ in matches)
+            raise InvalidInputError(f"{text!r} could be any of these columns: {listed}.")
+    offered = list(candidates or paths.values())
+    names = set(offered)
+    types = [snapshot.fields[id_].arrow.type for id_, path in paths.items() if path in names]
+    heading = (
+        "Its vector columns" if all(map(pa.types.is_fixed_size_list, types)) else "Its columns"
+    )
+    if len(offered) > _MOST_COLUMNS_LISTED:
+        offered = get_close_matches(loose, offered, _MOST_COLUMNS_LISTED, cutoff=0)
+        heading += " with the nearest names"
+    raise InvalidInputError(
+        f"The table has no column {text!r}. {heading} are: {', '.join(offered)}."
+    )
