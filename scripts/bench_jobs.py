@@ -22,7 +22,7 @@ import raylance
 from raylance.cli.sample_table import mixture
 
 SCRIPTS = Path(__file__).resolve().parent
-sys.path.append(str(SCRIPTS.parent / "tests"))
+sys.path.append(str(SCRIPTS.parent / "tests/support"))
 
 import clusters  # noqa: E402
 

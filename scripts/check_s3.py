@@ -19,7 +19,7 @@ import s3_server
 import raylance
 from raylance.cli import local_ray
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
 import judges
 import others
 import tables

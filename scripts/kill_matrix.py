@@ -13,7 +13,7 @@ from pathlib import Path
 
 from benchlib import loopback, print_table, warm_up
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
 import judges
 import others
 import processes

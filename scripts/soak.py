@@ -25,7 +25,7 @@ import raylance
 from raylance.cli.sample_table import with_payload, write_mixture
 from raylance.errors import ConflictError
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
 import stores
 
 WRITES = ["delete", "update", "upsert", "append"]

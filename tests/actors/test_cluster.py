@@ -31,7 +31,7 @@ from raylance.actors.ray_engine import RayEngine
 from raylance.jobs.dispatch import Runner
 from raylance.runtime.engine import TaskSettings
 
-EXAMPLES = Path(__file__).parents[1] / "scripts/cluster"
+EXAMPLES = Path(__file__).parents[2] / "scripts/cluster"
 cloudpickle.register_pickle_by_value(sys.modules[__name__])  # workers cannot import a test
 
 

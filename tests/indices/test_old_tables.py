@@ -26,8 +26,8 @@ from raylance.errors import UnsupportedTableError
 from raylance.storage.location import Location
 from raylance.table.snapshot import Table
 
-ARCHIVES = Path(__file__).with_name("old_tables")
-CLIENT = runpy.run_path(Path(__file__).parents[1] / "scripts/old_client.py")
+ARCHIVES = Path(__file__).parents[1] / "old_tables"
+CLIENT = runpy.run_path(Path(__file__).parents[2] / "scripts/old_client.py")
 FILTERS = {
     column: [where, f"NOT ({where})", f"{column} IS NULL"]
     for column, where in CLIENT["FILTERS"].items()

@@ -111,7 +111,7 @@ def test_a_read_only_folder_gets_one_line(tmp_path):
 
 @pytest.fixture(params=[(), ("GET", "HEAD")], ids=["wrong keys", "read-only"])
 def refusing_endpoint(s3_endpoint, request):
-    gate = Path(__file__).with_name("s3_gate.py")
+    gate = Path(__file__).parents[2] / "support/s3_gate.py"
     command = [sys.executable, gate, s3_endpoint.removeprefix("http://"), *request.param]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
         yield f"http://127.0.0.1:{int(server.stdout.readline())}"

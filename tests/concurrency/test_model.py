@@ -1,6 +1,6 @@
 """Stock operations, interleaved with each step of our jobs, against a dictionary of rows.
 
-For a long run with fresh seeds: RAYLANCE_MODEL_EXAMPLES=500 pytest tests/test_model.py
+For a long run with fresh seeds: RAYLANCE_MODEL_EXAMPLES=500 pytest tests/concurrency/test_model.py
 """
 
 import contextlib

@@ -1,6 +1,6 @@
 """Random histories of stock writes, `optimize` and `recluster`, under many keys and indices.
 
-For a long run: RAYLANCE_MODEL_SEEDS=100:300 pytest tests/test_model_upkeep.py
+For a long run: RAYLANCE_MODEL_SEEDS=100:300 pytest tests/concurrency/test_model_upkeep.py
 """
 
 import contextlib

@@ -16,7 +16,7 @@ from raylance.table.resolve import locate
 
 def unpack(folder, release, name):
     with tarfile.open(
-        Path(__file__).parent / "old_tables" / f"pylance-{release}.tar.xz"
+        Path(__file__).parents[1] / "old_tables" / f"pylance-{release}.tar.xz"
     ) as archive:
         members = [member for member in archive if member.name.startswith(f"{name}.lance")]
         archive.extractall(folder, members, filter="data")
