@@ -16,13 +16,13 @@ import ray
 from ray.exceptions import RayError
 
 from raylance.actors.committer import NAMESPACE, beside_this_process
-from raylance.storage.credentials import Fetch, Lease, Options, courier
+from raylance.storage.credentials import CredentialProvider, Fetch, Options, renewal_channel
 
 _POLL_SECONDS = 0.2
 _REPLY_SECONDS = 30
 
 
-class Keyring:
+class CredentialStore:
     """It is made empty, since Ray keeps the arguments that an actor was made with."""
 
     def __init__(self) -> None:
@@ -42,39 +42,39 @@ class Keyring:
 def renewed_credentials() -> Iterator[None]:
     """Keep up to date whatever credentials this thread sends to Ray meanwhile."""
     done, threads = threading.Event(), []
-    fetches: dict[Lease, Fetch] = {}
+    fetches: dict[CredentialProvider, Fetch] = {}
 
-    def send(lease: Lease) -> Fetch:
-        if lease not in fetches:
+    def send(provider: CredentialProvider) -> Fetch:
+        if provider not in fetches:
             name = f"keyring-{uuid.uuid4().hex}"
-            fetches[lease] = partial(_ask, name)
-            work = partial(_publish, lease, lease.current(), name, done)
+            fetches[provider] = partial(_ask, name)
+            work = partial(_publish, provider, provider.current(), name, done)
             threads.append(threading.Thread(target=work, daemon=True))
             threads[-1].start()
-        return fetches[lease]
+        return fetches[provider]
 
-    token = courier.set(send)
+    token = renewal_channel.set(send)
     try:
         yield
     finally:
-        courier.reset(token)
+        renewal_channel.reset(token)
         done.set()
         for thread in threads:
             thread.join()
 
 
-def _publish(lease: Lease, sent: Options, name: str, done: threading.Event) -> None:
-    keyring: Any = None
+def _publish(provider: CredentialProvider, sent: Options, name: str, done: threading.Event) -> None:
+    store: Any = None
     while not done.wait(_POLL_SECONDS):
-        if (options := lease.current()) == sent:
+        if (options := provider.current()) == sent:
             continue
         sent = options
-        if keyring is None:
+        if store is None:
             placed = {"name": name, "namespace": NAMESPACE, **beside_this_process()}
-            keyring = ray.remote(Keyring).options(**placed).remote()
-        keyring.put.remote(options)
-    if keyring is not None:
-        ray.kill(keyring)
+            store = ray.remote(CredentialStore).options(**placed).remote()
+        store.put.remote(options)
+    if store is not None:
+        ray.kill(store)
 
 
 def _ask(name: str) -> dict[str, str]:

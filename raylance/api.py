@@ -21,13 +21,13 @@ from raylance.jobs import recluster as recluster_report
 from raylance.jobs import recluster as reclustering
 from raylance.jobs import upgrade
 from raylance.jobs.checkpoints import remove_void_workspaces
-from raylance.jobs.dispatch import Runner, own_errors
+from raylance.jobs.dispatch import Dispatcher, own_errors
 from raylance.jobs.merge_indices import planner as merge_plan
 from raylance.jobs.merge_indices import runner as merge
 from raylance.jobs.optimize import runner as optimizing
-from raylance.jobs.optimize.cleanup import Reclaimed, reclaim
+from raylance.jobs.optimize.cleanup import CleanupResult, clean_up
 from raylance.jobs.optimize.runner import Upkeep
-from raylance.jobs.rewrite.planner import NoWork, Request, plan_recluster
+from raylance.jobs.rewrite.planner import NoWork, RewriteRequest, plan_rewrite
 from raylance.report import Progress, Report, Verification
 from raylance.runtime.job import Job
 from raylance.runtime.retry import with_retries
@@ -81,7 +81,7 @@ def recluster(
             clients may then fail on it.
         index_options: For a vector column that has no index, as for pylance's `create_index`.
     """
-    runner = Runner(
+    runner = Dispatcher(
         engine, ray_remote_args, on_progress, max_concurrency, commit_lock, memory_budget
     )
     budget = runner.task_budget()
@@ -91,18 +91,18 @@ def recluster(
     table = locate(uri, storage_options, namespace_client, table_id, commit_lock)
 
     def call(snapshot: Snapshot, dry_run: bool, upgraded: frozenset[str]) -> Report:
-        plan = with_retries(plan_recluster, snapshot, replace(request, upgraded=upgraded))
+        plan = with_retries(plan_rewrite, snapshot, replace(request, upgraded=upgraded))
         if isinstance(plan, NoWork):
             if dry_run or reclustering.is_settled(snapshot, request, plan):
                 return replace(
                     recluster_report.unchanged(snapshot, plan, snapshot), dry_run=dry_run
                 )
             flow = partial(reclustering.settle, snapshot=snapshot, request=request, plan=plan)
-            return Runner("local").run(flow, 0)
+            return Dispatcher("local").run(flow, 0)
         new, size = reclustering.new_indices(plan, options), plan.stored_bytes
         if dry_run:
             report = recluster_report.preview(plan, new, *runner.capacity(size))
-            is_known = not any(part.index in upgraded for part in plan.key.vectors)
+            is_known = not any(part.index in upgraded for part in plan.sort_order.vectors)
             told = with_retries(forecast, plan) if is_known else None
             report = replace(report, dry_run=True, engine=runner.choose(size), forecast=told)
         else:
@@ -122,7 +122,7 @@ def _after_upgrades(
     snapshot: Snapshot,
     upgrade_indices: bool,
     among: list[str] | None,
-    runner: Runner,
+    runner: Dispatcher,
     memory_budget: int,
     dry_run: bool,
 ) -> Report:
@@ -152,9 +152,9 @@ def _limits(
     shuffle_budget: int | str | None,
     target_rows_per_fragment: int | str | None,
     max_manifest_bytes: int | str,
-) -> Request:
+) -> RewriteRequest:
     rows = target_rows_per_fragment
-    return Request(
+    return RewriteRequest(
         parse_bytes(memory_budget, "memory_budget"),
         None if shuffle_budget is None else parse_bytes(shuffle_budget, "shuffle_budget"),
         None if rows is None else parse_count(rows, "target_rows_per_fragment"),
@@ -192,7 +192,7 @@ def optimize(
         max_bytes: Write about this much at most, best gain first.
         max_time: Start no step after this long, and pause a rewrite. The next call goes on.
     """
-    runner = Runner(
+    runner = Dispatcher(
         engine, ray_remote_args, on_progress, max_concurrency, commit_lock, memory_budget
     )
     budget = runner.task_budget()
@@ -215,23 +215,23 @@ def optimize(
         if upkeep.is_idle:
             return report
         flow = partial(_timed, optimizing.optimize, upkeep)
-        return (runner if has_steps else Runner("local")).run(flow, size, table=table)
+        return (runner if has_steps else Dispatcher("local")).run(flow, size, table=table)
 
     with own_errors(table):
         snapshot, budget = open_latest(table), limits.memory_budget
         cleans_up = kept_for is not None and not dry_run
         # First, since the steps may need the space, and may fail.
-        disk = earlier = reclaim(snapshot, kept_for, dry_run) if cleans_up else Reclaimed()
+        disk = earlier = clean_up(snapshot, kept_for, dry_run) if cleans_up else CleanupResult()
         try:
             report = _after_upgrades(call, snapshot, upgrade_indices, None, runner, budget, dry_run)
         except Exception:
             if cleans_up:  # the steps before the one that failed have superseded versions too
                 with suppress(Exception):
-                    reclaim(table.latest(), kept_for, dry_run)
+                    clean_up(table.latest(), kept_for, dry_run)
             raise
         if not cleans_up or report.engine or report.version_after != snapshot.version:
             is_changed = report.version_after != snapshot.version
-            disk = reclaim(open_latest(table) if is_changed else snapshot, kept_for, dry_run)
+            disk = clean_up(open_latest(table) if is_changed else snapshot, kept_for, dry_run)
         return replace(
             report,
             bytes_freed=earlier.bytes_freed + (0 if disk is earlier else disk.bytes_freed),
@@ -250,7 +250,7 @@ def check_optimize_options(**options: Any) -> None:
     for check in (_limits, _bounds):
         check(**{name: given.arguments[name] for name in signature(check).parameters})
     engine, lock = given.arguments["engine"], options.get("commit_lock")
-    Runner(engine, None, None, options.get("max_concurrency"), lock)
+    Dispatcher(engine, None, None, options.get("max_concurrency"), lock)
 
 
 def _bounds(
@@ -302,7 +302,7 @@ def merge_indices(
 
     An index that fails does not stop the others: see `Report.ok` and `Report.indices`.
     """
-    runner = Runner(
+    runner = Dispatcher(
         engine, ray_remote_args, on_progress, max_concurrency, commit_lock, memory_budget
     )
     budget = runner.task_budget()
@@ -337,7 +337,7 @@ def verify(
     memory_budget: int | str = MEMORY_BUDGET,
 ) -> Verification:
     """Check each index, or those in `names`, against a scan; with `sample`, only some rows."""
-    runner = Runner(engine, ray_remote_args, None, max_concurrency, None, memory_budget)
+    runner = Dispatcher(engine, ray_remote_args, None, max_concurrency, None, memory_budget)
     budget = runner.task_budget()
     table = locate(uri, storage_options, namespace_client, table_id)
     with own_errors(table):

@@ -30,7 +30,7 @@ class FragmentState:
 
 
 @dataclass(frozen=True)
-class Baseline:
+class ReadSet:
     """A version as a job read it. It outlives the version, which a cleanup may remove."""
 
     version: int
@@ -44,7 +44,7 @@ class Baseline:
     @staticmethod
     def of(
         snapshot: Snapshot, ids: AbstractBitMap | None = None, key: Collection[int] = ()
-    ) -> "Baseline":
+    ) -> "ReadSet":
         """Of these fragments, or of all. `key` has the fields that their copy is sorted by."""
         chosen = (
             snapshot.fragments[id_] for id_ in (snapshot.fragment_ids if ids is None else ids)
@@ -56,7 +56,7 @@ class Baseline:
             for f in chosen
         ]
         key_fields = sorted({id_ for field in key for id_ in snapshot.fields[field].family})
-        return Baseline(snapshot.version, _types(snapshot), fragments, key_fields)
+        return ReadSet(snapshot.version, _types(snapshot), fragments, key_fields)
 
     def to_json(self) -> dict[str, Any]:
         """Of one that is not patched. `asdict` would take seconds for 100,000 fragments."""
@@ -64,11 +64,11 @@ class Baseline:
         return {**whole, "fragments": list(map(vars, self.fragments))}
 
     @staticmethod
-    def from_json(saved: dict[str, Any]) -> "Baseline":
+    def from_json(saved: dict[str, Any]) -> "ReadSet":
         fragments = [FragmentState(**state) for state in saved["fragments"]]
-        return Baseline(saved["version"], saved["types"], fragments, saved["key_fields"])
+        return ReadSet(saved["version"], saved["types"], fragments, saved["key_fields"])
 
-    def patched(self, latest: Snapshot, reader: "DeletionReader") -> "Baseline":
+    def patched(self, latest: Snapshot, reader: "DeletionReader") -> "ReadSet":
         """What a copy of the rows stands for once it has the `changed_columns` of `latest`."""
         unfilled, fragments = reader.read(latest, self.fragment_ids & latest.fragment_ids), []
         for state in self.fragments:

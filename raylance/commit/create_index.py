@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from pyroaring import AbstractBitMap, FrozenBitMap
 
-from raylance.commit.conflicts import Baseline, DeletionReader, may_have_happened
+from raylance.commit.conflicts import DeletionReader, ReadSet, may_have_happened
 from raylance.commit.metadata import swap_segments
 from raylance.commit.transaction import Operation, commit
 from raylance.errors import FILES_GONE, ROWS_RETURNED, VERSION_GONE, StaleIndexError, files_lost
@@ -31,7 +31,7 @@ def publish_merges(table: Table, merged: list[Segment], are_parts: bool = False)
     """
     stale = {segment.name: FILES_GONE for segment in merged if missing(segment.files)}
     replaced: dict[str, list[Segment]] = {}
-    since = cache(lambda version: Since(table.at(version), coverage_of(merged)))
+    since = cache(lambda version: ConflictValidation(table.at(version), coverage_of(merged)))
 
     def rebase(segment: Segment, latest: Snapshot) -> Segment | None:
         rows = segment.coverage & latest.fragment_ids
@@ -70,12 +70,12 @@ def publish_merges(table: Table, merged: list[Segment], are_parts: bool = False)
     return stale
 
 
-class Since:
+class ConflictValidation:
     """What has happened since the version that some segments were built at."""
 
     def __init__(self, pinned: Snapshot, covered: AbstractBitMap) -> None:
         covered = pinned.fragment_ids & covered
-        self._pinned, self._baseline = pinned, Baseline.of(pinned, covered)
+        self._pinned, self._read_set = pinned, ReadSet.of(pinned, covered)
         self._reader = DeletionReader()
         self._deleted = self._reader.read(pinned, covered)
 
@@ -100,7 +100,7 @@ class Since:
             raise StaleIndexError(ROWS_RETURNED)
         fields = {id_ for field in merged.fields for id_ in latest.fields[field].family}
         # Fragments that are gone stay in the coverage: Lance then knows to hide their entries.
-        coverage = merged.coverage - self._baseline.rewritten(latest, fields)
+        coverage = merged.coverage - self._read_set.rewritten(latest, fields)
         replaced = [s for s in present if s.uuid in sources or s.coverage & coverage & live]
         # Lance moves such a segment's coverage along with the rows. They are the rows that we
         # indexed, with the same values, unless a restore came first.
@@ -122,7 +122,7 @@ def vector_index_on(snapshot: Snapshot, field: int) -> str | None:
 def publish_index(pinned: Snapshot, segment: Segment) -> None:
     """Raises StaleIndexError if the segment, built from `pinned`, is no longer right or wanted."""
     (field,) = segment.fields
-    baseline, reader = Baseline.of(pinned), DeletionReader()
+    read_set, reader = ReadSet.of(pinned), DeletionReader()
     deleted, remaps = reader.read(pinned, pinned.fragment_ids), pinned.pending_remaps
 
     def rebase(latest: Snapshot) -> tuple[list[Segment], AbstractBitMap]:
@@ -135,7 +135,7 @@ def publish_index(pinned: Snapshot, segment: Segment) -> None:
         if reader.rows_returned(deleted, latest):
             raise StaleIndexError(ROWS_RETURNED)
         # Fragments that are gone stay in the coverage: Lance then knows to hide their entries.
-        return [], segment.coverage - baseline.rewritten(latest, pinned.fields[field].family)
+        return [], segment.coverage - read_set.rewritten(latest, pinned.fields[field].family)
 
     _publish(pinned, segment, rebase)
 
@@ -145,7 +145,7 @@ def publish_retrained(pinned: Snapshot, segment: Segment) -> None:
 
     Lance refuses to merge segments of two models, and older clients crash on them.
     """
-    since = Since(pinned, segment.coverage)
+    since = ConflictValidation(pinned, segment.coverage)
 
     def rebase(latest: Snapshot) -> tuple[list[Segment], AbstractBitMap]:
         replaced, coverage = since.rebase(segment, latest)

@@ -53,14 +53,14 @@ def is_reserved(latest: Snapshot, first: int, last: int) -> bool:
 
 
 def rewrite_groups(
-    latest: Snapshot, old: AbstractBitMap, anchor: int, new: list[lance.FragmentMetadata]
+    latest: Snapshot, old: AbstractBitMap, host: int, new: list[lance.FragmentMetadata]
 ) -> list[LanceOperation.RewriteGroup]:
     """One group for each fragment, since a group may not mix those of different segments.
 
     The segments that cover the anchor come to cover all new fragments.
     """
     return [
-        LanceOperation.RewriteGroup([latest.fragments[id_]], new if id_ == anchor else [])
+        LanceOperation.RewriteGroup([latest.fragments[id_]], new if id_ == host else [])
         for id_ in old
     ]
 
@@ -75,7 +75,7 @@ def record_runs(
     table: Table,
     runs: list[properties.Run],
     replaces_up_to: int,
-    key: properties.RecordedKey | None = None,
+    key: properties.SortOrderProperty | None = None,
 ) -> None:
     """`key`, if given, becomes the table's."""
     _update_record(
@@ -87,7 +87,7 @@ def record_runs(
     )
 
 
-def record_key(table: Table, key: properties.RecordedKey | None) -> None:
+def record_key(table: Table, key: properties.SortOrderProperty | None) -> None:
     _update_record(table, lambda latest: properties.naming(latest, key))
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from lance import LanceOperation
 from pyroaring import AbstractBitMap, BitMap, FrozenBitMap
 
-from raylance.commit.conflicts import Baseline, DeletionReader
+from raylance.commit.conflicts import DeletionReader, ReadSet
 from raylance.commit.metadata import is_reserved, rewrite_groups
 from raylance.commit.rollback import undo_rewrite
 from raylance.commit.transaction import Operation, commit
@@ -24,7 +24,7 @@ from raylance.errors import (
     StaleRowsError,
     files_lost,
 )
-from raylance.indices.remap import AddressMap, holds_row_ids
+from raylance.indices.remap import RowAddressMap, holds_row_ids
 from raylance.kernels.arrays import (
     GONE,
     bitmap_of,
@@ -44,11 +44,11 @@ from raylance.table.snapshot import Snapshot, Table
 
 
 @dataclass(frozen=True)
-class Swap:
+class SegmentSwap:
     """A segment with entries for all new fragments, to take the place of one old segment."""
 
-    heir: str
-    heir_coverage: FrozenBitMap
+    replaced: str
+    replaced_coverage: FrozenBitMap
     """The heir's live fragments. The new segment also speaks for those outside the rewrite."""
     segment: Segment
     deleted: dict[int, BitMap]
@@ -56,26 +56,31 @@ class Swap:
     has_tombstones: bool
 
     def is_current(self, latest: Snapshot, old: AbstractBitMap, reader: DeletionReader) -> bool:
-        heirs = [s for s in latest.indices.get(self.segment.name, ()) if s.uuid == self.heir]
+        replaced_segments = [
+            s for s in latest.indices.get(self.segment.name, ()) if s.uuid == self.replaced
+        ]
         live = latest.fragment_ids
         return (
-            any(heir.coverage & live == self.heir_coverage & live for heir in heirs)
+            any(
+                replaced.coverage & live == self.replaced_coverage & live
+                for replaced in replaced_segments
+            )
             and all(id_ in self.deleted for id_ in old & live)
             and not reader.rows_returned(self.deleted, latest)
         )
 
     def to_json(self) -> dict[str, Any]:
         return {
-            "heir": self.heir,
-            "coverage": list(self.heir_coverage),
+            "heir": self.replaced,
+            "coverage": list(self.replaced_coverage),
             "segment": self.segment.to_text(),
             "deleted": [(id_, rows.serialize().hex()) for id_, rows in self.deleted.items()],
             "tombstones": self.has_tombstones,
         }
 
     @staticmethod
-    def from_json(saved: dict[str, Any], table: Table) -> "Swap":
-        return Swap(
+    def from_json(saved: dict[str, Any], table: Table) -> "SegmentSwap":
+        return SegmentSwap(
             saved["heir"],
             FrozenBitMap(saved["coverage"]),
             Segment.from_text(saved["segment"], table.root),
@@ -87,11 +92,11 @@ class Swap:
 @dataclass(frozen=True)
 class Rewrite:
     table: Table
-    baseline: Baseline
-    address_map: AddressMap
+    read_set: ReadSet
+    address_map: RowAddressMap
     fragments: list[lance.FragmentMetadata]
     """With their reserved ids."""
-    swaps: list[Swap]
+    swaps: list[SegmentSwap]
     may_be_wasteful: bool
     blob_files: Sequence[Location] = ()
     """A cleanup can remove one of these and spare the data file that names it."""
@@ -123,25 +128,25 @@ class Rewrite:
         ]
 
 
-def check_rows(baseline: Baseline, latest: Snapshot, may_be_wasteful: bool) -> None:
+def check_rows(read_set: ReadSet, latest: Snapshot, may_be_wasteful: bool) -> None:
     refuse_unknown_features(latest)
-    if reason := baseline.why_void(latest) or (
-        not may_be_wasteful and baseline.why_wasteful(latest)
+    if reason := read_set.why_void(latest) or (
+        not may_be_wasteful and read_set.why_wasteful(latest)
     ):
         raise StaleRowsError(reason)
 
 
-def publish(rewrite: Rewrite, claim: Callable[[list[Location]], None]) -> int:
+def publish(rewrite: Rewrite, track: Callable[[list[Location]], None]) -> int:
     """Commit the rewrite, rebased on whatever others have done, and return its version.
 
-    `claim` is told of the deletion files, since those of attempts that lost must be deleted later.
+    `track` is told of the deletion files, since those of attempts that lost must be deleted later.
     """
     rebase = _Rebase(rewrite)
 
     def undo(landed: Snapshot) -> None:
         if rebase.before is None:  # an earlier run of this step committed
             raise files_lost(landed.version)
-        old = rewrite.baseline.fragment_ids & rebase.before.fragment_ids
+        old = rewrite.read_set.fragment_ids & rebase.before.fragment_ids
         swapped = {swap.segment.name for swap in rewrite.swaps}
         undo_rewrite(rebase.before, landed, old, rewrite.fragments_in(landed), swapped)
 
@@ -152,15 +157,15 @@ def publish(rewrite: Rewrite, claim: Callable[[list[Location]], None]) -> int:
             raise StaleRowsError(FILES_GONE)
     finally:
         with suppress(OSError):  # an orphan is better than hiding how the commit ended
-            claim(rebase.deletions.files)
+            track(rebase.deletions.files)
     return landed.version
 
 
 class _Rebase:
     def __init__(self, rewrite: Rewrite) -> None:
         self.rewrite, self.reader = rewrite, DeletionReader()
-        self.deletions = CarriedDeletions(
-            rewrite.baseline, rewrite.address_map, rewrite.fragments, self.reader
+        self.deletions = RemappedDeletions(
+            rewrite.read_set, rewrite.address_map, rewrite.fragments, self.reader
         )
         self.before: Snapshot | None = None
 
@@ -172,12 +177,12 @@ class _Rebase:
         old = address_map.old_fragments & latest.fragment_ids
         # The two reads that the checks need, in one round trip.
         in_parallel(call, [lambda: latest.segments, lambda: self.reader.read(latest, old)])
-        check_rows(rewrite.baseline, latest, rewrite.may_be_wasteful)
-        if reason := rewrite.baseline.why_patch(latest, self.reader):
+        check_rows(rewrite.read_set, latest, rewrite.may_be_wasteful)
+        if reason := rewrite.read_set.why_patch(latest, self.reader):
             raise StaleColumnsError(reason)
         if not is_reserved(latest, address_map.first_fragment, address_map.tombstone):
             raise StaleIndexError("a restore released the reserved fragment ids")
-        swaps, anchor = self._match_indices(latest, old)
+        swaps, host = self._match_indices(latest, old)
         if self.before is None and missing(rewrite.files):
             raise StaleRowsError(FILES_GONE)
         fragments, self.before = self.deletions.apply(latest), latest
@@ -185,19 +190,19 @@ class _Rebase:
             replace(f, files=[file for file in f.files if latest.fields.keys() & file.fields])
             for f in fragments
         ]
-        buries = any(swap.has_tombstones for swap in swaps)
-        tombstone = [empty_fragment(latest, address_map.tombstone)] if buries else []
-        groups = rewrite_groups(latest, old, anchor, [*fragments, *tombstone])
-        outside, bystanders = _guarded(latest, old, swaps)
+        has_tombstones = any(swap.has_tombstones for swap in swaps)
+        tombstone = [empty_fragment(latest, address_map.tombstone)] if has_tombstones else []
+        groups = rewrite_groups(latest, old, host, [*fragments, *tombstone])
+        outside, unaffected = _guarded(latest, old, swaps)
         groups += [LanceOperation.RewriteGroup([fragment], [fragment]) for fragment in outside]
-        indices = [_rewritten_index(swap.heir, swap.segment) for swap in swaps]
-        indices += [_rewritten_index(segment.uuid, segment) for segment in bystanders]
+        indices = [_rewritten_index(swap.replaced, swap.segment) for swap in swaps]
+        indices += [_rewritten_index(segment.uuid, segment) for segment in unaffected]
         return LanceOperation.Rewrite(groups, indices)
 
-    def _match_indices(self, latest: Snapshot, old: FrozenBitMap) -> tuple[list[Swap], int]:
+    def _match_indices(self, latest: Snapshot, old: FrozenBitMap) -> tuple[list[SegmentSwap], int]:
         """The swaps that keep every index whole, and a fragment that all their heirs cover."""
         ours = {swap.segment.name: swap for swap in self.rewrite.swaps}
-        swaps, anchors = [], old
+        swaps, hosts = [], old
         for name, segments in latest.indices.items():
             if not coverage_of(segments) & old or follows_rewrite(latest, segments, old):
                 continue
@@ -207,10 +212,10 @@ class _Rebase:
             ):
                 raise StaleIndexError(f"index {name} was built, merged or replaced")
             swaps.append(swap)
-            anchors &= swap.heir_coverage
-        if not anchors:
+            hosts &= swap.replaced_coverage
+        if not hosts:
             raise StaleIndexError("the fragments that all indices covered were deleted")
-        return swaps, anchors.min()
+        return swaps, hosts.min()
 
 
 def follows_rewrite(snapshot: Snapshot, segments: tuple[Segment, ...], old: AbstractBitMap) -> bool:
@@ -219,42 +224,42 @@ def follows_rewrite(snapshot: Snapshot, segments: tuple[Segment, ...], old: Abst
 
 
 def _guarded(
-    latest: Snapshot, old: FrozenBitMap, swaps: list[Swap]
+    latest: Snapshot, old: FrozenBitMap, swaps: list[SegmentSwap]
 ) -> tuple[list[lance.FragmentMetadata], list[Segment]]:
     """The heirs' other fragments, which are named so that a compaction of them is a conflict.
 
     With stable row ids, Lance takes a named fragment from each segment of addresses that is not
     swapped. So those come second, to be swapped for themselves.
     """
-    outside = union_of(swap.heir_coverage for swap in swaps) & latest.fragment_ids
+    outside = union_of(swap.replaced_coverage for swap in swaps) & latest.fragment_ids
     outside -= old | FrozenBitMap([0])  # Lance would give fragment 0 another id
-    heirs = {swap.heir for swap in swaps}
+    replaced_segments = {swap.replaced for swap in swaps}
     others = [
         segment
         for segments in (latest.indices.values() if latest.has_stable_row_ids else ())
         for segment in segments
-        if segment.uuid not in heirs and not holds_row_ids(latest, segment)
+        if segment.uuid not in replaced_segments and not holds_row_ids(latest, segment)
     ]
     # A swap would look for a parent table's segment in this one.
     outside -= coverage_of(s for s in others if s.folder.root != latest.table.uri)
     return [latest.fragments[id_] for id_ in outside], [s for s in others if s.coverage & outside]
 
 
-def _rewritten_index(heir: str, new: Segment) -> LanceOperation.RewrittenIndex:
-    return LanceOperation.RewrittenIndex(heir, new.uuid, new.type_url, new.details, new.version)
+def _rewritten_index(replaced: str, new: Segment) -> LanceOperation.RewrittenIndex:
+    return LanceOperation.RewrittenIndex(replaced, new.uuid, new.type_url, new.details, new.version)
 
 
-class CarriedDeletions:
+class RemappedDeletions:
     """Each call does only what is new since the last, which keeps a commit's window short."""
 
     def __init__(
         self,
-        baseline: Baseline,
-        address_map: AddressMap,
+        read_set: ReadSet,
+        address_map: RowAddressMap,
         fragments: list[lance.FragmentMetadata],
         reader: DeletionReader,
     ) -> None:
-        self._baseline, self._address_map, self._reader = baseline, address_map, reader
+        self._read_set, self._address_map, self._reader = read_set, address_map, reader
         self._written = fragments
         self.files: list[Location] = []
         """Every deletion file that was written, superseded ones included."""
@@ -262,21 +267,21 @@ class CarriedDeletions:
 
     def _start_over(self) -> None:
         self._fragments = {fragment.id: fragment for fragment in self._written}
-        self._old_offsets = {state.id: BitMap() for state in self._baseline.fragments}
+        self._old_offsets = {state.id: BitMap() for state in self._read_set.fragments}
         self._new_offsets = {id_: BitMap() for id_ in self._fragments}
         self._unsaved: set[int] = set()
         self._never_copied = 0
 
     def apply(self, latest: Snapshot) -> list[lance.FragmentMetadata]:
         """The new fragments, less the rows that `latest` no longer has at their old addresses."""
-        deleted = self._reader.read(latest, self._baseline.fragment_ids & latest.fragment_ids)
-        for state in self._baseline.fragments:
+        deleted = self._reader.read(latest, self._read_set.fragment_ids & latest.fragment_ids)
+        for state in self._read_set.fragments:
             if state.id not in deleted:
                 deleted[state.id] = BitMap(range(state.rows))
         if any(not seen <= deleted[id_] for id_, seen in self._old_offsets.items()):
             self._start_over()
         self._translate(deleted)
-        if self._never_copied != sum(state.deleted for state in self._baseline.fragments):
+        if self._never_copied != sum(state.deleted for state in self._read_set.fragments):
             raise StaleRowsError(ROWS_RETURNED)
         for fragment in in_parallel(lambda id_: self._save(latest, id_), self._unsaved):
             self._fragments[fragment.id] = fragment

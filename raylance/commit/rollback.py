@@ -11,7 +11,7 @@ import lance
 from lance import LanceOperation
 from pyroaring import AbstractBitMap
 
-from raylance.commit.conflicts import Baseline
+from raylance.commit.conflicts import ReadSet
 from raylance.commit.metadata import reserve_fragment_ids, swap_segments
 from raylance.commit.transaction import Operation, commit
 from raylance.errors import files_lost
@@ -30,7 +30,7 @@ def undo_rewrite(
     """Put back the `old` fragments, and the segments that these indices had."""
     fragments = [before.fragments[id_] for id_ in old]
     data = [before.folder("data", file.base_id) / file.path for f in fragments for file in f.files]
-    old_files_are_gone, baseline = bool(missing(data)), Baseline.of(before)
+    old_files_are_gone, read_set = bool(missing(data)), ReadSet.of(before)
     if 0 in old and not old_files_are_gone:
         fragments[0] = _renumbered(before)
 
@@ -51,7 +51,7 @@ def undo_rewrite(
     def restore_indices(latest: Snapshot) -> Operation | None:
         ours = {s.uuid for s in landed.segments} - {s.uuid for s in before.segments}
         names = {s.name for s in latest.segments if s.uuid in ours and s.name in indices}
-        changed = baseline.rewritten(latest, latest.fields)
+        changed = read_set.rewritten(latest, latest.fields)
         return swap_segments(
             [s.covering(s.coverage - changed) for name in names for s in before.indices[name]],
             [segment for name in names for segment in latest.indices[name]],

@@ -8,7 +8,7 @@ import lance
 from lance import LanceOperation
 
 from raylance.commit.metadata import rewrite_groups
-from raylance.indices.remap import AddressMap
+from raylance.indices.remap import RowAddressMap
 from raylance.storage.location import Location
 from raylance.table.segments import Segment
 from raylance.table.snapshot import Snapshot, Table
@@ -16,7 +16,7 @@ from raylance.table.snapshot import Snapshot, Table
 
 def stage(
     snapshot: Snapshot,
-    address_map: AddressMap,
+    address_map: RowAddressMap,
     fragments: list[lance.FragmentMetadata],
     scratch: Location,
 ) -> Snapshot:

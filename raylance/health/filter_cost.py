@@ -11,10 +11,17 @@ import pyarrow.compute as pc
 
 from raylance.health.io_cost import Files, as_cost
 from raylance.health.topk_cost import Order
-from raylance.jobs.sort_order.spec import ScalarKey, VectorKey
+from raylance.jobs.sort_order.spec import ScalarSortField, VectorSortField
 from raylance.kernels.arrays import Array
 from raylance.kernels.locality import least_ordered_rows
-from raylance.kernels.quantiles import Scale, buckets_of, comparable, is_scalar, plain_type, tally
+from raylance.kernels.quantiles import (
+    Quantiles,
+    buckets_of,
+    comparable,
+    is_scalar,
+    plain_type,
+    tally,
+)
 from raylance.report import Cost, FilterForecast
 from raylance.table.snapshot import Snapshot
 
@@ -37,7 +44,7 @@ class Column:
     @cached_property
     def _places(self) -> Array:
         keys = comparable(self.values)
-        scale = Scale.of(keys)
+        scale = Quantiles.of(keys)
         return scale.places.take(scale.cells(keys).view(np.int64))
 
     def disorder(self, stride: int = 1) -> float:
@@ -130,9 +137,13 @@ def _pieces(
 ) -> int:
     """How many stretches a run of adjacent rows, `share` of a bucket, is cut into."""
     parts, vector = after.key.parts, after.key.by_locality
-    loose = [p for p in parts if not (isinstance(p, ScalarKey) and columns[p.field].follows_order)]
+    loose = [
+        p for p in parts if not (isinstance(p, ScalarSortField) and columns[p.field].follows_order)
+    ]
     cells = [
-        (part.partitions or most) if isinstance(part, VectorKey) else columns[part.field].count()
+        (part.partitions or most)
+        if isinstance(part, VectorSortField)
+        else columns[part.field].count()
         for part in loose
     ]
     if len(loose) < len(parts):

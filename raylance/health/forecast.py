@@ -9,7 +9,7 @@ from raylance.health.filter_cost import Column, is_time, predict_filter, sample_
 from raylance.health.io_cost import Files
 from raylance.health.partitions import Partitions
 from raylance.health.topk_cost import Order, predict_searches, present_order
-from raylance.jobs.rewrite.planner import Plan
+from raylance.jobs.rewrite.planner import RewritePlan
 from raylance.kernels.quantiles import UNITS, plain_type
 from raylance.report import FilterForecast, Forecast, SearchForecast
 from raylance.table.snapshot import Snapshot
@@ -20,9 +20,9 @@ _MOST_SUGGESTED_BUCKETS = 40  # each is one more place that a search must read
 _BY_POSITION = ("zonemap", "bloomfilter")
 
 
-def forecast(plan: Plan) -> Forecast:
+def forecast(plan: RewritePlan) -> Forecast:
     """For sorting the whole table."""
-    snapshot, key, bucketing = plan.snapshot, plan.key, plan.key.bucketing
+    snapshot, key, bucketing = plan.snapshot, plan.sort_order, plan.sort_order.bucketing
     files, rows = Files.of(snapshot), snapshot.live_rows(snapshot.fragment_ids)
     if files is None or rows < 2:
         return Forecast()
@@ -79,9 +79,9 @@ def _partial_upserts(snapshot: Snapshot) -> list[list[int]]:
 
 
 def _notes(
-    plan: Plan, filters: Sequence[FilterForecast], losing: Sequence[Column]
+    plan: RewritePlan, filters: Sequence[FilterForecast], losing: Sequence[Column]
 ) -> Iterator[str]:
-    snapshot, key, paths = plan.snapshot, plan.key, plan.snapshot.field_paths
+    snapshot, key, paths = plan.snapshot, plan.sort_order, plan.snapshot.field_paths
     if plan.fragments != snapshot.fragment_ids:
         yield "The estimates are for sorting the whole table."
     if unlisted := [range_.column for range_ in filters[_MOST_FILTERS:]]:

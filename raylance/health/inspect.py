@@ -17,14 +17,14 @@ from raylance.indices.formats import upgradable_indices
 from raylance.indices.segment_writer import size_of
 from raylance.jobs.optimize.planner import Settings, plan_upkeep
 from raylance.jobs.rewrite.planner import stored_bytes
-from raylance.jobs.rewrite.remap_indices import carried_bytes
-from raylance.jobs.sort_order.spec import parse_key, recorded_key
+from raylance.jobs.rewrite.remap_indices import remapped_index_bytes
+from raylance.jobs.sort_order.spec import parse_sort_order, stored_sort_order
 from raylance.jobs.train.drift import signs_in_index
 from raylance.report import Cost, TopK
 from raylance.storage.location import in_parallel
 from raylance.table import properties
 from raylance.table.file_sizes import fragment_sizes
-from raylance.table.properties import RecordedKey
+from raylance.table.properties import SortOrderProperty
 from raylance.table.resolve import refuse_unknown_features
 from raylance.table.segments import coverage_of
 from raylance.table.snapshot import Snapshot
@@ -40,12 +40,12 @@ def inspect(snapshot: Snapshot) -> Health:
     rows = snapshot.live_rows(snapshot.fragment_ids)
     stored_rows = sum(fragment.physical_rows for fragment in fragments)
     data_bytes = sum(fragment_sizes(snapshot, list(fragments), copied_only=False))
-    key = order.key.recorded(snapshot) or properties.RecordedKey([])
+    key = order.key.recorded(snapshot) or properties.SortOrderProperty([])
     runs = order.key.runs_in(snapshot) if key.by else []
     notes = [_unread(index) for index in indices if rows and index.kind == "VECTOR"]
     try:
         refuse_unknown_features(snapshot)
-        recorded_key(snapshot)
+        stored_sort_order(snapshot)
         steps = next_steps(snapshot, indices, key)
     except (InvalidInputError, UnsupportedTableError) as obstacle:
         steps, notes = (), [str(obstacle), *notes]
@@ -112,7 +112,7 @@ def _best_order(index: Partitions, now: Order, pieces: float) -> Order | None:
     """The table's own, with this column added. None if that cannot be a key."""
     snapshot, by = index.snapshot, list(dict.fromkeys([*now.fields, index.field]))
     try:
-        key = parse_key(snapshot, _paths(snapshot, by), None, now.key.within)
+        key = parse_sort_order(snapshot, _paths(snapshot, by), None, now.key.within)
     except (InvalidInputError, UnsupportedTableError):
         return None
     # Small buckets share a run, so the record does not count them. Each makes a piece.
@@ -131,10 +131,10 @@ def _unread(index: IndexHealth) -> str:
 
 
 def next_steps(
-    snapshot: Snapshot, indices: Sequence[IndexHealth], key: RecordedKey
+    snapshot: Snapshot, indices: Sequence[IndexHealth], key: SortOrderProperty
 ) -> tuple[Advice, ...]:
     every = snapshot.fragment_ids
-    rewrite = stored_bytes(snapshot, every) + carried_bytes(snapshot, every)
+    rewrite = stored_bytes(snapshot, every) + remapped_index_bytes(snapshot, every)
     agenda = plan_upkeep(snapshot, Settings())
     optimize = _command(snapshot, "optimize")
     return (
@@ -150,7 +150,7 @@ def next_steps(
 
 
 def _reclustering(
-    snapshot: Snapshot, indices: Sequence[IndexHealth], key: RecordedKey, rewrite: int
+    snapshot: Snapshot, indices: Sequence[IndexHealth], key: SortOrderProperty, rewrite: int
 ) -> Iterator[Advice]:
     """For each vector column that the key lacks, and whose queries would gain enough."""
     for index in indices:
@@ -177,7 +177,7 @@ def _gain(top: TopK) -> float:
 
 
 def _retraining(
-    snapshot: Snapshot, indices: Sequence[IndexHealth], key: RecordedKey, rewrite: int
+    snapshot: Snapshot, indices: Sequence[IndexHealth], key: SortOrderProperty, rewrite: int
 ) -> Iterator[Advice]:
     for index in indices:
         if index.drift:

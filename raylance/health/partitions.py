@@ -13,7 +13,7 @@ from pyroaring import FrozenBitMap
 from raylance.format import protos
 from raylance.indices.ivf.files import VectorFiles, known_files, tensor_values
 from raylance.indices.remap import holds_row_ids
-from raylance.indices.segment_writer import Inputs
+from raylance.indices.segment_writer import SegmentInputs
 from raylance.jobs.sort_order.ranking import rank_partitions
 from raylance.kernels.arrays import GONE, U64, Array, high_halves, offsets_of, run_bounds
 from raylance.kernels.locality import as_points
@@ -62,9 +62,9 @@ class Sample:
 class Partitions:
     """The partitions of the segments that share the largest one's model."""
 
-    def __init__(self, snapshot: Snapshot, inputs: Inputs, space: RowSpace) -> None:
+    def __init__(self, snapshot: Snapshot, inputs: SegmentInputs, space: RowSpace) -> None:
         self.snapshot, self.inputs, self.space = snapshot, inputs, space
-        self.model: VectorFiles = known_files(inputs.model.folder)
+        self.model: VectorFiles = known_files(inputs.reference.folder)
         self._files = {segment: known_files(segment.folder) for segment in inputs.shares}
         self.sizes: Array = np.sum([np.diff(f.bounds) for f in self._files.values()], axis=0)
         """Entries, those of deleted rows included."""
@@ -75,7 +75,7 @@ class Partitions:
         """None for an index of another kind, of an unknown layout, or with no entries."""
         if snapshot.indices[name][0].kind != "vector":
             return None
-        inputs = Inputs.choose(snapshot, name, snapshot.fragment_ids)
+        inputs = SegmentInputs.choose(snapshot, name, snapshot.fragment_ids)
         if inputs.codec is None or not inputs.shares:
             return None
         partitions = Partitions(snapshot, inputs, space)
@@ -83,7 +83,7 @@ class Partitions:
 
     @property
     def field(self) -> int:
-        return self.inputs.model.fields[0]
+        return self.inputs.reference.fields[0]
 
     @cached_property
     def points(self) -> Array:

@@ -14,7 +14,7 @@ from pyroaring import AbstractBitMap
 from raylance.errors import InvalidInputError, UnsupportedTableError
 from raylance.health.io_cost import Files, as_cost
 from raylance.health.partitions import Partitions, Sample
-from raylance.jobs.sort_order.spec import Key, recorded_key
+from raylance.jobs.sort_order.spec import SortOrder, stored_sort_order
 from raylance.kernels.arrays import Array, spans_of
 from raylance.kernels.locality import hilbert_index, least_ordered_rows
 from raylance.report import TopK
@@ -80,7 +80,7 @@ def _chances(odds: Array, rows: Array, wanted: float) -> Array:
 
 @dataclass(frozen=True)
 class Order:
-    key: Key
+    key: SortOrder
     buckets: int = 1
 
     @property
@@ -121,9 +121,9 @@ class Order:
 def present_order(snapshot: Snapshot) -> Order:
     """The recorded one. A key that the table's columns or indices no longer suit counts as none."""
     try:
-        key = recorded_key(snapshot) or Key()
+        key = stored_sort_order(snapshot) or SortOrder()
     except (InvalidInputError, UnsupportedTableError):
-        return Order(Key())
+        return Order(SortOrder())
     return Order(key, len({run.bucket for run in key.runs_in(snapshot)}) or 1)
 
 
@@ -138,7 +138,7 @@ def predict_searches(index: Partitions, files: Files, now: Order, after: Order) 
     by_locality = now.has_locality(index.field)
     present = [_present_rows(index, samples, hits, by_locality, rng) for hits in queries]
     future = [(after.places(index, hits, rng) * rows).astype(np.int64) for hits in queries]
-    unindexed = snapshot.fragment_ids - coverage_of(snapshot.indices[index.inputs.model.name])
+    unindexed = snapshot.fragment_ids - coverage_of(snapshot.indices[index.inputs.reference.name])
     vectors = files.only(snapshot.fields[index.field].family)
     scan = vectors.scan(files.space.lengths[_is_among(index, unindexed)])
     rewritten = files.rewritten(rows)
@@ -168,7 +168,7 @@ def _present_rows(
             own = hits.partitions == partition
             rows[own] = _rows_in(sample, hits.places[own], by_locality, rng)
     # The index does not tell where the near rows of the other fragments are, so they are anywhere.
-    others = index.space.lengths * _is_among(index, index.inputs.tail)
+    others = index.space.lengths * _is_among(index, index.inputs.unindexed)
     if count := rng.binomial(len(rows), others.sum() / index.space.size):
         fragments = rng.choice(len(others), count, p=others / others.sum())
         anywhere = index.space.starts[fragments] + rng.integers(others[fragments])

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from raylance.indices.remap import Moves
+from raylance.indices.remap import RowRemapper
 from raylance.kernels.arrays import U64
 from raylance.runtime.engine import Engine
 from raylance.storage.location import Location
@@ -15,9 +15,9 @@ from raylance.table.snapshot import Snapshot
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceSegment:
     segment: Segment
-    moves: Moves
+    remapper: RowRemapper
 
 
 @dataclass(frozen=True)
@@ -25,12 +25,12 @@ class SegmentSpec:
     """A new segment: the entries that each source keeps, plus entries for a tail."""
 
     snapshot: Snapshot
-    model: Segment
+    reference: Segment
     """The segment whose parameters, file version and format version the new one takes."""
-    sources: tuple[Source, ...]
+    sources: tuple[SourceSegment, ...]
     """No two speak for the same fragment, and each keeps something. There may be none."""
-    tail: Moves | None
-    """Fragments to index from the table, for a codec that `scans_tail`; translate their ids too."""
+    unindexed: RowRemapper | None
+    """Fragments to index from the table, for a codec that `scans_unindexed`; translate their ids too."""
     target: Location
     scratch: Location
     """A folder that is deleted afterwards."""
@@ -56,7 +56,7 @@ class Entries:
 class Codec(ABC):
     """Reads and writes the files of one family of indices."""
 
-    scans_tail = False
+    scans_unindexed = False
     """Whether `write` indexes uncovered fragments itself. Otherwise Lance builds them a source."""
 
     @abstractmethod

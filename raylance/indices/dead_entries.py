@@ -26,7 +26,7 @@ from raylance.format.internals import RowIdSequence
 from raylance.indices import inverted
 from raylance.indices.codec import Codec
 from raylance.indices.registry import codec_for
-from raylance.indices.remap import Moves, holds_row_ids
+from raylance.indices.remap import RowRemapper, holds_row_ids
 from raylance.indices.words import tokenizer
 from raylance.kernels.arrays import GONE, U64, values_of
 from raylance.table.deletions import deleted_offsets
@@ -129,11 +129,11 @@ def _find_dead(snapshot: Snapshot, segment: Segment, fragments: FrozenBitMap) ->
         are_few = entries * (1 - MOST_DEAD_ENTRIES) <= rows
     if are_few or not entries:
         return None
-    moves = Moves(snapshot, fragments, holds_row_ids(snapshot, segment))
+    remapper = RowRemapper(snapshot, fragments, holds_row_ids(snapshot, segment))
     parts, dead, seen = codec.parts(segment, _PART_BUDGET), [np.empty(0, np.uint64)], 0
     for part in parts[:: math.ceil(len(parts) / _MOST_PARTS)]:
         for batch in codec.entries(segment, part):
-            dead.append(batch.ids[moves(batch.ids) == GONE])
+            dead.append(batch.ids[remapper(batch.ids) == GONE])
             seen += len(batch.ids)
     return _Dead(np.concatenate(dead), seen, entries) if any(map(len, dead)) else None
 
@@ -245,15 +245,15 @@ def outdated_segments(
     snapshot: Snapshot, name: str, fragments: AbstractBitMap, memory_budget: int
 ) -> list[Segment]:
     segments = snapshot.indices[name]
-    tail = (snapshot.fragment_ids & fragments) - coverage_of(segments)
-    if not tail or segments[0].kind != "inverted" or snapshot.has_stable_row_ids:
+    unindexed = (snapshot.fragment_ids & fragments) - coverage_of(segments)
+    if not unindexed or segments[0].kind != "inverted" or snapshot.has_stable_row_ids:
         return []
     # A deferred remap leads entries to fragments that are younger than their segment.
-    older = set() if snapshot.has_pending_remap else _made_before(snapshot, tail.min())
+    older = set() if snapshot.has_pending_remap else _made_before(snapshot, unindexed.min())
     return [
         segment
         for segment in segments
-        if segment.uuid not in older and _may_hold(snapshot, segment, tail, memory_budget)
+        if segment.uuid not in older and _may_hold(snapshot, segment, unindexed, memory_budget)
     ]
 
 
@@ -267,12 +267,14 @@ def _made_before(snapshot: Snapshot, fragment: int) -> set[str]:
     return set()
 
 
-def _may_hold(snapshot: Snapshot, segment: Segment, tail: FrozenBitMap, memory_budget: int) -> bool:
+def _may_hold(
+    snapshot: Snapshot, segment: Segment, unindexed: FrozenBitMap, memory_budget: int
+) -> bool:
     if not (codec := codec_for(segment)):
         return True
-    in_tail = Moves(snapshot, tail)
+    in_unindexed = RowRemapper(snapshot, unindexed)
     return any(
-        (in_tail(entries.ids) != GONE).any()
+        (in_unindexed(entries.ids) != GONE).any()
         for part in codec.parts(segment, memory_budget)
         for entries in codec.entries(segment, part)
     )

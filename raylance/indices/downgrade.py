@@ -26,13 +26,13 @@ _NEGATIVE_NANS, _MINHASH_VERSION = "negative_nan_count", b"minhash_lsh_index_ver
 _POSTINGS_AT_ONCE, _ROWS_AT_ONCE = 16, 1 << 16
 
 
-def is_downgraded(snapshot: Snapshot, model: Segment) -> bool:
+def is_downgraded(snapshot: Snapshot, reference: Segment) -> bool:
     """Whether Lance builds a newer format than the model's, and `downgrade` can undo that."""
-    if model.kind in ("zonemap", "minhashlsh"):
-        return model.version == 0
-    if model.kind == "json":
-        return holds_row_ids(snapshot, model) and b"BTreeIndexDetails" in model.details
-    return model.kind in ("btree", "ngram", "rtree") and holds_row_ids(snapshot, model)
+    if reference.kind in ("zonemap", "minhashlsh"):
+        return reference.version == 0
+    if reference.kind == "json":
+        return holds_row_ids(snapshot, reference) and b"BTreeIndexDetails" in reference.details
+    return reference.kind in ("btree", "ngram", "rtree") and holds_row_ids(snapshot, reference)
 
 
 def downgrade(snapshot: Snapshot, built: Segment, target: Location) -> None:

@@ -16,7 +16,7 @@ from raylance.indices.ivf.formats import (
     vector_format_refusal,
 )
 from raylance.indices.kinds import KINDS, is_known
-from raylance.indices.lance_builder import Builder
+from raylance.indices.lance_builder import SegmentBuilder
 from raylance.indices.registry import codec_for
 from raylance.indices.remap import holds_row_ids
 from raylance.table.segments import Segment, coverage_of
@@ -108,31 +108,34 @@ def refuse_rewrite(
         raise UnsupportedTableError(" ".join(reasons))
 
 
-def build_upgraded(builder: Builder, name: str) -> Segment:
+def build_upgraded(builder: SegmentBuilder, name: str) -> Segment:
     """One uncommitted segment for every fragment of the builder's snapshot."""
     snapshot = builder.snapshot
-    model = snapshot.indices[name][0]
-    if model.kind == "vector":
+    reference = snapshot.indices[name][0]
+    if reference.kind == "vector":
         return build_upgraded_vector(builder, name)
-    if is_unpartitioned(model):
-        segment = builder.engine.run(_build_full_text, snapshot, model)
+    if is_unpartitioned(reference):
+        segment = builder.engine.run(_build_full_text, snapshot, reference)
         builder.on_built(segment)
         return segment
-    return builder.at_once(model, snapshot.fragment_ids)
+    return builder.at_once(reference, snapshot.fragment_ids)
 
 
-def _build_full_text(snapshot: Snapshot, model: Segment) -> Segment:
+def _build_full_text(snapshot: Snapshot, reference: Segment) -> Segment:
     """Lance's own upgrade drops the positions, and cannot open the earliest of these indices."""
     tokens, postings = (
-        (model.folder / name).open_lance().metadata().schema
+        (reference.folder / name).open_lance().metadata().schema
         for name in ("tokens.lance", "invert.lance")
     )
     recorded = (tokens.metadata or {}).get(b"tokenizer")
     options: dict[str, Any] = _FIRST_TOKENIZER | (json.loads(recorded) if recorded else {})
     options |= {"with_position": "_position" in postings.names, "format_version": 1}
-    dataset, column = snapshot.table.open(snapshot.version), snapshot.field_paths[model.fields[0]]
+    dataset, column = (
+        snapshot.table.open(snapshot.version),
+        snapshot.field_paths[reference.fields[0]],
+    )
     fragments = list(snapshot.fragment_ids)
     built = dataset.create_index_uncommitted(
-        column, "INVERTED", model.name, replace=True, fragment_ids=fragments, **options
+        column, "INVERTED", reference.name, replace=True, fragment_ids=fragments, **options
     )
     return Segment.from_lance(dataset.merge_existing_index_segments([built]), snapshot.table.root)

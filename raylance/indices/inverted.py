@@ -7,7 +7,7 @@ import pyarrow as pa
 from pyroaring import BitMap
 
 from raylance.indices.codec import Codec, Entries, SegmentSpec, Written
-from raylance.indices.remap import Moves
+from raylance.indices.remap import RowRemapper
 from raylance.kernels.arrays import GONE, offsets_of
 from raylance.runtime.engine import Engine
 from raylance.storage.location import Location
@@ -38,14 +38,14 @@ class InvertedCodec(Codec):
         folder, documents = source.segment.folder, _document_files(source.segment)
         firsts = offsets_of([file.open_lance().num_rows() for file in documents]).tolist()
         first_document = dict(zip((file.name for file in documents), firsts, strict=False))
-        buried = engine.map(
-            _carry_file,
+        have_tombstones = engine.map(
+            _remap_file,
             (
-                (folder / name, spec.target / name, source.moves, first_document.get(name))
+                (folder / name, spec.target / name, source.remapper, first_document.get(name))
                 for name in folder.files()
             ),
         )
-        return Written(entries=None, has_tombstones=sum(buried) > 0)
+        return Written(entries=None, has_tombstones=sum(have_tombstones) > 0)
 
     def count_entries(self, segment: Segment) -> int:
         return sum(file.open_lance().num_rows() for file in _document_files(segment))
@@ -75,15 +75,19 @@ def _retired_fragments(segment: Segment) -> BitMap:
     return BitMap.deserialize(reader.read_all().to_table()["deleted_fragments"][0].as_py())
 
 
-def _carry_file(source: Location, target: Location, moves: Moves, first: int | None) -> bool:
+def _remap_file(
+    source: Location, target: Location, remapper: RowRemapper, first: int | None
+) -> bool:
     """Copy a file, or translate the documents from `first` on and tell if any were dead."""
     if first is None:
         target.copy_from(source)
         return False
     reader = source.open_lance()
     schema, documents = reader.metadata().schema, reader.read_all(batch_size=1 << 20).to_table()
-    ids = moves(documents["_rowid"].to_numpy())
+    ids = remapper(documents["_rowid"].to_numpy())
     with target.create_lance(schema, source.lance_version()) as writer:
         # Postings refer to documents by position, so none can be dropped.
-        writer.write_batch(pa.table([moves.bury(ids, first), documents.column(1)], schema=schema))
+        writer.write_batch(
+            pa.table([remapper.with_tombstones(ids, first), documents.column(1)], schema=schema)
+        )
     return bool((ids == GONE).any())

@@ -24,7 +24,7 @@ _LEAST_PART_ROWS, _MOST_PART_ROWS = 250_000, 16_000_000
 
 
 @dataclass(frozen=True)
-class Builder:
+class SegmentBuilder:
     """Every segment that it makes takes its parameters, quantizer and format from a model."""
 
     engine: Engine
@@ -33,97 +33,99 @@ class Builder:
     """Told of every segment, so that those which are never committed can be deleted."""
     memory_budget: int = 256 << 20
 
-    def parts(self, model: Segment, fragments: AbstractBitMap) -> list[Segment]:
+    def parts(self, reference: Segment, fragments: AbstractBitMap) -> list[Segment]:
         """Index the fragments in parallel, as one segment or several."""
-        if fragments and can_encode(self.snapshot, model):
+        if fragments and can_encode(self.snapshot, reference):
             settings = (self.on_built, self.memory_budget)
-            return [encode_segment(self.engine, self.snapshot, model, fragments, *settings)]
-        ids, reference = list(fragments), self._reference(model) if fragments else model
+            return [encode_segment(self.engine, self.snapshot, reference, fragments, *settings)]
+        ids, template = list(fragments), self._template(reference) if fragments else reference
         rows = [self.snapshot.fragments[id_].physical_rows for id_ in ids]
         share = min(max(1.25 * sum(rows) / self.engine.cpus, _LEAST_PART_ROWS), _MOST_PART_ROWS)
-        spans = pack(rows, int(share) if self._divides(model) else sum(rows))
-        calls = ((self.snapshot, reference, ids[span.start : span.stop], ()) for span in spans)
+        spans = pack(rows, int(share) if self._divides(reference) else sum(rows))
+        calls = ((self.snapshot, template, ids[span.start : span.stop], ()) for span in spans)
         return [self._adopt(built) for built in self.engine.map(_build, calls)]
 
-    def at_once(self, model: Segment, fragments: AbstractBitMap) -> Segment:
+    def at_once(self, reference: Segment, fragments: AbstractBitMap) -> Segment:
         """One segment from one task: merging parts would build their graphs a second time."""
-        reference = self._reference(model)
-        return self._adopt(self.engine.run(_build, self.snapshot, reference, list(fragments), ()))
+        template = self._template(reference)
+        return self._adopt(self.engine.run(_build, self.snapshot, template, list(fragments), ()))
 
     def whole(
         self,
-        model: Segment,
+        reference: Segment,
         fragments: AbstractBitMap,
         committed: Sequence[Segment] = (),
         uncommitted: Sequence[Segment] = (),
     ) -> Segment:
         """One segment for the fragments, and for all that the given segments cover."""
         wanted = (coverage_of([*committed, *uncommitted]) | fragments) & self.snapshot.fragment_ids
-        if is_downgraded(self.snapshot, model):
-            return self._downgraded(model, wanted)
-        if model.kind == "inverted" and model.version == 0:
+        if is_downgraded(self.snapshot, reference):
+            return self._downgraded(reference, wanted)
+        if reference.kind == "inverted" and reference.version == 0:
             # Lance keeps this format only when it updates a segment, be it one without rows.
             absorb = committed if len(committed) == 1 and not uncommitted else ()
-            tail = list(wanted - coverage_of(absorb))
-            absorb = absorb or [model.covering(BitMap())]
-            built = self.engine.run(_build, self.snapshot, model, tail, absorb)
-        elif self._divides(model):
-            parts = [*uncommitted, *self.parts(model, fragments)]
+            unindexed = list(wanted - coverage_of(absorb))
+            absorb = absorb or [reference.covering(BitMap())]
+            built = self.engine.run(_build, self.snapshot, reference, unindexed, absorb)
+        elif self._divides(reference):
+            parts = [*uncommitted, *self.parts(reference, fragments)]
             if len(parts) == 1 and not committed:
-                return _of_models_version(parts[0], model)
+                return _of_references_version(parts[0], reference)
             built = self.engine.run(_merge, self.snapshot, committed, parts)
-        elif self.snapshot.has_pending_remap or model.kind == "json":
+        elif self.snapshot.has_pending_remap or reference.kind == "json":
             # Lance would copy entries without their remap, and cannot extend most JSON indices.
-            built = self.engine.run(_build, self.snapshot, model, list(wanted), ())
+            built = self.engine.run(_build, self.snapshot, reference, list(wanted), ())
         else:
-            built = self.engine.run(_build, self.snapshot, model, list(fragments), committed)
-        segment = _of_models_version(self._adopt(built), model)
-        if segment.version != model.version:
+            built = self.engine.run(_build, self.snapshot, reference, list(fragments), committed)
+        segment = _of_references_version(self._adopt(built), reference)
+        if segment.version != reference.version:
             raise UnsupportedTableError(
-                f"Lance would take index {model.name} from format version {model.version} to "
+                f"Lance would take index {reference.name} from format version {reference.version} to "
                 f"{segment.version}, which older clients drop. If you have none, build the index "
                 "again with replace=True."
             )
         if lacking := wanted - segment.coverage:
             if committed:  # Lance leaves some segments out while a remap is pending
-                return self.whole(model, wanted)
-            raise InvariantError(f"Lance left fragment {lacking.min()} out of index {model.name}.")
+                return self.whole(reference, wanted)
+            raise InvariantError(
+                f"Lance left fragment {lacking.min()} out of index {reference.name}."
+            )
         return segment
 
-    def _downgraded(self, model: Segment, fragments: AbstractBitMap) -> Segment:
+    def _downgraded(self, reference: Segment, fragments: AbstractBitMap) -> Segment:
         """Index all the fragments again, since Lance does not add rows to the model's format."""
         # Given a model that holds row ids, Lance would index every fragment of the table.
-        reference = model.of_version(1) if holds_row_ids(self.snapshot, model) else model
-        built = self.at_once(reference, fragments)
+        template = reference.of_version(1) if holds_row_ids(self.snapshot, reference) else reference
+        built = self.at_once(template, fragments)
         if built.coverage != fragments or built.version != 1:
-            raise InvariantError(f"Lance did not build index {model.name} as it was asked to.")
-        target = model.successor(self.snapshot.table.root, fragments)
+            raise InvariantError(f"Lance did not build index {reference.name} as it was asked to.")
+        target = reference.successor(self.snapshot.table.root, fragments)
         self.on_built(target)
         self.engine.run(downgrade, self.snapshot, built, target.folder)
         return target.with_files_listed()
 
-    def _reference(self, model: Segment) -> Segment:
+    def _template(self, reference: Segment) -> Segment:
         """The model, or an empty copy of it with which Lance picks the right PQ codes.
 
         Given a model for the dot product, Lance takes the codeword with the largest product, which
         ruins recall. Only when it has just trained the model does it take the nearest.
         """
-        files = open_files(model.folder) if model.kind == "vector" else None
+        files = open_files(reference.folder) if reference.kind == "vector" else None
         if not files or (files.compression, files.metric) != ("PQ", "dot"):
-            return model
-        copy = model.successor(self.snapshot.table.root, BitMap())
+            return reference
+        copy = reference.successor(self.snapshot.table.root, BitMap())
         self.on_built(copy)
         schema = files.schema.with_metadata(files.schema.metadata | {b"distance_type": b"l2"})
-        version, lengths = (model.folder / ENTRIES).lance_version(), np.diff(0 * files.bounds)
+        version, lengths = (reference.folder / ENTRIES).lance_version(), np.diff(0 * files.bounds)
         with replace(files, schema=schema).create_like(copy.folder, version, lengths):
             pass
         return copy.with_files_listed()
 
-    def _divides(self, model: Segment) -> bool:
+    def _divides(self, reference: Segment) -> bool:
         """Lance's merge step cannot read the JSON column of a full-text index."""
-        column = self.snapshot.fields[model.fields[0]].arrow
+        column = self.snapshot.fields[reference.fields[0]].arrow
         marks = f"{column.type} {column.metadata}"
-        return model.kind in _DIVISIBLE and not re.search(r"(arrow|lance)\.json", marks)
+        return reference.kind in _DIVISIBLE and not re.search(r"(arrow|lance)\.json", marks)
 
     def _adopt(self, metadata: bytes) -> Segment:
         segment = Segment.parse(metadata, self.snapshot.table.root / "_indices")
@@ -131,17 +133,17 @@ class Builder:
         return segment
 
 
-def _of_models_version(built: Segment, model: Segment) -> Segment:
+def _of_references_version(built: Segment, reference: Segment) -> Segment:
     """Lance gives a vector segment its newest version, though it keeps the model's layout."""
-    files = open_files(model.folder) if model.kind == "vector" else None
-    return built.of_version(model.version) if files and not files.has_early_codebook else built
+    files = open_files(reference.folder) if reference.kind == "vector" else None
+    return built.of_version(reference.version) if files and not files.has_early_codebook else built
 
 
 def _build(
-    snapshot: Snapshot, model: Segment, fragments: list[int], absorb: Sequence[Segment]
+    snapshot: Snapshot, reference: Segment, fragments: list[int], absorb: Sequence[Segment]
 ) -> bytes:
     return internals.build_segment(
-        snapshot.dataset, model.metadata, fragments, [segment.metadata for segment in absorb]
+        snapshot.dataset, reference.metadata, fragments, [segment.metadata for segment in absorb]
     )
 
 

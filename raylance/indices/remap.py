@@ -40,10 +40,10 @@ def holds_row_ids(snapshot: Snapshot, segment: Segment) -> bool:
 
 
 @dataclass(frozen=True)
-class AddressMap:
+class RowAddressMap:
     """Where a rewrite put each row."""
 
-    places: RowArray
+    new_addresses: RowArray
     """By old row: its new address, counting fragments from 0; GONE for a deleted row."""
     first_fragment: int
     tombstone: int
@@ -51,24 +51,24 @@ class AddressMap:
 
     @cached_property
     def old_fragments(self) -> FrozenBitMap:
-        return FrozenBitMap(self.places.space.fragments.tolist())
+        return FrozenBitMap(self.new_addresses.space.fragments.tolist())
 
     def __call__(self, addresses: U64) -> U64:
-        places = self.places.take(self.places.space.numbers(addresses))
+        places = self.new_addresses.take(self.new_addresses.space.numbers(addresses))
         return np.add(
             places, np.uint64(self.first_fragment << 32), out=places, where=places != GONE
         )
 
 
 @dataclass(frozen=True)
-class Moves:
+class RowRemapper:
     """One source segment's own filter and translation. It is small, and travels to tasks."""
 
     snapshot: Snapshot
     fragments: FrozenBitMap
     """The live fragments whose rows this source speaks for. Its other entries are dropped."""
     by_row_id: bool = False
-    address_map: AddressMap | None = None
+    address_map: RowAddressMap | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: self.__dict__[name] for name in self.__dataclass_fields__}
@@ -111,12 +111,12 @@ class Moves:
         moved[moving] = self.address_map(ids[moving])
         return moved
 
-    def bury(self, translated: U64, first_entry: int) -> U64:
+    def with_tombstones(self, translated: U64, first_entry: int) -> U64:
         """Point dead entries, for files that cannot drop them, at the tombstone fragment."""
         assert self.address_map is not None
         offsets = np.arange(first_entry, first_entry + len(translated)).astype(np.uint32)
-        graves = np.uint64(self.address_map.tombstone << 32) | offsets
-        return np.where(translated == GONE, graves, translated)
+        tombstones = np.uint64(self.address_map.tombstone << 32) | offsets
+        return np.where(translated == GONE, tombstones, translated)
 
     @cached_property
     def _has_pending_remap(self) -> bool:
@@ -128,9 +128,9 @@ class Moves:
         return RowSet(dict.fromkeys(self.fragments & self.address_map.old_fragments))
 
     @cached_property
-    def _staying(self) -> "Moves":
+    def _staying(self) -> "RowRemapper":
         assert self.address_map is not None
-        return Moves(self.snapshot, self.fragments - self.address_map.old_fragments)
+        return RowRemapper(self.snapshot, self.fragments - self.address_map.old_fragments)
 
     def _live_offsets(self, fragment_id: int) -> BitMap | None:
         fragment = self.snapshot.fragments[fragment_id]
@@ -144,20 +144,24 @@ class Translation:
     read_ids: Callable[[range], U64]
     entries: RowSpace
     """One task takes a piece."""
-    moves: Moves
+    remapper: RowRemapper
     scratch: Location
 
     @staticmethod
     def of(
-        read_ids: Callable[[range], U64], count: int, piece: int, moves: Moves, scratch: Location
+        read_ids: Callable[[range], U64],
+        count: int,
+        piece: int,
+        remapper: RowRemapper,
+        scratch: Location,
     ) -> "Translation":
         entries = RowSpace(np.zeros(1, np.int64), np.array([count]), max(piece, 1))
-        return Translation(read_ids, entries, moves, scratch)
+        return Translation(read_ids, entries, remapper, scratch)
 
     @property
     def needs_join(self) -> bool:
-        address_map = self.moves.address_map
-        reads = len(self.entries.pieces), len(address_map.places.files) if address_map else 0
+        address_map = self.remapper.address_map
+        reads = len(self.entries.pieces), len(address_map.new_addresses.files) if address_map else 0
         return min(reads) > MOST_READS_OF_THE_MAP
 
 
@@ -177,53 +181,55 @@ def translate(engine: Engine, all_: list[Translation], may_join: bool = True) ->
 
 
 def _look_up(job: Translation, entries: range) -> str:
-    return save(job.scratch, job.moves(job.read_ids(entries)))
+    return save(job.scratch, job.remapper(job.read_ids(entries)))
 
 
 def _join(engine: Engine, job: Translation) -> list[str]:
-    assert job.moves.address_map is not None
+    assert job.remapper.address_map is not None
     asked, staying = zip(
         *engine.map(_ask, ((job, span) for span in job.entries.pieces)), strict=True
     )
-    pieces = enumerate(job.moves.address_map.places.space.pieces)
+    pieces = enumerate(job.remapper.address_map.new_addresses.space.pieces)
     answers = ((job, rows, shares_of(list(asked), piece)) for piece, rows in pieces)
     answered = [*staying, *engine.map(_answer, answers)]
     spans = enumerate(job.entries.pieces)
     return list(engine.map(_collect, ((job, span, shares_of(answered, n)) for n, span in spans)))
 
 
-class _RowNumbers(AddressMap):
+class _RowNumbers(RowAddressMap):
     """Marks the rows that move, and gives their place in the map without reading it."""
 
     def __call__(self, addresses: U64) -> U64:
-        numbers: U64 = self.places.space.numbers(addresses).view(np.uint64) | _MOVING
+        numbers: U64 = self.new_addresses.space.numbers(addresses).view(np.uint64) | _MOVING
         return numbers
 
 
 def _ask(job: Translation, entries: range) -> tuple[Scattered, Scattered]:
     """The entries that move, by old row; and the ids of those that stay, by entry."""
-    to = job.moves.address_map
+    to = job.remapper.address_map
     assert to is not None
-    numbering = _RowNumbers(to.places, to.first_fragment, to.tombstone)
-    ids = replace(job.moves, address_map=numbering)(job.read_ids(entries))
+    numbering = _RowNumbers(to.new_addresses, to.first_fragment, to.tombstone)
+    ids = replace(job.remapper, address_map=numbering)(job.read_ids(entries))
     moving, staying = (
         np.flatnonzero((ids >= _MOVING) & (ids != GONE)),
         np.flatnonzero(ids < _MOVING),
     )
     rows = (ids[moving] ^ _MOVING).view(np.int64)
     return (
-        scatter(job.scratch, to.places.space, rows, (moving + entries.start).view(np.uint64)),
+        scatter(
+            job.scratch, to.new_addresses.space, rows, (moving + entries.start).view(np.uint64)
+        ),
         scatter(job.scratch, job.entries, staying + entries.start, ids[staying]),
     )
 
 
 def _answer(job: Translation, rows: range, shares: Shares) -> Scattered:
-    to = job.moves.address_map
+    to = job.remapper.address_map
     assert to is not None
     entries, given = gather(job.scratch, rows, shares)
     if given != np.count_nonzero(entries != GONE):
         raise InvariantError("An index has a row twice. Run `raylance verify` to see where.")
-    places = to.places.read(rows)
+    places = to.new_addresses.read(rows)
     kept = (entries != GONE) & (places != GONE)
     new_ids = places[kept] + np.uint64(to.first_fragment << 32)
     return scatter(job.scratch, job.entries, entries[kept].view(np.int64), new_ids)

@@ -8,36 +8,39 @@ from itertools import compress
 from pyroaring import AbstractBitMap, BitMap, FrozenBitMap
 
 from raylance.errors import InvariantError
-from raylance.indices.codec import Codec, SegmentSpec, Source, Written
+from raylance.indices.codec import Codec, SegmentSpec, SourceSegment, Written
 from raylance.indices.dead_entries import why_too_many_dead
 from raylance.indices.ivf.files import known_files
-from raylance.indices.lance_builder import Builder
+from raylance.indices.lance_builder import SegmentBuilder
 from raylance.indices.registry import codec_for
-from raylance.indices.remap import AddressMap, Moves, holds_row_ids
+from raylance.indices.remap import RowAddressMap, RowRemapper, holds_row_ids
 from raylance.storage.location import Location
 from raylance.table.segments import Segment
 from raylance.table.snapshot import Snapshot
 
 
-def largest(snapshot: Snapshot, segments: Sequence[Segment]) -> Segment:
+def reference_segment(snapshot: Snapshot, segments: Sequence[Segment]) -> Segment:
     """The segment whose model wins, so that the fewest rows are encoded again."""
     return max(segments, key=lambda segment: snapshot.live_rows(segment.coverage))
 
 
 def model_bytes(snapshot: Snapshot, name: str) -> int:
     """What each segment of the index repeats: centroids and a codebook."""
-    model = largest(snapshot, snapshot.indices[name])
-    if model.kind != "vector" or codec_for(model) is None:
+    reference = reference_segment(snapshot, snapshot.indices[name])
+    if reference.kind != "vector" or codec_for(reference) is None:
         return 0
-    files = known_files(model.folder)
+    files = known_files(reference.folder)
     return int(files.centroids.nbytes) + sum(map(len, files.quantizer_buffers))
 
 
 def segment_bytes(snapshot: Snapshot, name: str, rows: int) -> int:
     """An estimate for a segment of so many rows, from the index's largest."""
-    model, fixed = largest(snapshot, snapshot.indices[name]), model_bytes(snapshot, name)
-    return fixed + max(size_of(model) - fixed, 0) * rows // max(
-        snapshot.live_rows(model.coverage), 1
+    reference, fixed = (
+        reference_segment(snapshot, snapshot.indices[name]),
+        model_bytes(snapshot, name),
+    )
+    return fixed + max(size_of(reference) - fixed, 0) * rows // max(
+        snapshot.live_rows(reference.coverage), 1
     )
 
 
@@ -48,36 +51,38 @@ def size_of(segment: Segment) -> int:
 
 
 @dataclass(frozen=True)
-class Inputs:
+class SegmentInputs:
     """Which segment speaks for each wanted fragment."""
 
-    model: Segment
+    reference: Segment
     codec: Codec | None
     shares: dict[Segment, FrozenBitMap]
-    tail: FrozenBitMap
+    unindexed: FrozenBitMap
     """Fragments that no segment of the model covers."""
 
     @staticmethod
     def choose(
-        snapshot: Snapshot, name: str, wanted: AbstractBitMap, spare: Sequence[Segment] = ()
-    ) -> "Inputs":
-        """`spare` are uncommitted segments that may save indexing some fragments again."""
-        model = largest(snapshot, snapshot.indices[name])
-        codec = codec_for(model)
+        snapshot: Snapshot, name: str, wanted: AbstractBitMap, prebuilt: Sequence[Segment] = ()
+    ) -> "SegmentInputs":
+        """`prebuilt` are uncommitted segments that may save indexing some fragments again."""
+        reference = reference_segment(snapshot, snapshot.indices[name])
+        codec = codec_for(reference)
         others = [
-            s for s in [*snapshot.indices[name], *spare] if s is not model and s.coverage & wanted
+            s
+            for s in [*snapshot.indices[name], *prebuilt]
+            if s is not reference and s.coverage & wanted
         ]
-        usable = model.folder.ask_each(partial(_mixes, codec, model), others)
-        shares, tail = {}, BitMap(wanted)
-        for segment in [model, *compress(others, usable)]:
-            if share := tail & segment.coverage:
+        usable = reference.folder.ask_each(partial(_mixes, codec, reference), others)
+        shares, unindexed = {}, BitMap(wanted)
+        for segment in [reference, *compress(others, usable)]:
+            if share := unindexed & segment.coverage:
                 shares[segment] = FrozenBitMap(share)
-                tail -= share
-        return Inputs(model, codec, shares, FrozenBitMap(tail))
+                unindexed -= share
+        return SegmentInputs(reference, codec, shares, FrozenBitMap(unindexed))
 
-    def without_dead_entries(self, snapshot: Snapshot, is_rewrite: bool) -> "Inputs":
+    def without_dead_entries(self, snapshot: Snapshot, is_rewrite: bool) -> "SegmentInputs":
         """Postings and graphs cannot drop entries. Where many are dead, rows are indexed anew."""
-        if self.codec and self.codec.merges(self.model):
+        if self.codec and self.codec.merges(self.reference):
             return self
         shares = {
             segment: share
@@ -85,30 +90,37 @@ class Inputs:
             if not why_too_many_dead(snapshot, segment, share, is_rewrite)
         }
         anew = (self.shares[segment] for segment in self.shares.keys() - shares.keys())
-        return Inputs(
-            self.model, self.codec, shares, FrozenBitMap.union(self.tail, self.tail, *anew)
+        return SegmentInputs(
+            self.reference,
+            self.codec,
+            shares,
+            FrozenBitMap.union(self.unindexed, self.unindexed, *anew),
         )
 
-    def with_tail_built(self, builder: Builder) -> "Inputs":
-        parts = builder.parts(self.model, self.tail)
-        if not all(_mixes(self.codec, self.model, part) for part in parts):
-            raise InvariantError(f"Lance did not keep the model of index {self.model.name}.")
-        shares = {part: part.coverage & self.tail for part in parts}
-        return Inputs(self.model, self.codec, {**self.shares, **shares}, FrozenBitMap())
+    def with_unindexed_built(self, builder: SegmentBuilder) -> "SegmentInputs":
+        parts = builder.parts(self.reference, self.unindexed)
+        if not all(_mixes(self.codec, self.reference, part) for part in parts):
+            raise InvariantError(f"Lance did not keep the model of index {self.reference.name}.")
+        shares = {part: part.coverage & self.unindexed for part in parts}
+        return SegmentInputs(self.reference, self.codec, {**self.shares, **shares}, FrozenBitMap())
 
-    def merged_by_lance(self, builder: Builder) -> Segment:
-        if builder.snapshot.has_pending_remap and self.model.kind != "vector":
+    def merged_by_lance(self, builder: SegmentBuilder) -> Segment:
+        if builder.snapshot.has_pending_remap and self.reference.kind != "vector":
             # Lance would keep text that was replaced since, and Bloom filters of the old fragments.
-            return builder.whole(self.model, FrozenBitMap.union(self.tail, *self.shares.values()))
-        listed = builder.snapshot.indices[self.model.name]
+            return builder.whole(
+                self.reference, FrozenBitMap.union(self.unindexed, *self.shares.values())
+            )
+        listed = builder.snapshot.indices[self.reference.name]
         refused = [s for s in self.shares if _lance_cannot_merge(builder.snapshot, s)]
-        tail = FrozenBitMap.union(self.tail, *(self.shares[s] for s in refused))
+        unindexed = FrozenBitMap.union(self.unindexed, *(self.shares[s] for s in refused))
         committed = [s for s in self.shares if s in listed and s not in refused]
         uncommitted = [segment for segment in self.shares if segment not in listed]
-        return builder.whole(self.model, tail, committed, uncommitted)
+        return builder.whole(self.reference, unindexed, committed, uncommitted)
 
-    def moves(self, snapshot: Snapshot, share: FrozenBitMap, to: AddressMap | None = None) -> Moves:
-        return Moves(snapshot, share, holds_row_ids(snapshot, self.model), to)
+    def remapper(
+        self, snapshot: Snapshot, share: FrozenBitMap, to: RowAddressMap | None = None
+    ) -> RowRemapper:
+        return RowRemapper(snapshot, share, holds_row_ids(snapshot, self.reference), to)
 
 
 def _lance_cannot_merge(snapshot: Snapshot, segment: Segment) -> bool:
@@ -118,41 +130,43 @@ def _lance_cannot_merge(snapshot: Snapshot, segment: Segment) -> bool:
     return segment.kind == "ngram" and not segment.coverage <= snapshot.fragment_ids
 
 
-def _mixes(codec: Codec | None, model: Segment, segment: Segment) -> bool:
-    if segment.kind != model.kind or segment.fields != model.fields:
+def _mixes(codec: Codec | None, reference: Segment, segment: Segment) -> bool:
+    if segment.kind != reference.kind or segment.fields != reference.fields:
         return False
     if codec is None:  # we cannot tell whether two such vector segments share a quantizer
-        return model.kind != "vector" and segment.version == model.version
-    return codec.recognizes(segment) and codec.model_of(segment) == codec.model_of(model)
+        return reference.kind != "vector" and segment.version == reference.version
+    return codec.recognizes(segment) and codec.model_of(segment) == codec.model_of(reference)
 
 
 def write_segment(
-    builder: Builder,
-    inputs: Inputs,
+    builder: SegmentBuilder,
+    inputs: SegmentInputs,
     target: Segment,
     scratch: Location,
     memory_budget: int,
-    address_map: AddressMap | None = None,
+    address_map: RowAddressMap | None = None,
 ) -> Written:
     """Write the files of `target` through the codec."""
     snapshot, codec = builder.snapshot, inputs.codec
     assert codec is not None
-    if not codec.merges(inputs.model) and (inputs.tail or len(inputs.shares) > 1):
+    if not codec.merges(inputs.reference) and (inputs.unindexed or len(inputs.shares) > 1):
         merged = inputs.merged_by_lance(builder)
         if not codec.recognizes(merged):
             raise InvariantError(f"Lance merged index {merged.name} into an unknown layout.")
-        share = FrozenBitMap.union(inputs.tail, *inputs.shares.values())
-        inputs = Inputs(merged, codec, {merged: share}, FrozenBitMap())
-    elif inputs.tail and not codec.scans_tail:
-        inputs = inputs.with_tail_built(builder)
+        share = FrozenBitMap.union(inputs.unindexed, *inputs.shares.values())
+        inputs = SegmentInputs(merged, codec, {merged: share}, FrozenBitMap())
+    elif inputs.unindexed and not codec.scans_unindexed:
+        inputs = inputs.with_unindexed_built(builder)
     spec = SegmentSpec(
         snapshot=snapshot,
-        model=inputs.model,
+        reference=inputs.reference,
         sources=tuple(
-            Source(segment, inputs.moves(snapshot, share, address_map))
+            SourceSegment(segment, inputs.remapper(snapshot, share, address_map))
             for segment, share in inputs.shares.items()
         ),
-        tail=inputs.moves(snapshot, inputs.tail, address_map) if inputs.tail else None,
+        unindexed=inputs.remapper(snapshot, inputs.unindexed, address_map)
+        if inputs.unindexed
+        else None,
         target=target.folder,
         scratch=scratch,
         memory_budget=memory_budget,

@@ -27,7 +27,7 @@ from typing import Any, TypeVar
 import msgspec
 import pyarrow.compute as pc
 
-from raylance.commit.conflicts import Baseline
+from raylance.commit.conflicts import ReadSet
 from raylance.errors import (
     CancelledError,
     CommitOutcomeUnknownError,
@@ -46,7 +46,7 @@ from raylance.table.snapshot import Snapshot, Table
 
 T = TypeVar("T")
 FOLDER = "_raylance"
-_BASELINE = "baseline.json"
+_READ_SET = "baseline.json"
 _MERGE = "merge-"
 _HEAD = b'{"checksum": "%08x", '
 _HEAD_BYTES = len(_HEAD % 0)
@@ -129,10 +129,10 @@ class Workspace:
     name: str
 
     @staticmethod
-    def create(baseline: Baseline, table: Table, signature: str) -> "Workspace":
-        described = baseline.to_json()
+    def create(read_set: ReadSet, table: Table, signature: str) -> "Workspace":
+        described = read_set.to_json()
         workspace = Workspace(table, f"{signature}-{digest(described)}")
-        _write_json(workspace.folder / _BASELINE, described)
+        _write_json(workspace.folder / _READ_SET, described)
         return workspace
 
     @staticmethod
@@ -154,34 +154,34 @@ class Workspace:
     def scratch(self) -> Location:
         return self.folder / "scratch"
 
-    def baseline(self) -> Baseline | None:
-        saved = _checked(_content(self.folder / _BASELINE))
-        return Baseline.from_json(saved) if saved else None
+    def read_set(self) -> ReadSet | None:
+        saved = _checked(_content(self.folder / _READ_SET))
+        return ReadSet.from_json(saved) if saved else None
 
     def is_void(self, latest: Snapshot) -> bool:
         """Whether nobody can commit this work any more, perhaps because it has been committed."""
-        baseline = self.baseline()
-        return baseline is None or self._cannot_commit(baseline, latest)
+        read_set = self.read_set()
+        return read_set is None or self._cannot_commit(read_set, latest)
 
-    def _cannot_commit(self, baseline: Baseline, latest: Snapshot) -> bool:
-        if baseline.version > latest.version:  # it started since, or the table was made anew
-            return not self.table.has_version(baseline.version)
+    def _cannot_commit(self, read_set: ReadSet, latest: Snapshot) -> bool:
+        if read_set.version > latest.version:  # it started since, or the table was made anew
+            return not self.table.has_version(read_set.version)
         if self.name.startswith(_MERGE):
             names = [s.name for s in latest.segments if self.name.startswith(self.merging(s))]
-            part = baseline.fragment_ids  # none, if it merges the whole index
+            part = read_set.fragment_ids  # none, if it merges the whole index
             return not names or (
                 bool(part) and one_covers(latest.indices[names[0]], part & latest.fragment_ids)
             )
-        return baseline.why_void(latest) is not None
+        return read_set.why_void(latest) is not None
 
     def checkpoint(self, step: str, *inputs: Any) -> Checkpoint:
         return Checkpoint(self.table.root, self.folder / "steps" / f"{step}-{digest(*inputs)}.json")
 
-    def claim(self, files: Sequence[Location]) -> None:
+    def track(self, files: Sequence[Location]) -> None:
         """Note files or index folders that are to be deleted if no version comes to use them."""
         if files:
-            claim = self.folder / "claims" / f"{uuid.uuid4().hex}.json"
-            with_retries(_write_json, claim, {"files": [file.path for file in files]})
+            track = self.folder / "claims" / f"{uuid.uuid4().hex}.json"
+            with_retries(_write_json, track, {"files": [file.path for file in files]})
 
     def remove(self, latest: Snapshot) -> None:
         """Only when no commit in flight can need its files. If this fails, a later job does it."""
@@ -193,7 +193,7 @@ class Workspace:
 
     def unused_files(self, latest: Snapshot) -> list[Location]:
         """The files and index folders that it claims, and that no version refers to."""
-        return _unused(latest, self._claimed_files(), self.baseline())
+        return _unused(latest, self._claimed_files(), self.read_set())
 
     def _claimed_files(self) -> list[Location]:
         claims = self.folder / "claims"
@@ -201,20 +201,20 @@ class Workspace:
         return [self.table.root / path for paths in listed for path in paths]
 
     def _remove(self, latest: Snapshot) -> None:
-        files, baseline = self._claimed_files(), self.baseline()
-        if files and baseline is None and (self.folder / _BASELINE).exists():
+        files, read_set = self._claimed_files(), self.read_set()
+        if files and read_set is None and (self.folder / _READ_SET).exists():
             if self._may_be_committing(latest):  # so a later job deletes what it claims
                 self.scratch.delete_folder()
                 return
             latest = self.table.latest()
-        in_parallel(_delete, _unused(latest, files, baseline))
+        in_parallel(_delete, _unused(latest, files, read_set))
         self.folder.delete_folder()
 
     def _may_be_committing(self, latest: Snapshot) -> bool:
         """For a baseline that is damaged or by raylance 0.2, whose job may still be running."""
-        saved = _unchecked(_content(self.folder / _BASELINE), dict)
+        saved = _unchecked(_content(self.folder / _READ_SET), dict)
         is_whole = saved and self.name.endswith(digest(saved))
-        if is_whole and self._cannot_commit(Baseline.from_json(saved), latest):
+        if is_whole and self._cannot_commit(ReadSet.from_json(saved), latest):
             return False
         files = latest.dataset.all_files().read_all()
         own = files.filter(pc.starts_with(files["path"], f"{self.folder.path}/"))
@@ -222,12 +222,12 @@ class Workspace:
         return last is None or bool(datetime.now(UTC) - last < _LONGEST_COMMIT)
 
 
-def _claimed(claim: Location) -> list[str]:
+def _claimed(track: Location) -> list[str]:
     """Without a checksum, only names of the forms that are drawn at random count.
 
     Damage cannot turn one of those into the name of another file, or of a folder of the table.
     """
-    content = _content(claim)
+    content = _content(track)
     if saved := _checked(content):
         return list(saved["files"])
     return list(filter(_CLAIMABLE.fullmatch, _unchecked(content, list[str]) or ()))
@@ -239,7 +239,7 @@ def remove_void_workspaces(latest: Snapshot) -> None:
             workspace.remove(latest)
 
 
-def _unused(latest: Snapshot, files: list[Location], since: Baseline | None) -> list[Location]:
+def _unused(latest: Snapshot, files: list[Location], since: ReadSet | None) -> list[Location]:
     """The files and index folders that no version from `since` on refers to."""
     unused = {file.path: file for file in files}
     for segment in latest.segments:
@@ -289,6 +289,6 @@ def _failed_here_before(workspace: Workspace) -> bool:
     failure = workspace.checkpoint(_FAILED, sum(not name.startswith(_FAILED) for name in steps))
     if failure.load():
         return True
-    if workspace.baseline():
+    if workspace.read_set():
         failure.save(True)
     return False

@@ -27,7 +27,7 @@ class _CallbackError(BaseException):
 
 
 @dataclass(frozen=True)
-class Runner:
+class Dispatcher:
     engine: str
     remote_args: Mapping[str, Any] | None = None
     on_progress: Callable[[Progress], None] | None = None

@@ -15,7 +15,7 @@ from typing import Any
 
 from raylance import api
 from raylance.errors import CancelledError, InvalidInputError
-from raylance.jobs.dispatch import Runner, ray_is_running
+from raylance.jobs.dispatch import Dispatcher, ray_is_running
 from raylance.report import Report, printable
 from raylance.runtime.cancel import Terminated, sigterm_raises, stop_request
 from raylance.runtime.redact import describe
@@ -124,7 +124,7 @@ def maintain(
     tables = _tables(uris, optimize_options, turns)
     # Chosen once: a Ray that one large job had started would stay, with its idle workers.
     wanted = optimize_options.get("engine", "auto")
-    runner = Runner(wanted, optimize_options.get("ray_remote_args"))
+    runner = Dispatcher(wanted, optimize_options.get("ray_remote_args"))
     engine = runner.choose(0)
     journal = Journal()
     with suppress(Terminated), sigterm_raises():

@@ -13,19 +13,19 @@ from raylance.indices.formats import refused_indices
 from raylance.indices.ivf.options import IndexOptions
 from raylance.indices.registry import codec_for
 from raylance.indices.remap import holds_row_ids
-from raylance.indices.segment_writer import largest
-from raylance.jobs.rewrite.planner import NoWork, Plan, Request, plan_recluster
-from raylance.jobs.rewrite.remap_indices import carried_bytes
+from raylance.indices.segment_writer import reference_segment
+from raylance.jobs.rewrite.planner import NoWork, RewritePlan, RewriteRequest, plan_rewrite
+from raylance.jobs.rewrite.remap_indices import remapped_index_bytes
 from raylance.jobs.rewrite.runner import (
     Rewritten,
-    is_tidy,
+    has_no_leftovers,
     remove_dead_entries,
+    remove_leftovers,
     restore_coverage,
     rewrite_rows,
-    tidy,
 )
-from raylance.jobs.rewrite.shuffle.planner import Sizes
-from raylance.jobs.rewrite.shuffle.runner import refuse_heavy_rows
+from raylance.jobs.rewrite.shuffle.planner import TaskSizes
+from raylance.jobs.rewrite.shuffle.runner import refuse_oversized_rows
 from raylance.jobs.train.runner import check_trainable, create_index
 from raylance.report import IndexOutcome, Report
 from raylance.runtime.job import Job
@@ -44,31 +44,33 @@ _PART = "With where=, the table's recorded key stays as it is, so optimize does 
 OLD_FILES = "The old files stay until their versions are cleaned up."
 
 
-def new_indices(plan: Plan, options: IndexOptions) -> list[IndexOptions]:
+def new_indices(plan: RewritePlan, options: IndexOptions) -> list[IndexOptions]:
     """One for each vector of the key that has none, with every default filled in."""
-    new = [check_trainable(plan.snapshot, field, options) for field in plan.key.unindexed]
+    new = [check_trainable(plan.snapshot, field, options) for field in plan.sort_order.unindexed]
     if len({index.name for index in new}) < len(new):
         raise InvalidInputError("Several columns get an index, so they cannot share one name=.")
     return new
 
 
-def recluster(job: Job, first: Plan, options: IndexOptions) -> Report:
+def recluster(job: Job, first: RewritePlan, options: IndexOptions) -> Report:
     engine, snapshot, table = job.engine, first.snapshot, first.snapshot.table
     new = new_indices(first, options)
     before = with_retries(preview, first, new, engine.cpus, engine.default_shuffle_budget)
     if new:
-        refuse_heavy_rows(job, first)
-    for field in first.key.unindexed:
+        refuse_oversized_rows(job, first)
+    for field in first.sort_order.unindexed:
         create_index(job, table, field, options, first.request.memory_budget)
     outcome = rewrite_rows(job, first)
     if isinstance(outcome, NoWork):
         return with_retries(settle, job, snapshot, first.request, outcome)
-    rewrites, after = [outcome], with_retries(tidy, job, table)
+    rewrites, after = [outcome], with_retries(remove_leftovers, job, table)
     # A job that was taken up again lacks the rows that came between it and this call.
     if rest := first.fragments & after.fragment_ids:
-        plan = with_retries(plan_recluster, after, replace(first.request, fragments=rest))
-        if isinstance(plan, Plan) and isinstance(outcome := rewrite_rows(job, plan), Rewritten):
-            rewrites, after = [*rewrites, outcome], with_retries(tidy, job, table)
+        plan = with_retries(plan_rewrite, after, replace(first.request, fragments=rest))
+        if isinstance(plan, RewritePlan) and isinstance(
+            outcome := rewrite_rows(job, plan), Rewritten
+        ):
+            rewrites, after = [*rewrites, outcome], with_retries(remove_leftovers, job, table)
     budget = first.request.memory_budget
     merges = [merged for done in rewrites if (merged := restore_coverage(job, done, after, budget))]
     after = with_retries(table.latest) if merges else after
@@ -77,19 +79,19 @@ def recluster(job: Job, first: Plan, options: IndexOptions) -> Report:
     return with_retries(finished, before, first, rewrites, merges, after)
 
 
-def is_settled(snapshot: Snapshot, request: Request, plan: NoWork) -> bool:
-    key = plan.key.recorded(snapshot)
+def is_settled(snapshot: Snapshot, request: RewriteRequest, plan: NoWork) -> bool:
+    key = plan.sort_order.recorded(snapshot)
     if request.names_key and properties.changes(snapshot, properties.naming(snapshot, key)):
         return False
-    return is_tidy(snapshot)
+    return has_no_leftovers(snapshot)
 
 
-def settle(job: Job, snapshot: Snapshot, request: Request, plan: NoWork) -> Report:
+def settle(job: Job, snapshot: Snapshot, request: RewriteRequest, plan: NoWork) -> Report:
     """With no rows to move, the key may still be new, or a call that died may have left files."""
     table = snapshot.table
     if request.names_key:
-        job.engine.commit(table.uri, metadata.record_key, table, plan.key.recorded(snapshot))
-    return unchanged(snapshot, plan, tidy(job, table))
+        job.engine.commit(table.uri, metadata.record_key, table, plan.sort_order.recorded(snapshot))
+    return unchanged(snapshot, plan, remove_leftovers(job, table))
 
 
 def unchanged(before: Snapshot, plan: NoWork, after: Snapshot) -> Report:
@@ -104,10 +106,12 @@ def unchanged(before: Snapshot, plan: NoWork, after: Snapshot) -> Report:
     )
 
 
-def preview(plan: Plan, new: list[IndexOptions], cpus: int, default_shuffle_budget: int) -> Report:
+def preview(
+    plan: RewritePlan, new: list[IndexOptions], cpus: int, default_shuffle_budget: int
+) -> Report:
     """`new` are the indices to be made."""
-    snapshot, sizes = plan.snapshot, Sizes.choose(plan, cpus, default_shuffle_budget)
-    index_bytes = carried_bytes(snapshot, plan.fragments)
+    snapshot, sizes = plan.snapshot, TaskSizes.choose(plan, cpus, default_shuffle_budget)
+    index_bytes = remapped_index_bytes(snapshot, plan.fragments)
     others = snapshot.fragment_ids - plan.fragments
     scratch = _SCRATCH_BYTES_PER_ROW * plan.rows + 8 * plan.rows * len(snapshot.indices)
     scratch += plan.decoded_bytes + 8 * plan.rows if sizes.splits_per_round else 0
@@ -140,11 +144,11 @@ def preview(plan: Plan, new: list[IndexOptions], cpus: int, default_shuffle_budg
     )
 
 
-def _notes(plan: Plan, new: list[IndexOptions]) -> Iterator[str]:
+def _notes(plan: RewritePlan, new: list[IndexOptions]) -> Iterator[str]:
     snapshot = plan.snapshot
     for index in new:
         yield f"The new index {index.name} serves queries with metric={index.metric}."
-    by = [snapshot.field_paths[part.field] for part in plan.key.parts]
+    by = [snapshot.field_paths[part.field] for part in plan.sort_order.parts]
     if (declared := declared_clustering_key(snapshot)) and declared != by:
         yield (
             f"The schema declares the clustering key ({', '.join(declared)}). That declaration "
@@ -163,16 +167,20 @@ def _action(snapshot: Snapshot, name: str, rewritten: FrozenBitMap) -> str:
     segments = snapshot.indices[name]
     if not coverage_of(segments) & rewritten and name in refused_indices(snapshot):
         return "keep"
-    model = largest(snapshot, segments)
-    keeps_files, codec = holds_row_ids(snapshot, model), codec_for(model)
-    copies_dead = keeps_files or not codec or not codec.merges(model)
-    if copies_dead and why_too_many_dead(snapshot, model, is_rewrite=True):
+    reference = reference_segment(snapshot, segments)
+    keeps_files, codec = holds_row_ids(snapshot, reference), codec_for(reference)
+    copies_dead = keeps_files or not codec or not codec.merges(reference)
+    if copies_dead and why_too_many_dead(snapshot, reference, is_rewrite=True):
         return "remove dead entries"
     return "keep" if keeps_files else "remap" if codec else "rebuild"
 
 
 def finished(
-    before: Report, plan: Plan, rewrites: list[Rewritten], merges: list[Report], after: Snapshot
+    before: Report,
+    plan: RewritePlan,
+    rewrites: list[Rewritten],
+    merges: list[Report],
+    after: Snapshot,
 ) -> Report:
     """`before` is the preview, made while the version that the job started from was still there."""
     others = plan.snapshot.fragment_ids - plan.fragments

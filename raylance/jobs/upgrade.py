@@ -6,7 +6,7 @@ from functools import partial
 
 from raylance.commit.create_index import publish_retrained
 from raylance.indices.formats import build_upgraded, upgradable_indices
-from raylance.indices.lance_builder import Builder
+from raylance.indices.lance_builder import SegmentBuilder
 from raylance.indices.segment_writer import segment_bytes
 from raylance.jobs.train.runner import private_workspace, until_not_stale
 from raylance.report import Action, Report
@@ -45,8 +45,8 @@ def _attempt(job: Job, table: Table, name: str, memory_budget: int) -> int:
     if name not in upgradable_indices(snapshot):
         return 0
     with private_workspace(job, snapshot) as workspace, job.phase(UPGRADE):
-        builder = Builder(
-            job.engine, snapshot, lambda built: workspace.claim([built.folder]), memory_budget
+        builder = SegmentBuilder(
+            job.engine, snapshot, lambda built: workspace.track([built.folder]), memory_budget
         )
         segment = build_upgraded(builder, name).with_files_listed()
         built = replace(segment, built_at=snapshot.version)

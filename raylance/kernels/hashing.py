@@ -6,7 +6,7 @@ import pyarrow.compute as pc
 
 from raylance.kernels.arrays import U64, Array
 from raylance.kernels.intrinsics import compiled
-from raylance.kernels.total_order import has_sort_keys, offsets_and_bytes, sort_keys
+from raylance.kernels.total_order import has_total_order, offsets_and_bytes, total_order_keys
 
 NULL_VALUE, NULL_LIST = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xC2B2AE3D27D4EB4F)
 _PLAIN = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
@@ -27,11 +27,11 @@ def hash_values(values: pa.Array) -> U64:
         hashes = np.full(len(values), NULL_VALUE)
         hashes[values.is_valid().to_numpy(zero_copy_only=False)] = hash_values(values.drop_null())
         return hashes
-    if not len(values) or not has_sort_keys(values.type):
+    if not len(values) or not has_total_order(values.type):
         return np.zeros(len(values), np.uint64)
     if pa.types.is_floating(values.type):
         values = pc.add(values.cast(pa.float64()), 0.0)  # turns -0.0 into 0.0
-    keys = sort_keys(values)
+    keys = total_order_keys(values)
     if keys.type == pa.int64():
         return _scramble(keys.to_numpy().view(np.uint64))
 

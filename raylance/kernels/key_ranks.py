@@ -10,7 +10,7 @@ from pyroaring import BitMap
 
 from raylance.kernels.arrays import Array, bitmap_of
 from raylance.kernels.merge_runs import merged_order
-from raylance.kernels.total_order import Key, count_below, first_descent, sort_keys
+from raylance.kernels.total_order import TotalOrderKey, count_below, first_descent, total_order_keys
 
 _Codes = tuple[Array, int, Array | None]
 """A code for each row, a bound on them, and the codes by key unless that is their own order."""
@@ -23,7 +23,7 @@ def rank(values: pa.Array) -> tuple[pa.Array, Array]:
         ranks = np.zeros(len(values), np.uint32)
         ranks[values.is_valid().to_numpy(zero_copy_only=False)] = valid_ranks + 1
         return pa.concat_arrays([pa.nulls(1, values.type), distinct]), ranks
-    keys = sort_keys(values)
+    keys = total_order_keys(values)
     codes, code_count, in_order = _narrow_codes(keys) or _hashed_codes(keys)
     examples = np.full(code_count, -1, np.int32)
     examples[codes] = np.arange(len(codes), dtype=np.int32)
@@ -48,11 +48,11 @@ def _hashed_codes(keys: pa.Array) -> _Codes:
     return encoded.indices.to_numpy(), len(encoded.dictionary), merged_order(encoded.dictionary)
 
 
-def deal(values: pa.Array, splitters: Sequence[Key], first_row: int = 0) -> list[BitMap]:
+def deal(values: pa.Array, splitters: Sequence[TotalOrderKey], first_row: int = 0) -> list[BitMap]:
     """The rows of each range. A splitter is a range's least key; nulls belong to the first."""
     order = None if first_descent(values) is None else np.argsort(rank(values)[1])
     ascending = values if order is None else values.take(order)
-    keys = sort_keys(ascending[values.null_count :])
+    keys = total_order_keys(ascending[values.null_count :])
     cuts = [values.null_count + count_below(keys, key, or_equal=False) for key in splitters]
     spans = pairwise([0, *cuts, len(values)])
     if order is None:

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raylance.kernels.arrays import U64, Array, offsets_of
-from raylance.kernels.total_order import has_sort_keys, sort_keys
+from raylance.kernels.total_order import has_total_order, total_order_keys
 
 _WIDE = {
     pa.string(): pa.large_string(),
@@ -27,7 +27,7 @@ def plain_type(kind: pa.DataType) -> pa.DataType:
 
 
 def is_scalar(kind: pa.DataType) -> bool:
-    return has_sort_keys(plain_type(kind))
+    return has_total_order(plain_type(kind))
 
 
 def plain(values: pa.Array) -> pa.Array:
@@ -39,13 +39,15 @@ def comparable(values: pa.Array) -> pa.Array:
     """Keys that Arrow compares as Lance does the values. Nulls stay null."""
     values = plain(values)
     if not values.null_count:
-        return sort_keys(values)
+        return total_order_keys(values)
     is_null = values.is_null().to_numpy(zero_copy_only=False)
-    return sort_keys(values.drop_null()).take(pa.array(np.cumsum(~is_null) - 1, mask=is_null))
+    return total_order_keys(values.drop_null()).take(
+        pa.array(np.cumsum(~is_null) - 1, mask=is_null)
+    )
 
 
 @dataclass(frozen=True, eq=False)
-class Scale:
+class Quantiles:
     """Ascending cells: an odd one for each mark, even ones around them, and the last for null."""
 
     marks: pa.Array
@@ -54,11 +56,11 @@ class Scale:
     """How often the sample had each mark, and then null."""
 
     @staticmethod
-    def of(sample: pa.Array) -> "Scale":
+    def of(sample: pa.Array) -> "Quantiles":
         """`sample` holds `comparable` keys."""
         marks, counts = pc.value_counts(sample.drop_null()).flatten()
         order = pc.sort_indices(marks)
-        return Scale(marks.take(order), np.append(counts.take(order), sample.null_count))
+        return Quantiles(marks.take(order), np.append(counts.take(order), sample.null_count))
 
     @property
     def size(self) -> int:

@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 
 from raylance.kernels.arrays import Array
 
-Key: TypeAlias = int | bytes
-"""One element of `sort_keys`."""
+TotalOrderKey: TypeAlias = int | bytes
+"""One element of `total_order_keys`."""
 
 _AS_BYTES = {
     pa.string(): pa.binary(),
@@ -21,14 +21,14 @@ _AS_BYTES = {
 }
 
 
-def has_sort_keys(kind: pa.DataType) -> bool:
+def has_total_order(kind: pa.DataType) -> bool:
     types = pa.types
     if types.is_primitive(kind):
         return not (types.is_null(kind) or types.is_interval(kind))
     return kind in _AS_BYTES or types.is_decimal(kind) or types.is_fixed_size_binary(kind)
 
 
-def sort_keys(values: pa.Array) -> pa.Array:
+def total_order_keys(values: pa.Array) -> pa.Array:
     """Keys that compare as Lance orders these values, none of which is null.
 
     Floats are in IEEE total order, so keys are equal only where values have the same bits.
@@ -72,7 +72,7 @@ def offsets_and_bytes(keys: pa.Array) -> tuple[Array, Array]:
     return ends[keys.offset : keys.offset + len(keys) + 1], np.frombuffer(data or b"", np.uint8)
 
 
-def count_below(ascending: pa.Array, key: Key, *, or_equal: bool) -> int:
+def count_below(ascending: pa.Array, key: TotalOrderKey, *, or_equal: bool) -> int:
     if isinstance(key, int):
         return int(ascending.to_numpy().searchsorted(key, "right" if or_equal else "left"))
     search = bisect.bisect_right if or_equal else bisect.bisect_left
@@ -84,7 +84,7 @@ def first_descent(values: pa.Array) -> int | None:
     if values[values.null_count :].null_count:
         is_null = values.is_null().to_numpy(zero_copy_only=False)
         return int(np.argmax(is_null[1:] > is_null[:-1])) + 1
-    keys = sort_keys(values[values.null_count :])
+    keys = total_order_keys(values[values.null_count :])
     found = pc.index(pc.less(keys[1:], keys[:-1]), True).as_py() if len(keys) > 1 else -1
     return None if found < 0 else int(values.null_count + found + 1)
 
@@ -93,13 +93,13 @@ def first_descent(values: pa.Array) -> int | None:
 class Cut:
     """A place among sorted values: just before, or just after, all those with this key."""
 
-    key: Key
+    key: TotalOrderKey
     after: bool
 
     def position(self, ascending: pa.Array) -> int:
         return count_below(ascending, self.key, or_equal=self.after)
 
-    def follows(self, key: Key) -> bool:
+    def follows(self, key: TotalOrderKey) -> bool:
         return bool(key == self.key and self.after) or key < self.key  # type: ignore[operator]
 
 
@@ -111,8 +111,8 @@ class PageLookup:
         self.nulls: int = pc.sum(null_counts, min_count=0).as_py()
         self.null_pages = range(mins.null_count)
         self.value_pages = range(maxes.null_count, self.pages)
-        self._mins = sort_keys(mins[self.null_pages.stop :])
-        self.maxes = sort_keys(maxes[self.value_pages.start :])
+        self._mins = total_order_keys(mins[self.null_pages.stop :])
+        self.maxes = total_order_keys(maxes[self.value_pages.start :])
         """The last key of each of `value_pages`."""
 
     def between(self, low: Cut | None, high: Cut | None) -> range:
@@ -126,14 +126,14 @@ class PageLookup:
             start += 1
         return range(start, max(start, stop))
 
-    def equal_to(self, key: Key | None) -> range:
+    def equal_to(self, key: TotalOrderKey | None) -> range:
         if key is None:
             return self.null_pages
         return self.between(Cut(key, after=False), Cut(key, after=True))
 
     def any_of(self, values: pa.Array) -> list[int]:
         """The pages that can hold one of these values, which may include nulls."""
-        keys = set(sort_keys(values.drop_null()).to_pylist())
+        keys = set(total_order_keys(values.drop_null()).to_pylist())
         if values.null_count:
             keys.add(None)
         return sorted({page for key in keys for page in self.equal_to(key)})

@@ -22,11 +22,13 @@ Fetch: TypeAlias = Callable[[], dict[str, str]]
 EXPIRY = "expires_at_millis"
 _LEAST_SECONDS = 0.5
 
-courier: ContextVar[Callable[["Lease"], Fetch] | None] = ContextVar("courier", default=None)
+renewal_channel: ContextVar[Callable[["CredentialProvider"], Fetch] | None] = ContextVar(
+    "courier", default=None
+)
 """While set, it says how the copies of a lease that go to other processes get their renewals."""
 
 
-class Lease:
+class CredentialProvider:
     """Asks for new options when half of the time that the present ones had left is over."""
 
     def __init__(self, fetch: Fetch, options: dict[str, str], name: str | None = None) -> None:
@@ -57,23 +59,23 @@ class Lease:
         self._due: float = time.time() + max(left / 2, _LEAST_SECONDS)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Lease) and other.name == self.name
+        return isinstance(other, CredentialProvider) and other.name == self.name
 
     def __hash__(self) -> int:
         return hash(self.name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        send = courier.get()
+        send = renewal_channel.get()
         options = dict(self.current())
         return _arrive, (send(self) if send else self._fetch, options, self.name, self._due)
 
 
-_copies: WeakValueDictionary[str, Lease] = WeakValueDictionary()
+_copies: WeakValueDictionary[str, CredentialProvider] = WeakValueDictionary()
 
 
-def _arrive(fetch: Fetch, options: dict[str, str], name: str, due: float) -> Lease:
+def _arrive(fetch: Fetch, options: dict[str, str], name: str, due: float) -> CredentialProvider:
     """One copy for each process, since its caches hold on to the copy that came first."""
-    copy = _copies.setdefault(name, Lease(fetch, options, name))
+    copy = _copies.setdefault(name, CredentialProvider(fetch, options, name))
     with copy._lock:
         copy._fetch = fetch
         if float(options.get(EXPIRY, math.inf)) >= float(dict(copy._options).get(EXPIRY, 0)):
@@ -82,7 +84,7 @@ def _arrive(fetch: Fetch, options: dict[str, str], name: str, due: float) -> Lea
     return copy
 
 
-def leased(fetch: Fetch) -> Options | Lease:
+def renewable(fetch: Fetch) -> Options | CredentialProvider:
     """What `fetch` gives now, in a lease if it expires."""
     options = fetch()
-    return Lease(fetch, options) if EXPIRY in options else tuple(options.items())
+    return CredentialProvider(fetch, options) if EXPIRY in options else tuple(options.items())

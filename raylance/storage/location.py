@@ -19,7 +19,7 @@ from lance.file import LanceFileMetadata, LanceFileReader, LanceFileSession, Lan
 
 from raylance.runtime.redact import remember_secrets
 from raylance.storage import s3
-from raylance.storage.credentials import Lease, Options
+from raylance.storage.credentials import CredentialProvider, Options
 from raylance.storage.s3 import copy_object
 
 T = TypeVar("T")
@@ -33,11 +33,11 @@ class Location:
     """A path below a root, which is an absolute local path or a URL."""
 
     root: str
-    options: Options | Lease = field(default=(), repr=False)
+    options: Options | CredentialProvider = field(default=(), repr=False)
     path: str = ""
     base_id: int | None = None
     """If the root is another base of a table, the options named `base_<id>.*` apply to it."""
-    bases: tuple[tuple[str, Options | Lease], ...] = field(default=(), repr=False)
+    bases: tuple[tuple[str, Options | CredentialProvider], ...] = field(default=(), repr=False)
     """By path, the table's other bases that have options of their own, and inherit none."""
 
     def __truediv__(self, name: str) -> "Location":
@@ -201,8 +201,8 @@ def missing(files: list[Location]) -> list[Location]:
     return [file for file, exists in zip(files, found, strict=True) if not exists]
 
 
-def _current(options: Options | Lease, base_id: int | None) -> Options:
-    current = options.current() if isinstance(options, Lease) else options
+def _current(options: Options | CredentialProvider, base_id: int | None) -> Options:
+    current = options.current() if isinstance(options, CredentialProvider) else options
     return s3.without_foreign_token(_scoped(current, base_id))
 
 

@@ -48,7 +48,7 @@ def decode_hint(text: str, kind: type[T]) -> T | None:
 
 
 @dataclass(frozen=True)
-class RecordedKey:
+class SortOrderProperty:
     by: list[str]
     bucket_column: str | None = None
     bucket_unit: str | None = None
@@ -126,8 +126,8 @@ def _config(snapshot: Snapshot) -> dict[str, str]:
     return config
 
 
-def key(snapshot: Snapshot) -> RecordedKey | None:
-    saved = decode_hint(_config(snapshot).get(_KEY, ""), RecordedKey)
+def key(snapshot: Snapshot) -> SortOrderProperty | None:
+    saved = decode_hint(_config(snapshot).get(_KEY, ""), SortOrderProperty)
     return saved if saved and saved.is_valid else None
 
 
@@ -177,7 +177,7 @@ def forgetting_runs(snapshot: Snapshot) -> Updates:
     return dict.fromkeys(_saved_runs(snapshot))
 
 
-def naming(snapshot: Snapshot, new: RecordedKey | None) -> Updates:
+def naming(snapshot: Snapshot, new: SortOrderProperty | None) -> Updates:
     """Make this the table's key, or forget the key and its runs."""
     if new is None:
         return {_KEY: None, **forgetting_runs(snapshot)}
@@ -196,7 +196,7 @@ def changes(snapshot: Snapshot, updates: Updates) -> Updates:
 
 
 @dataclass(frozen=True)
-class Usual:
+class InitialFit:
     """As first measured for a model."""
 
     distance: float
@@ -208,22 +208,24 @@ class Usual:
 
 
 @dataclass(frozen=True)
-class Hint:
+class IndexProperty:
     model: str
     """A digest of the model that it speaks of."""
-    usual: Usual | None = None
+    usual: InitialFit | None = None
     seen: list[str] = field(default_factory=list)
     """Signs of drift that new rows showed, which a sample of the whole table may miss."""
     settled: list[Annotated[int, Meta(ge=0, lt=1 << 53)]] = field(default_factory=list)
     """At the last retrain, the rows in each of a few groups of partitions."""
 
 
-def read_hint(snapshot: Snapshot, name: str, model: str) -> Hint:
-    saved = decode_hint(snapshot.dataset.config().get(f"{_PREFIX}{name}", ""), Hint)
-    return saved if saved and saved.model == model else Hint(model)
+def read_index_property(snapshot: Snapshot, name: str, model: str) -> IndexProperty:
+    saved = decode_hint(snapshot.dataset.config().get(f"{_PREFIX}{name}", ""), IndexProperty)
+    return saved if saved and saved.model == model else IndexProperty(model)
 
 
-def hint_updates(snapshot: Snapshot, name: str, hint: Hint) -> dict[str, str | None]:
+def index_property_updates(
+    snapshot: Snapshot, name: str, hint: IndexProperty
+) -> dict[str, str | None]:
     """Config changes that store the hint, and forget those of dropped indices."""
     config = snapshot.dataset.config()
     wanted: dict[str, str | None] = {key: None for key in config if key.startswith(_PREFIX)}

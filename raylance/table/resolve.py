@@ -21,7 +21,7 @@ from raylance.format import internals
 from raylance.runtime.redact import describe
 from raylance.runtime.retry import with_retries
 from raylance.storage import s3
-from raylance.storage.credentials import Fetch, leased
+from raylance.storage.credentials import Fetch, renewable
 from raylance.storage.location import Location, as_root
 from raylance.table.segments import WRITE_AHEAD_LOG
 from raylance.table.snapshot import CACHE_BYTES, Snapshot, Table
@@ -58,7 +58,7 @@ TableLike: TypeAlias = str | os.PathLike[str] | lance.LanceDataset | LanceDBTabl
 
 
 @dataclass(frozen=True)
-class Source:
+class TableSource:
     address: str = field(repr=False)
     options: Mapping[str, str] = field(default_factory=dict, repr=False)
     """Those that it was opened with."""
@@ -69,10 +69,13 @@ class Source:
     def root(self, uri: str, given: Mapping[str, str]) -> Location:
         """The table's folder, with the options of each of its stores."""
         bases = tuple(
-            (path, leased(partial(s3.settle_base, own) if s3.serves(path) else partial(dict, own)))
+            (
+                path,
+                renewable(partial(s3.settle_base, own) if s3.serves(path) else partial(dict, own)),
+            )
             for path, own in self.base_store_params.items()
         )
-        return Location(uri, leased(partial(self._options, uri, given)), bases=bases)
+        return Location(uri, renewable(partial(self._options, uri, given)), bases=bases)
 
     def _options(self, uri: str, given: Mapping[str, str]) -> dict[str, str]:
         layers = self.options, given, self.vend()
@@ -80,7 +83,9 @@ class Source:
         return s3.settle_scoped(options)
 
 
-def resolve(source: TableLike | None, client: Any, table_id: str | Sequence[str] | None) -> Source:
+def resolve(
+    source: TableLike | None, client: Any, table_id: str | Sequence[str] | None
+) -> TableSource:
     if client is not None or table_id is not None:
         if source is not None or client is None or table_id is None:
             raise InvalidInputError(
@@ -96,7 +101,7 @@ def resolve(source: TableLike | None, client: Any, table_id: str | Sequence[str]
             "Name the table by a URI, a path, a lance.LanceDataset or a LanceDB table, or by "
             "`namespace_client` and `table_id`."
         )
-    return Source(os.fspath(source))
+    return TableSource(os.fspath(source))
 
 
 def dataset_of(table: LanceDBTable) -> lance.LanceDataset:
@@ -121,11 +126,11 @@ def _awaited(result: Any) -> Any:
         return thread.submit(asyncio.run, result).result()
 
 
-def _of_dataset(dataset: lance.LanceDataset) -> Source:
+def _of_dataset(dataset: lance.LanceDataset) -> TableSource:
     client, table_id = internals.namespace(dataset)
     vend = dict if client is None else _in_namespace(client, table_id).vend
     options, of_bases = internals.storage_options(dataset), internals.base_store_params(dataset)
-    return Source(_branch_address(dataset), options, vend, of_bases)
+    return TableSource(_branch_address(dataset), options, vend, of_bases)
 
 
 def _branch_address(dataset: lance.LanceDataset) -> str:
@@ -138,7 +143,7 @@ def _branch_address(dataset: lance.LanceDataset) -> str:
     return f"{address}/tree/{branch}" if branch else address
 
 
-def _in_namespace(client: Any, table_id: Any) -> Source:
+def _in_namespace(client: Any, table_id: Any) -> TableSource:
     if not hasattr(client, "describe_table"):
         raise InvalidInputError("namespace_client must come from lance_namespace.connect(...).")
     names = list(table_id) if isinstance(table_id, Sequence) else []
@@ -158,7 +163,7 @@ def _in_namespace(client: Any, table_id: Any) -> Source:
         fresh = unused.pop() if unused else _describe_table(client, names)
         return dict(fresh.storage_options or {})
 
-    return Source(entry.location, vend=vend)
+    return TableSource(entry.location, vend=vend)
 
 
 def _describe_table(client: Any, names: list[str]) -> Any:

@@ -17,22 +17,22 @@ from raylance.table.snapshot import Snapshot
 
 
 @dataclass(frozen=True)
-class Window:
+class RowSlice:
     snapshot: Snapshot
     fragments: list[int]
     rows: range
     """Counted through all the fragments, deleted ones included."""
 
     @staticmethod
-    def in_space(snapshot: Snapshot, space: RowSpace, rows: range) -> "Window":
+    def in_space(snapshot: Snapshot, space: RowSpace, rows: range) -> "RowSlice":
         slots, start = spans_holding(space.starts, rows)
-        return Window(snapshot, space.fragments[slots].tolist(), range(start, start + len(rows)))
+        return RowSlice(snapshot, space.fragments[slots].tolist(), range(start, start + len(rows)))
 
     @staticmethod
-    def from_live_row(snapshot: Snapshot, fragment: int, skip: int, length: int) -> "Window":
+    def from_live_row(snapshot: Snapshot, fragment: int, skip: int, length: int) -> "RowSlice":
         end = snapshot.fragments[fragment].physical_rows
         start = deleted_offsets(snapshot, fragment).flip(0, end)[skip]
-        return Window(snapshot, [fragment], range(start, min(start + length, end)))
+        return RowSlice(snapshot, [fragment], range(start, min(start + length, end)))
 
     @cached_property
     def _starts(self) -> Array:

@@ -28,7 +28,7 @@ from ray import cloudpickle
 import raylance
 from raylance.actors import cluster as nodes
 from raylance.actors.ray_engine import RayEngine
-from raylance.jobs.dispatch import Runner
+from raylance.jobs.dispatch import Dispatcher
 from raylance.runtime.engine import TaskSettings
 
 EXAMPLES = Path(__file__).parents[2] / "scripts/cluster"
@@ -117,7 +117,7 @@ def test_max_concurrency_limits_the_tasks_of_all_of_a_jobs_threads(cluster, engi
         with ThreadPoolExecutor(2) as threads:
             return [span for spans in threads.map(naps, [job, job]) for span in spans]
 
-    assert most_at_once(Runner(engine, max_concurrency="1").run(flow, 0, commits=False)) == 1
+    assert most_at_once(Dispatcher(engine, max_concurrency="1").run(flow, 0, commits=False)) == 1
 
 
 def test_a_task_that_asks_for_more_memory_than_any_node_has_gets_a_whole_one(cluster):
@@ -128,7 +128,7 @@ def test_a_task_that_asks_for_more_memory_than_any_node_has_gets_a_whole_one(clu
     def flow(job):
         return [job.engine.get(job.engine.submit(granted, memory=m)[0]) for m in (1 << 20, 1 << 50)]
 
-    (_, little), (node, much) = Runner("ray").run(flow, 0, commits=False)
+    (_, little), (node, much) = Dispatcher("ray").run(flow, 0, commits=False)
     assert little == 1 << 20
     assert [much] == [n["Resources"]["memory"] for n in ray.nodes() if n["NodeID"] == node]
 

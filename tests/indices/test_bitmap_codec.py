@@ -19,9 +19,9 @@ from raylance.errors import InvariantError, UnsupportedTableError
 from raylance.indices.bitmap import files as bitmap_file
 from raylance.indices.bitmap import tasks as bitmap_ranges
 from raylance.indices.bitmap.codec import CODEC
-from raylance.indices.bitmap.files import FILE_NAME, Layout
-from raylance.indices.codec import SegmentSpec, Source
-from raylance.indices.remap import Moves
+from raylance.indices.bitmap.files import FILE_NAME, BitmapLayout
+from raylance.indices.codec import SegmentSpec, SourceSegment
+from raylance.indices.remap import RowRemapper
 from raylance.runtime.engine import LocalEngine
 from raylance.storage.location import Location
 from raylance.table.snapshot import Table
@@ -122,15 +122,17 @@ def test_a_merge_is_the_union_of_each_sources_own_live_rows(
             sets.get(NULL_LISTS),
             version=rng.choice(["2.0", "2.1", "2.2"]),
         )
-        sources.append(Source(segment, Moves(snapshot, FrozenBitMap(share), by_row_id)))
+        sources.append(
+            SourceSegment(segment, RowRemapper(snapshot, FrozenBitMap(share), by_row_id))
+        )
         live = scan(snapshot, share, column).keys()
         for key, ids in sets.items():
             expected.setdefault(key, set()).update(live & ids)
     expected = {key: ids for key, ids in expected.items() if ids or key == NULL_LISTS}
-    moves = Moves(snapshot, FrozenBitMap(tail), by_row_id) if tail else None
+    remapper = RowRemapper(snapshot, FrozenBitMap(tail), by_row_id) if tail else None
 
     merged, written = merge(
-        snapshot, tmp_path, sources, moves, budget=rng.choice([1 << 17, 1 << 30])
+        snapshot, tmp_path, sources, remapper, budget=rng.choice([1 << 17, 1 << 30])
     )
 
     found = read(merged)
@@ -165,7 +167,7 @@ def test_frequent_keys_among_rare_ones_are_merged_in_ranges_that_fit(
         write(file, layout, ((sizes.append(b[1].nbytes), b)[1] for b in batches), null_lists)
 
     monkeypatch.setattr(bitmap_file, "write_postings", spy)
-    source = Source(segment, Moves(snapshot, FrozenBitMap([0])))
+    source = SourceSegment(segment, RowRemapper(snapshot, FrozenBitMap([0])))
 
     merged, _ = merge(snapshot, tmp_path, [source], budget=1 << 17)
 
@@ -191,7 +193,7 @@ def test_ranges_follow_the_sizes_of_pages(tmp_path):
 def test_a_source_that_keeps_nothing_is_not_read(snapshot, tmp_path):
     model = snapshot.indices["bitmap"][0]
     gone = replace(model, folder=Location(str(tmp_path / "nowhere")))
-    source = Source(gone, Moves(snapshot, FrozenBitMap()))
+    source = SourceSegment(gone, RowRemapper(snapshot, FrozenBitMap()))
     merged, written = merge(snapshot, tmp_path, [source], model=model)
     assert (read(merged), written.entries) == ({}, 0)
     assert CODEC.parts(merged, 1 << 20) == []
@@ -200,7 +202,9 @@ def test_a_source_that_keeps_nothing_is_not_read(snapshot, tmp_path):
 def test_a_piece_of_no_length_stands_for_its_whole_fragment(snapshot, tmp_path):
     posting = struct.pack("<7I", 3, 0, 0, 1, 0, 2, 0)
     segment = segment_of(snapshot.indices["bitmap"][0], tmp_path / "a", [5], [posting])
-    merged, _ = merge(snapshot, tmp_path, [Source(segment, Moves(snapshot, FrozenBitMap([0, 1])))])
+    merged, _ = merge(
+        snapshot, tmp_path, [SourceSegment(segment, RowRemapper(snapshot, FrozenBitMap([0, 1])))]
+    )
     assert read(merged) == {5: set(scan(snapshot, [0, 1]))}
     with pytest.raises(UnsupportedTableError, match="all of fragment 0"):
         list(CODEC.entries(segment, range(1)))
@@ -223,7 +227,7 @@ def test_the_writer_names_keys_that_repeat_or_descend(tmp_path, batches, message
     given = [(pa.array(k, kind), pa.array([dump([1])] * len(k), pa.binary())) for k in batches]
     with pytest.raises(InvariantError, match=re.escape(message)):
         bitmap_file.write_postings(
-            Location(str(tmp_path)) / FILE_NAME, Layout(kind, "2.2", False), given, bytes
+            Location(str(tmp_path)) / FILE_NAME, BitmapLayout(kind, "2.2", False), given, bytes
         )
 
 

@@ -12,8 +12,8 @@ from pyroaring import FrozenBitMap
 
 from raylance.errors import InvariantError
 from raylance.indices.btree.codec import CODEC
-from raylance.indices.codec import SegmentSpec, Source
-from raylance.indices.remap import Moves
+from raylance.indices.codec import SegmentSpec, SourceSegment
+from raylance.indices.remap import RowRemapper
 from raylance.runtime.engine import LocalEngine
 from raylance.storage.location import Location
 
@@ -40,8 +40,10 @@ def segmented(path, columns, **options):
 def merge(dataset, target, memory_budget=1 << 12, without=()):
     snapshot, engine = snapshot_of(dataset), WatchedEngine()
     live = snapshot.fragment_ids - FrozenBitMap(without)
-    sources = [Source(s, Moves(snapshot, s.coverage & live)) for s in snapshot.segments]
-    sources = tuple(source for source in sources if not source.moves.keeps_nothing)
+    sources = [
+        SourceSegment(s, RowRemapper(snapshot, s.coverage & live)) for s in snapshot.segments
+    ]
+    sources = tuple(source for source in sources if not source.remapper.keeps_nothing)
     folder = Location(str(target.parent)) / target.name
     spec = SegmentSpec(snapshot, snapshot.segments[0], sources, None, folder, folder, memory_budget)
     try:

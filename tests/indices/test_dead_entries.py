@@ -12,7 +12,7 @@ import tables
 from lance.query import DocumentGranularity
 
 import raylance
-from raylance.indices.lance_builder import Builder
+from raylance.indices.lance_builder import SegmentBuilder
 
 QUERIES = ["apple pear", "apple", "plum w3"]
 STABLE = pytest.mark.parametrize("stable", [False, True], ids=["addresses", "stable ids"])
@@ -115,7 +115,7 @@ def test_a_few_deleted_documents_go_whatever_their_shape(tmp_path, shape):
 
 def test_a_few_dead_documents_keep_the_fast_remap(tmp_path):
     write(tmp_path).delete("id IN (11, 2017, 4023)")
-    with mock.patch.object(Builder, "whole", side_effect=AssertionError("built anew")):
+    with mock.patch.object(SegmentBuilder, "whole", side_effect=AssertionError("built anew")):
         report = raylance.recluster(tmp_path, "price")
         assert not raylance.optimize(tmp_path).actions
     assert [index.action for index in report.indices] == ["remap"]

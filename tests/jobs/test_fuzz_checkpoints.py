@@ -15,7 +15,7 @@ import tables
 from fuzzing import damaged, flipped, seeded
 
 import raylance
-from raylance.commit.conflicts import Baseline
+from raylance.commit.conflicts import ReadSet
 from raylance.jobs.checkpoints import Workspace, remove_void_workspaces
 from raylance.table.resolve import locate
 from raylance.table.row_array import save
@@ -65,13 +65,13 @@ def without_checksums(table):
 @seeded
 def test_a_damaged_checkpoint_or_baseline_is_absent(tmp_path, rng):
     snapshot = locate(tables.write(tmp_path, tables.rows(9)), None).latest()
-    workspace = Workspace.create(baseline := Baseline.of(snapshot), snapshot.table, "job")
+    workspace = Workspace.create(read_set := ReadSet.of(snapshot), snapshot.table, "job")
     array = workspace.scratch / save(workspace.scratch, np.arange(9, dtype=np.uint64))
     (checkpoint := workspace.checkpoint("step")).save([17], [array])
     readers = {
         checkpoint.file: checkpoint.load,
         array: checkpoint.load,
-        workspace.folder / "baseline.json": workspace.baseline,
+        workspace.folder / "baseline.json": workspace.read_set,
     }
     for file, read in readers.items():
         whole = (path := tmp_path / file.path).read_bytes()
@@ -79,7 +79,7 @@ def test_a_damaged_checkpoint_or_baseline_is_absent(tmp_path, rng):
             path.write_bytes(damaged(whole, rng))
             assert read() is None
         path.write_bytes(whole)
-    assert (checkpoint.load(), workspace.baseline()) == ([17], baseline)
+    assert (checkpoint.load(), workspace.read_set()) == ([17], read_set)
 
 
 @seeded
@@ -167,7 +167,7 @@ def test_no_damaged_claim_deletes_a_file_that_a_version_uses(table, is_old, rng)
     used = set(tables.files(table.uri)) - set(judges.leftovers(table))
     (workspace,) = Workspace.all_of(locate(table.uri, None))
     for _ in range(100):
-        workspace.claim([workspace.table.root / rng.choice(sorted(used))])
+        workspace.track([workspace.table.root / rng.choice(sorted(used))])
     if is_old:
         without_checksums(table)
         folders = ["", ".", "data", "data/.lance", "_indices/", "_indices/..", "_versions"]

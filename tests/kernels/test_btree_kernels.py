@@ -6,7 +6,13 @@ import pytest
 from btree_keys import KEYS, draw, ranks
 
 from raylance.kernels.merge_runs import merged_order
-from raylance.kernels.total_order import Cut, PageLookup, first_descent, has_sort_keys, sort_keys
+from raylance.kernels.total_order import (
+    Cut,
+    PageLookup,
+    first_descent,
+    has_total_order,
+    total_order_keys,
+)
 
 
 def python_order(values):
@@ -18,7 +24,7 @@ def in_order(values):
 
 
 def assert_merges(values):
-    order = merged_order(sort_keys(values))
+    order = merged_order(total_order_keys(values))
     assert list(range(len(values)) if order is None else order) == python_order(values)
 
 
@@ -46,7 +52,7 @@ def test_unsorted_bytes_of_any_length_are_sorted(seed):
 def test_the_lookup_names_the_pages_whose_bounds_admit_a_value(kind):
     rng = np.random.default_rng(2)
     pool = in_order(KEYS[kind])
-    keys = list(zip(sort_keys(pool).to_pylist(), ranks(pool), strict=True))
+    keys = list(zip(total_order_keys(pool).to_pylist(), ranks(pool), strict=True))
     for count, nulls in [(0, 0), (1, 0), (9, 1), (40, 0), (61, 0.3)]:
         values = in_order(draw(rng, kind, count, nulls))
         pages = [values[start : start + 4] for start in range(0, count, 4)]
@@ -102,4 +108,4 @@ def test_types_with_no_known_order_are_refused():
         pa.string_view(),
         pa.uuid(),
     ]
-    assert [kind for kind in unknown if has_sort_keys(kind)] == []
+    assert [kind for kind in unknown if has_total_order(kind)] == []

@@ -7,7 +7,7 @@ from sklearn.cluster import ward_tree
 
 from raylance.jobs.optimize.steps import due_to_merge
 from raylance.kernels.locality import _ward_merges, hilbert_index
-from raylance.kernels.quantiles import Scale, comparable
+from raylance.kernels.quantiles import Quantiles, comparable
 
 
 @pytest.mark.parametrize(("axes", "bits"), [(2, 1), (2, 8), (3, 5), (4, 3), (5, 3), (6, 2)])
@@ -22,8 +22,8 @@ def test_the_curve_visits_each_point_once_in_unit_steps(axes, bits):
 def test_on_a_fine_curve_two_neighbours_of_a_point_come_before_and_after_it(axes, bits):
     points = np.random.default_rng(0).integers(1, (1 << bits) - 1, (axes, 200))
     places = hilbert_index(list(points), bits)
-    moves = np.concatenate([np.eye(axes, dtype=int), -np.eye(axes, dtype=int)])
-    around = np.stack([hilbert_index(list(points + move[:, None]), bits) for move in moves])
+    remapper = np.concatenate([np.eye(axes, dtype=int), -np.eye(axes, dtype=int)])
+    around = np.stack([hilbert_index(list(points + move[:, None]), bits) for move in remapper])
     assert (around == places + 1).any(axis=0).all()
     assert (around == places - 1).any(axis=0).all()
 
@@ -34,7 +34,7 @@ def test_cells_keep_the_order_and_places_are_even_however_skewed(seed, kind):
     rng = np.random.default_rng(seed)
     numbers = rng.lognormal(15, 4, 5000).astype(np.int64)
     values = pa.array(numbers, mask=rng.random(5000) < 0.01).cast(kind)
-    scale = Scale.of(comparable(values[:1000]))
+    scale = Quantiles.of(comparable(values[:1000]))
     cells = scale.cells(comparable(values.sort())).astype(np.int64)
     assert (np.diff(cells) >= 0).all()
     assert np.abs(scale.places[cells] - np.linspace(0, 1, 5000)).max() < 0.06

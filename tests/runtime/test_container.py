@@ -12,7 +12,7 @@ import pyarrow as pa
 import pytest
 
 import raylance
-from raylance.jobs.dispatch import Runner
+from raylance.jobs.dispatch import Dispatcher
 from raylance.runtime import memory as container
 from raylance.runtime.engine import LocalEngine
 from raylance.runtime.memory import Container
@@ -66,17 +66,17 @@ def test_the_tightest_cgroup_counts(cgroups, files, version, root, cpus, gib):
 
 
 def test_threads_budgets_and_the_engine_follow_the_container(cgroups):
-    auto, large = Runner("auto"), 100 * GIB
+    auto, large = Dispatcher("auto"), 100 * GIB
     cgroups({})
     assert (auto.choose(large), auto.capacity(0)) == ("ray", (64, 2 * GIB))
     cgroups({"cpu.max": "200000 100000"})
     assert (auto.choose(large), auto.capacity(0)) == ("local", (2, 2 * GIB))
     cgroups({"cpu.max": "max 100000", "memory.max": 4 * GIB})
     assert (auto.choose(large), auto.capacity(0)) == ("local", (3, GIB))
-    assert Runner("local", memory_budget="256MiB").capacity(0) == (12, GIB)
+    assert Dispatcher("local", memory_budget="256MiB").capacity(0) == (12, GIB)
     cgroups({"memory.max": GIB})
     assert (auto.task_budget(), auto.capacity(0)) == (GIB // 2, (1, GIB // 4))
-    assert Runner("ray").task_budget() == GIB
+    assert Dispatcher("ray").task_budget() == GIB
 
 
 ON_ONE_CPU = """
@@ -115,7 +115,7 @@ def test_bitmaps_merge_and_verify_where_no_cache_can_be_written(tmp_path):
     dataset.insert(pa.table({"a": [2, 3]}))
     install, blocked = tmp_path / "install", tmp_path / "file"
     ignored = shutil.ignore_patterns("__pycache__")
-    shutil.copytree(Path(container.__file__).parent, install / "raylance", ignore=ignored)
+    shutil.copytree(Path(raylance.__file__).parent, install / "raylance", ignore=ignored)
     for file in (blocked, install / "raylance" / "kernels" / "__pycache__"):
         file.touch()
     folders = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), str(blocked))

@@ -17,7 +17,7 @@ from lance_namespace.errors import TableNotFoundError, ThrottlingError
 import raylance
 from raylance import errors
 from raylance.commit import create_index
-from raylance.jobs.dispatch import Runner, own_errors
+from raylance.jobs.dispatch import Dispatcher, own_errors
 from raylance.runtime.retry import is_out_of_space, is_transient, with_retries
 from raylance.table.resolve import locate
 
@@ -163,7 +163,7 @@ def test_a_spent_error_stays_spent_across_processes(tmp_path, engine, call):
         args = (hurry_and_fail,) if call == "run" else ("uri", hurry_and_fail)
         with_retries(getattr(job.engine, call), *args)
 
-    assert isinstance(raised(Runner(engine).run, flow, 0), EndpointConnectionError)
+    assert isinstance(raised(Dispatcher(engine).run, flow, 0), EndpointConnectionError)
     assert log.read_text() == "x" * 6
 
 

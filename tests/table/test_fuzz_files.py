@@ -19,7 +19,7 @@ from raylance.errors import StorageError
 from raylance.indices.bitmap.files import FILE_NAME
 from raylance.indices.bitmap.tasks import Survey
 from raylance.jobs.row_sizes import estimator
-from raylance.jobs.row_sizes.estimator import Weigher
+from raylance.jobs.row_sizes.estimator import RowSizeEstimator
 from raylance.kernels import pq
 from raylance.kernels.arrays import RowSet
 from raylance.kernels.merge_runs import merged_order
@@ -28,7 +28,7 @@ from raylance.storage.location import Location
 from raylance.table import deletions
 from raylance.table.resolve import locate
 from raylance.table.row_array import PIECE_ROWS, RowArray, RowSpace, _joined, save
-from raylance.table.window import Window
+from raylance.table.window import RowSlice
 
 ROWS = 300
 POSTINGS = [
@@ -125,8 +125,8 @@ def test_damaged_pages_are_weighed_in_bounded_memory_or_refused(varied, part, rn
                 content = whole[:start] + rng.randbytes(20_000) + whole[start + 20_000 :]
             is_cut = part == "footer" and rng.random() < 0.2
             file.write_bytes(whole[: -rng.randrange(1, 200)] if is_cut else content)
-            window = Window(snapshot, [0], range(ROWS))
-            weigher = Weigher(window, snapshot.dataset.schema.names, memory=1 << 18)
+            window = RowSlice(snapshot, [0], range(ROWS))
+            weigher = RowSizeEstimator(window, snapshot.dataset.schema.names, memory=1 << 18)
             try:
                 marks, found = weigher.marks(weigher.columns), list(weigher.pieces())
             except StorageError:

@@ -12,7 +12,7 @@ import raylance
 from raylance.errors import UnsupportedTableError
 from raylance.jobs.optimize.planner import Settings, plan_upkeep
 from raylance.table import properties
-from raylance.table.properties import Hint, Usual, read_hint
+from raylance.table.properties import IndexProperty, InitialFit, read_index_property
 from raylance.table.resolve import locate
 
 KEY, HINT = "raylance.key", "raylance.index.v_idx"
@@ -54,7 +54,9 @@ def test_an_unknown_field_loses_nothing(table):
     after = latest(table)
     assert properties.key(after) == properties.key(before) is not None
     assert properties.runs(after) == properties.runs(before) != []
-    assert read_hint(after, "v_idx", "m") == Hint("m", Usual(**USUAL), ["far"], [4, 5])
+    assert read_index_property(after, "v_idx", "m") == IndexProperty(
+        "m", InitialFit(**USUAL), ["far"], [4, 5]
+    )
     assert raylance.optimize(table.uri, engine="local").ok
 
 
@@ -128,7 +130,7 @@ def test_upkeep_is_planned_whatever_byte_of_the_config_is_damaged(template, rng)
         for _ in range(400):
             name = rng.choice(names)
             config = whole | {name: damaged(whole[name].encode(), rng).decode(errors="replace")}
-            assert read_hint(snapshot, "v_idx", "m").model == "m"
+            assert read_index_property(snapshot, "v_idx", "m").model == "m"
             assert all(
                 run.fragments(snapshot) <= kept[run.first] for run in properties.runs(snapshot)
             )

@@ -16,7 +16,7 @@ from raylance.errors import InvariantError
 from raylance.indices.bitmap import files as bitmap_file
 from raylance.indices.bitmap import tasks as bitmap_ranges
 from raylance.indices.bitmap import tasks as bitmap_tasks
-from raylance.indices.bitmap.files import FILE_NAME, KEYS, POSTINGS, Layout
+from raylance.indices.bitmap.files import FILE_NAME, KEYS, POSTINGS, BitmapLayout
 from raylance.indices.bitmap.tasks import Input, KeyRange, Limits, Survey
 from raylance.indices.codec import Codec, Entries, SegmentSpec, Written
 from raylance.kernels.arrays import U64, pack
@@ -29,23 +29,25 @@ _VERSIONS = {"bitmap": (0, 1), "labellist": (0, 1, 2)}
 # The least work that repays a task of its own.
 _LEAST_COPIED_BYTES = 16 << 20
 _LEAST_TRANSLATED_BYTES = 2 << 20
-_LEAST_TAIL_ROWS = 1 << 18
+_LEAST_TASK_ROWS = 1 << 18
 _ENTRIES_AT_ONCE = 1 << 20
 
 
 class BitmapCodec(Codec):
-    scans_tail = True
+    scans_unindexed = True
 
     def recognizes(self, segment: Segment) -> bool:
         return _known_layout(segment) is not None
 
     def write(self, engine: Engine, spec: SegmentSpec) -> Written:
-        layout = _known_layout(spec.model)
+        layout = _known_layout(spec.reference)
         if layout is None:
-            raise InvariantError(f"The files of index {spec.model.name!r} are of an unknown form.")
+            raise InvariantError(
+                f"The files of index {spec.reference.name!r} are of an unknown form."
+            )
         limits = Limits(spec.memory_budget)
-        inputs = [*_source_inputs(spec), *_index_tail(engine, spec, layout, limits)]
-        translates = not all(source.moves.only_filters for source in spec.sources)
+        inputs = [*_source_inputs(spec), *_index_unindexed(engine, spec, layout, limits)]
+        translates = not all(source.remapper.only_filters for source in spec.sources)
         least = _LEAST_TRANSLATED_BYTES if translates else _LEAST_COPIED_BYTES
         ranges = bitmap_ranges.plan(inputs, limits.planned_bytes, least, engine.cpus)
         file = spec.target / FILE_NAME
@@ -54,7 +56,7 @@ class BitmapCodec(Codec):
         else:  # one small range merges sooner here than a worker can open the table and reply
             with closing(LocalEngine(cpus=2)) as here:
                 entries = _merge_into(file, layout, here, inputs, ranges, limits)
-        return Written(entries if spec.model.kind == "bitmap" else None)
+        return Written(entries if spec.reference.kind == "bitmap" else None)
 
     def parts(self, segment: Segment, memory_budget: int) -> list[range]:
         most = Limits(memory_budget).planned_bytes
@@ -83,7 +85,7 @@ def records_null_lists(segment: Segment) -> bool:
     return segment.kind == "labellist" and segment.version > 0
 
 
-def _known_layout(segment: Segment) -> Layout | None:
+def _known_layout(segment: Segment) -> BitmapLayout | None:
     if segment.version not in _VERSIONS.get(segment.kind, ()):
         return None
     if segment.details or len(segment.fields) != 1 or segment.folder.files() != [FILE_NAME]:
@@ -94,32 +96,36 @@ def _known_layout(segment: Segment) -> Layout | None:
 
 def _source_inputs(spec: SegmentSpec) -> list[Input]:
     """In order of fragment, in which each key's pieces then need no sorting."""
-    sources = [source for source in spec.sources if not source.moves.keeps_nothing]
+    sources = [source for source in spec.sources if not source.remapper.keeps_nothing]
     return [
-        Input(s.segment.folder / FILE_NAME, s.moves, spec.snapshot.live_rows(s.moves.fragments))
-        for s in sorted(sources, key=lambda source: source.moves.fragments.min())
+        Input(
+            s.segment.folder / FILE_NAME, s.remapper, spec.snapshot.live_rows(s.remapper.fragments)
+        )
+        for s in sorted(sources, key=lambda source: source.remapper.fragments.min())
     ]
 
 
-def _index_tail(engine: Engine, spec: SegmentSpec, layout: Layout, limits: Limits) -> list[Input]:
-    if spec.tail is None or spec.tail.keeps_nothing:
+def _index_unindexed(
+    engine: Engine, spec: SegmentSpec, layout: BitmapLayout, limits: Limits
+) -> list[Input]:
+    if spec.unindexed is None or spec.unindexed.keeps_nothing:
         return []
-    fragments = list(spec.tail.fragments)
+    fragments = list(spec.unindexed.fragments)
     rows = [spec.snapshot.fragments[id_].num_rows for id_ in fragments]
     # Whole waves of tasks, so that no core idles through the last one.
     waves = sum(rows) // (limits.ids * engine.cpus) + 1
     share = sum(rows) // (waves * engine.cpus) + max(rows) - 1
-    field = spec.model.fields[0]
+    field = spec.reference.fields[0]
     calls = (
-        (spec.tail, field, fragments[span.start : span.stop], layout, spec.scratch, limits)
-        for span in pack(rows, max(share, _LEAST_TAIL_ROWS))
+        (spec.unindexed, field, fragments[span.start : span.stop], layout, spec.scratch, limits)
+        for span in pack(rows, max(share, _LEAST_TASK_ROWS))
     )
     return [run for runs in engine.map(bitmap_tasks.index_fragments, calls) for run in runs]
 
 
 def _merge_into(
     file: Location,
-    layout: Layout,
+    layout: BitmapLayout,
     engine: Engine,
     inputs: list[Input],
     ranges: list[KeyRange],

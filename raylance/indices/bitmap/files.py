@@ -12,7 +12,7 @@ from pyroaring import BitMap
 from raylance.errors import InvariantError
 from raylance.kernels.arrays import Array, offsets_of
 from raylance.kernels.postings import EMPTY_POSTING
-from raylance.kernels.total_order import has_sort_keys, sort_keys
+from raylance.kernels.total_order import has_total_order, total_order_keys
 from raylance.storage.location import Location, format_version
 from raylance.table.pages import damaged, pages_in
 
@@ -28,13 +28,13 @@ _PLAIN = {"lance-encoding:compression": "none", "lance-encoding:dict-divisor": s
 
 
 @dataclass(frozen=True)
-class Layout:
+class BitmapLayout:
     key_type: pa.DataType
     version: str
     has_null_lists: bool
 
 
-def layout_of(file: Location) -> Layout | None:
+def layout_of(file: Location) -> BitmapLayout | None:
     """None for a file that is not exactly of the form that we know."""
     described = file.open_lance().metadata()
     schema, version = described.schema, format_version(described)
@@ -43,12 +43,12 @@ def layout_of(file: Location) -> Layout | None:
     known = (
         version in _FILE_VERSIONS
         and schema.names == [KEYS, POSTINGS]
-        and has_sort_keys(schema[0].type)
+        and has_total_order(schema[0].type)
         and schema[1].type == pa.binary()
         and notes <= {_STATISTICS, _NULL_LISTS}
         and len(described.global_buffers) == 1 + has_null_lists  # the first is the schema
     )
-    return Layout(schema[0].type, version, has_null_lists) if known else None
+    return BitmapLayout(schema[0].type, version, has_null_lists) if known else None
 
 
 def read_rows(file: Location, rows: BitMap, columns: list[str] | None = None) -> pa.Table:
@@ -79,7 +79,7 @@ def page_bounds(file: Location, size: int) -> tuple[Array, Array]:
 
 def write_postings(
     file: Location,
-    layout: Layout,
+    layout: BitmapLayout,
     batches: Iterable[tuple[pa.Array, pa.Array]],
     null_lists: Callable[[], bytes],
 ) -> None:
@@ -118,7 +118,7 @@ class _KeyOrder:
             raise _out_of_order(None, None)
         values = pa.concat_arrays([self._last, keys.drop_null()])
         if len(values) > 1:
-            ordered = sort_keys(values)
+            ordered = total_order_keys(values)
             ascends = pc.less(ordered[:-1], ordered[1:])
             if ascends.false_count:
                 at = int(np.argmin(ascends))

@@ -14,12 +14,19 @@ from pyroaring import BitMap
 
 from raylance.errors import UnsupportedTableError
 from raylance.indices.bitmap import files as bitmap_file
-from raylance.indices.bitmap.files import BATCH_ROWS, KEYS, POSTINGS, Layout, page_bounds, read_rows
-from raylance.indices.remap import Moves
+from raylance.indices.bitmap.files import (
+    BATCH_ROWS,
+    KEYS,
+    POSTINGS,
+    BitmapLayout,
+    page_bounds,
+    read_rows,
+)
+from raylance.indices.remap import RowRemapper
 from raylance.kernels.arrays import U64, Array
 from raylance.kernels.key_ranks import deal, rank
 from raylance.kernels.postings import Pieces, Rule, merge
-from raylance.kernels.total_order import Key, sort_keys
+from raylance.kernels.total_order import TotalOrderKey, total_order_keys
 from raylance.runtime.engine import LocalEngine
 from raylance.storage.location import Location
 
@@ -36,7 +43,7 @@ _MOST_READ_BYTES = 64 << 20  # larger ranges are no faster
 @dataclass(frozen=True)
 class Input:
     file: Location
-    moves: Moves | None
+    remapper: RowRemapper | None
     """None for a file that was written for this merge, and needs no filter."""
     ids: int
     """About how many it holds."""
@@ -75,7 +82,7 @@ class Survey:
             keys = self._few_keys.take(rows)
         return keys, repeats * (self.weight / count)
 
-    def deal(self, splitters: list[Key]) -> list[BitMap]:
+    def deal(self, splitters: list[TotalOrderKey]) -> list[BitMap]:
         if not splitters:
             return [BitMap(range(self.rows))]
         if self._few_keys is not None:
@@ -105,7 +112,7 @@ def plan(inputs: list[Input], most_bytes: int, least_bytes: int, wanted: int) ->
         surveys = [survey for survey in surveys if survey.rows]
         weight = sum(survey.weight for survey in surveys)
         count = max(-(-weight // most_bytes), min(wanted, weight // least_bytes))
-        splitters: list[Key] = []
+        splitters: list[TotalOrderKey] = []
         if count > 1:
             samples = pool.map(lambda survey: survey.sample(_SAMPLES_PER_RANGE * count), surveys)
             keys, weights = zip(*samples, strict=True)
@@ -127,13 +134,13 @@ def split(key_range: KeyRange) -> list[KeyRange]:
     return _ranges([input_ for input_, _ in key_range], dealt)
 
 
-def _splitters(keys: pa.Array, weights: Array, parts: int) -> list[Key]:
+def _splitters(keys: pa.Array, weights: Array, parts: int) -> list[TotalOrderKey]:
     """A key starts a range where its middle falls in another part than its predecessor's."""
     distinct, ranks = rank(keys)
     totals = np.bincount(ranks, weights)
     part = (np.cumsum(totals) - totals / 2) * parts // totals.sum()
     firsts = distinct.take(np.flatnonzero(np.diff(part)) + 1)
-    return list(sort_keys(firsts).to_pylist())
+    return list(total_order_keys(firsts).to_pylist())
 
 
 def _ranges(inputs: list[Input], dealt: list[list[BitMap]]) -> list[KeyRange]:
@@ -172,9 +179,9 @@ def merge_range(key_range: KeyRange, limits: Limits) -> tuple[pa.Table, int] | N
     sources: list[tuple[Pieces, Rule]] = []
     held = 0
     for input_, table in _read(key_range):
-        rule = _rule(input_.moves)
+        rule = _rule(input_.remapper)
         for batch in table.to_batches():
-            pieces = parse(batch[POSTINGS], input_.moves)
+            pieces = parse(batch[POSTINGS], input_.remapper)
             keys.append(batch[KEYS])
             sources.append((pieces, rule))
             held += max(len(pieces.data), BYTES_PER_ID * pieces.id_count if callable(rule) else 0)
@@ -199,20 +206,25 @@ def _read(key_range: KeyRange) -> Iterator[tuple[Input, pa.Table]]:
 
 def merge_null_lists(inputs: list[Input], limits: Limits) -> bytes:
     sources = (
-        (parse(bitmap_file.read_null_lists(input_.file), input_.moves), _rule(input_.moves))
+        (parse(bitmap_file.read_null_lists(input_.file), input_.remapper), _rule(input_.remapper))
         for input_ in inputs
     )
     return _only_posting(merge(sources, limits.ids))
 
 
 def index_fragments(
-    tail: Moves, field: int, fragments: list[int], layout: Layout, folder: Location, limits: Limits
+    unindexed: RowRemapper,
+    field: int,
+    fragments: list[int],
+    layout: BitmapLayout,
+    folder: Location,
+    limits: Limits,
 ) -> list[Input]:
     """Write bitmap files for these fragments' rows, under new names so that a retry is safe."""
     written = []
-    for values, ids in _scan(tail, field, fragments, limits):
-        if tail.address_map is not None:
-            ids = tail(ids)
+    for values, ids in _scan(unindexed, field, fragments, limits):
+        if unindexed.address_map is not None:
+            ids = unindexed(ids)
         null_lists = ids[:0]
         if pa.types.is_nested(values.type):
             null_lists = ids[values.is_null().to_numpy(zero_copy_only=False)]
@@ -228,14 +240,14 @@ def index_fragments(
 
 
 def _scan(
-    tail: Moves, field: int, fragments: list[int], limits: Limits
+    unindexed: RowRemapper, field: int, fragments: list[int], limits: Limits
 ) -> Iterator[tuple[pa.Array, U64]]:
     """Values and their rows' ids, as many at a time as one sort may take."""
-    id_column = "_rowid" if tail.by_row_id else "_rowaddr"
+    id_column = "_rowid" if unindexed.by_row_id else "_rowaddr"
     values: list[pa.Array] = []
     ids: list[U64] = []
     entries = size = 0
-    for batch in tail.snapshot.read_column(field, fragments):
+    for batch in unindexed.snapshot.read_column(field, fragments):
         column = batch["value"]
         values.append(column)
         ids.append(batch[id_column].to_numpy())
@@ -248,12 +260,12 @@ def _scan(
         yield pa.concat_arrays(values), np.concatenate(ids)
 
 
-def parse(postings: pa.Array, moves: Moves | None) -> Pieces:
+def parse(postings: pa.Array, remapper: RowRemapper | None) -> Pieces:
     def whole_fragment(id_: int) -> BitMap:
-        if moves is not None and not moves.by_row_id:
-            if id_ in moves.snapshot.fragments:
-                return BitMap(range(moves.snapshot.fragments[id_].physical_rows))
-            if not moves.snapshot.has_pending_remap:
+        if remapper is not None and not remapper.by_row_id:
+            if id_ in remapper.snapshot.fragments:
+                return BitMap(range(remapper.snapshot.fragments[id_].physical_rows))
+            if not remapper.snapshot.has_pending_remap:
                 return BitMap()
         raise UnsupportedTableError(
             f"A bitmap index claims all of fragment {id_} without listing its rows, which Lance's "
@@ -263,8 +275,8 @@ def parse(postings: pa.Array, moves: Moves | None) -> Pieces:
     return Pieces.parse(postings, whole_fragment)
 
 
-def _rule(moves: Moves | None) -> Rule:
-    return moves.live if moves is not None and moves.only_filters else moves
+def _rule(remapper: RowRemapper | None) -> Rule:
+    return remapper.live if remapper is not None and remapper.only_filters else remapper
 
 
 def _only_posting(pieces: Pieces) -> bytes:

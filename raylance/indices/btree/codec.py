@@ -26,7 +26,7 @@ from raylance.indices.btree.files import (
 )
 from raylance.indices.btree.merge import in_order, merged_entries, task_bytes
 from raylance.indices.codec import Codec, Entries, SegmentSpec, Written
-from raylance.indices.remap import BYTES_PER_ID, Moves, Translation, translate
+from raylance.indices.remap import BYTES_PER_ID, RowRemapper, Translation, translate
 from raylance.kernels.arrays import U64, pack, spans_of
 from raylance.runtime.engine import Engine
 from raylance.storage.location import Location
@@ -39,43 +39,52 @@ _PART_ROWS = 1 << 21
 _opened: WeakKeyDictionary[Segment, Pages] = WeakKeyDictionary()
 
 
-def tail_sources(engine: Engine, spec: SegmentSpec, model: Pages) -> Iterator[tuple[Pages, Moves]]:
-    if spec.tail is None:
+def unindexed_sources(
+    engine: Engine, spec: SegmentSpec, reference: Pages
+) -> Iterator[tuple[Pages, RowRemapper]]:
+    if spec.unindexed is None:
         return
-    ids, most_bytes = list(spec.tail.fragments), task_bytes(spec.memory_budget)
+    ids, most_bytes = list(spec.unindexed.fragments), task_bytes(spec.memory_budget)
     rows = [spec.snapshot.fragments[id_].num_rows for id_ in ids]
-    share = min(max(sum(rows) // engine.cpus, _LEAST_TASK_ROWS), most_bytes // model.entry_bytes)
+    share = min(
+        max(sum(rows) // engine.cpus, _LEAST_TASK_ROWS), most_bytes // reference.entry_bytes
+    )
     shares = [
-        replace(spec.tail, fragments=FrozenBitMap(ids[span.start : span.stop]))
+        replace(spec.unindexed, fragments=FrozenBitMap(ids[span.start : span.stop]))
         for span in pack(rows, share)
     ]
-    settings = replace(model, summary=model.summary[:0])
-    calls = ((moves, spec.model.fields[0], settings, spec.scratch, most_bytes) for moves in shares)
-    for moves, runs in zip(shares, engine.map(_sort_fragments, calls), strict=True):
-        yield from ((run, moves) for run in runs)
+    settings = replace(reference, summary=reference.summary[:0])
+    calls = (
+        (remapper, spec.reference.fields[0], settings, spec.scratch, most_bytes)
+        for remapper in shares
+    )
+    for remapper, runs in zip(shares, engine.map(_sort_fragments, calls), strict=True):
+        yield from ((run, remapper) for run in runs)
 
 
 def _sort_fragments(
-    moves: Moves, field: int, model: Pages, scratch: Location, most_bytes: int
+    remapper: RowRemapper, field: int, reference: Pages, scratch: Location, most_bytes: int
 ) -> list[Pages]:
     runs = []
-    for entries in _scan(moves, field, model.schema, most_bytes):
+    for entries in _scan(remapper, field, reference.schema, most_bytes):
         folder = scratch / uuid.uuid4().hex
         is_null = entries["values"].is_null()
         present = entries.filter(pc.invert(is_null)) if entries["values"].null_count else entries
         ordered = in_order(present["values"], present["ids"])
-        parts = [entries.filter(is_null), pa.record_batch([*ordered], schema=model.schema)]
-        write_pages(folder, model, [pa.Table.from_batches(parts)])
+        parts = [entries.filter(is_null), pa.record_batch([*ordered], schema=reference.schema)]
+        write_pages(folder, reference, [pa.Table.from_batches(parts)])
         runs.append(Pages.open(folder))
     return runs
 
 
-def _scan(moves: Moves, field: int, schema: pa.Schema, most_bytes: int) -> Iterator[pa.RecordBatch]:
+def _scan(
+    remapper: RowRemapper, field: int, schema: pa.Schema, most_bytes: int
+) -> Iterator[pa.RecordBatch]:
     held: list[pa.RecordBatch] = []
     size = 0
-    for batch in moves.snapshot.read_column(field, list(moves.fragments)):
+    for batch in remapper.snapshot.read_column(field, list(remapper.fragments)):
         values = batch["value"].cast(schema.field(0).type)
-        ids = batch["_rowid" if moves.by_row_id else "_rowaddr"]
+        ids = batch["_rowid" if remapper.by_row_id else "_rowaddr"]
         held.append(pa.record_batch([values, ids], schema=schema))
         size += held[-1].nbytes
         if size > most_bytes:
@@ -86,7 +95,7 @@ def _scan(moves: Moves, field: int, schema: pa.Schema, most_bytes: int) -> Itera
 
 
 class BTreeCodec(Codec):
-    scans_tail = True
+    scans_unindexed = True
 
     def recognizes(self, segment: Segment) -> bool:
         if segment.version not in _VERSIONS or segment.details or len(segment.fields) != 1:
@@ -97,18 +106,18 @@ class BTreeCodec(Codec):
         return _pages(segment).is_ordinary
 
     def write(self, engine: Engine, spec: SegmentSpec) -> Written:
-        model = _pages(spec.model)
-        sources = [(_pages(source.segment), source.moves) for source in spec.sources]
-        if other_types := {pages.value_type for pages, _ in sources} - {model.value_type}:
+        reference = _pages(spec.reference)
+        sources = [(_pages(source.segment), source.remapper) for source in spec.sources]
+        if other_types := {pages.value_type for pages, _ in sources} - {reference.value_type}:
             raise InvariantError(
-                f"Segments of {spec.model.name} hold {model.value_type} and {other_types.pop()}. "
+                f"Segments of {spec.reference.name} hold {reference.value_type} and {other_types.pop()}. "
                 "Build the index again with create_scalar_index(replace=True)."
             )
-        sources += tail_sources(engine, spec, model)
+        sources += unindexed_sources(engine, spec, reference)
         entries = merged_entries(
             engine, sources, spec.memory_budget, _joined(engine, spec, sources)
         )
-        return Written(write_pages(spec.target, model, entries))
+        return Written(write_pages(spec.target, reference, entries))
 
     def parts(self, segment: Segment, memory_budget: int) -> list[range]:
         """Spans of whole pages, as row numbers."""
@@ -125,13 +134,13 @@ CODEC = BTreeCodec()
 
 
 def _joined(
-    engine: Engine, spec: SegmentSpec, sources: list[tuple[Pages, Moves]]
+    engine: Engine, spec: SegmentSpec, sources: list[tuple[Pages, RowRemapper]]
 ) -> dict[int, RowArray]:
     """The new ids of the sources that are too large for merge tasks to look them up."""
     piece = spec.memory_budget // BYTES_PER_ID
     each = (
-        Translation.of(partial(_read_ids, pages.folder), pages.rows, piece, moves, spec.scratch)
-        for pages, moves in sources
+        Translation.of(partial(_read_ids, pages.folder), pages.rows, piece, remapper, spec.scratch)
+        for pages, remapper in sources
     )
     large = {number: one for number, one in enumerate(each) if one.needs_join}
     return dict(zip(large, translate(engine, list(large.values())), strict=True))

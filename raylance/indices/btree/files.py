@@ -10,7 +10,7 @@ from lance.file import LanceFileReader
 
 from raylance.errors import InvariantError
 from raylance.kernels.hashing import hash_values
-from raylance.kernels.total_order import PageLookup, first_descent, has_sort_keys
+from raylance.kernels.total_order import PageLookup, first_descent, has_total_order
 from raylance.storage.location import Location, format_version
 from raylance.table.segments import Segment
 
@@ -55,7 +55,7 @@ class Pages:
         return (
             settings in ({}, {_PARTITIONED: b"false"})
             and not self.schema.metadata
-            and has_sort_keys(kind)
+            and has_total_order(kind)
             and self.schema.names == ["values", "ids"]
             and self.schema.types == [kind, pa.uint64()]
             and self.summary.schema.names == ["min", "max", "null_count", "page_idx"]
@@ -105,12 +105,12 @@ def finish_read(started: pa.RecordBatchReader) -> pa.RecordBatch:
     return batches[0] if len(batches) == 1 else pa.concat_batches(batches)
 
 
-def write_pages(target: Location, model: Pages, entries: Iterable[pa.Table]) -> int:
+def write_pages(target: Location, reference: Pages, entries: Iterable[pa.Table]) -> int:
     """Write sorted entries as a segment with the model's settings, and count them."""
-    version, page_rows, rows, nulls = model.file_version, model.page_rows, 0, 0
+    version, page_rows, rows, nulls = reference.file_version, reference.page_rows, 0, 0
     mins, maxes = [], []
-    last = pa.array([], model.value_type)
-    with (target / DATA).create_lance(model.schema, version) as writer:
+    last = pa.array([], reference.value_type)
+    with (target / DATA).create_lance(reference.schema, version) as writer:
         for batch in (batch for table in entries for batch in table.to_batches() if len(batch)):
             values = batch.column(0)
             _check_order(pa.concat_arrays([last, values[:1]]))
@@ -127,7 +127,7 @@ def write_pages(target: Location, model: Pages, entries: Iterable[pa.Table]) -> 
         np.arange(len(starts), dtype=np.uint32),
     ]
     _check_order(summary[1])
-    schema = model.summary.schema
+    schema = reference.summary.schema
     schema = pa.schema(
         [field.with_nullable(field.name in ("min", "max")) for field in schema], schema.metadata
     )

@@ -18,9 +18,9 @@ from lance.file import LanceFileReader
 
 from raylance.errors import InvariantError
 from raylance.indices.btree.files import DATA, Pages, finish_read, start_read
-from raylance.indices.remap import Moves
+from raylance.indices.remap import RowRemapper
 from raylance.kernels.arrays import GONE, offsets_of, pack, spans_of
-from raylance.kernels.total_order import Cut, Key, sort_keys
+from raylance.kernels.total_order import Cut, TotalOrderKey, total_order_keys
 from raylance.runtime.engine import Engine
 from raylance.storage.location import Location
 from raylance.table.row_array import RowArray
@@ -39,7 +39,7 @@ class Share:
 
     source: int
     folder: Location
-    moves: Moves
+    remapper: RowRemapper
     rows: range
     low: Cut | None = None
     high: Cut | None = None
@@ -52,7 +52,7 @@ class Share:
 class _Splitter:
     """The end of one page."""
 
-    key: Key
+    key: TotalOrderKey
     source: int
     page: int
 
@@ -62,7 +62,7 @@ class _Splitter:
 
 def merged_entries(
     engine: Engine,
-    sources: Sequence[tuple[Pages, Moves]],
+    sources: Sequence[tuple[Pages, RowRemapper]],
     memory_budget: int,
     new_ids: Mapping[int, RowArray],
 ) -> Iterator[pa.Table]:
@@ -92,7 +92,7 @@ def merge_range(shares: list[Share]) -> tuple[pa.Table, list[tuple[int, range]]]
             taken.append((share.source, rows))
             all_values.append(entries.column(0))
             known, old_ids = share.new_ids, entries.column(1).to_numpy()
-            all_ids.append(known.read(rows) if known else share.moves(old_ids))
+            all_ids.append(known.read(rows) if known else share.remapper(old_ids))
     if not taken:
         return pa.table({}), taken
     values, ids = _joined(all_values), _joined([pa.array(ids) for ids in all_ids])
@@ -107,11 +107,11 @@ def merge_range(shares: list[Share]) -> tuple[pa.Table, list[tuple[int, range]]]
 
 def in_order(values: pa.Array, ids: pa.Array) -> tuple[pa.Array, pa.Array]:
     if len(values) < _WORTH_LOADING_NUMBA:
-        order = pc.sort_indices(sort_keys(values))
+        order = pc.sort_indices(total_order_keys(values))
     else:
         from raylance.kernels.merge_runs import merged_order
 
-        if (order := merged_order(sort_keys(values))) is None:
+        if (order := merged_order(total_order_keys(values))) is None:
             return values, ids
     return pc.take(values, order, boundscheck=False), pc.take(ids, order, boundscheck=False)
 
@@ -122,7 +122,7 @@ def task_bytes(memory_budget: int) -> int:
 
 
 def _start_reading(share: Share) -> pa.RecordBatchReader:
-    reader, lock = _reader(share.folder, share.moves.snapshot.table.call)
+    reader, lock = _reader(share.folder, share.remapper.snapshot.table.call)
     with lock:  # a reader refuses a second thread
         return start_read(reader, share.rows)
 
@@ -145,7 +145,7 @@ def _between_cuts(share: Share, entries: pa.RecordBatch) -> tuple[range, pa.Reco
         raise _damaged(share.folder)
     start, stop = 0, len(entries)
     if share.low or share.high:
-        keys = sort_keys(entries.column(0))
+        keys = total_order_keys(entries.column(0))
         start = share.low.position(keys) if share.low else start
         stop = share.high.position(keys) if share.high else stop
     return share.rows[start:stop], entries[start:stop]
@@ -155,11 +155,15 @@ def _joined(arrays: list[pa.Array]) -> pa.Array:
     return arrays[0] if len(arrays) == 1 else pa.concat_arrays(arrays)
 
 
-def _rows_per_task(sources: Sequence[tuple[Pages, Moves]], memory_budget: int, cpus: int) -> int:
+def _rows_per_task(
+    sources: Sequence[tuple[Pages, RowRemapper]], memory_budget: int, cpus: int
+) -> int:
     widest = max((pages.entry_bytes for pages, _ in sources), default=1)
     most = task_bytes(memory_budget) // widest
     # Each task visits every piece of an address map, so a large map calls for few tasks.
-    mapped = [moves.address_map.places.space for _, moves in sources if moves.address_map]
+    mapped = [
+        remapper.address_map.new_addresses.space for _, remapper in sources if remapper.address_map
+    ]
     pieces = max((len(space.pieces) for space in mapped), default=1)
     wanted = max(pieces * _PREFERRED_BYTES // widest, 1)
     # Whole waves of tasks, so that no core idles through the last one.
@@ -170,17 +174,17 @@ def _rows_per_task(sources: Sequence[tuple[Pages, Moves]], memory_budget: int, c
     return max(min(most, max(even + shared // 4, _PAGES_A_SOURCE * shared, _LEAST_ROWS)), 1)
 
 
-def _null_ranges(sources: Sequence[tuple[Pages, Moves]], limit: int) -> Iterator[list[Share]]:
+def _null_ranges(sources: Sequence[tuple[Pages, RowRemapper]], limit: int) -> Iterator[list[Share]]:
     shares = [
-        Share(source, pages.folder, moves, rows, is_null=True)
-        for source, (pages, moves) in enumerate(sources)
+        Share(source, pages.folder, remapper, rows, is_null=True)
+        for source, (pages, remapper) in enumerate(sources)
         for rows in spans_of(min(pages.lookup.nulls, pages.rows), max(limit, pages.page_rows))
     ]
     for span in pack([len(share.rows) for share in shares], limit):
         yield shares[span.start : span.stop]
 
 
-def _key_ranges(sources: Sequence[tuple[Pages, Moves]], limit: int) -> Iterator[list[Share]]:
+def _key_ranges(sources: Sequence[tuple[Pages, RowRemapper]], limit: int) -> Iterator[list[Share]]:
     """Each holds at most `limit` entries of pages that end in it, and one more page a source."""
     for low, high in pairwise([None, *_splitters([pages for pages, _ in sources], limit), None]):
         shares = (_share(source, *opened, low, high) for source, opened in enumerate(sources))
@@ -203,7 +207,7 @@ def _splitters(sources: list[Pages], limit: int) -> Iterator[_Splitter]:
 
 
 def _share(
-    source: int, pages: Pages, moves: Moves, low: _Splitter | None, high: _Splitter | None
+    source: int, pages: Pages, remapper: RowRemapper, low: _Splitter | None, high: _Splitter | None
 ) -> Share:
     # In its own source a splitter is a row number. In the others it has to be searched for.
     low_cut = low.cut(source) if low and low.source != source else None
@@ -213,7 +217,7 @@ def _share(
     stop = high.page + 1 if high and high.source == source else found.stop
     rows = pages.rows_of(range(start, stop))
     rows = range(max(rows.start, pages.lookup.nulls), rows.stop)
-    return Share(source, pages.folder, moves, rows, low_cut, high_cut)
+    return Share(source, pages.folder, remapper, rows, low_cut, high_cut)
 
 
 def _damaged(folder: Location) -> InvariantError:

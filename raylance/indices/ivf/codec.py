@@ -13,7 +13,7 @@ from raylance.errors import InvariantError
 from raylance.indices.codec import Codec, Entries, SegmentSpec, Written
 from raylance.indices.ivf.files import ROW_ID, VectorFiles, known_files, open_files
 from raylance.indices.ivf.model import usable
-from raylance.indices.remap import BYTES_PER_ID, Moves, Translation, holds_row_ids, translate
+from raylance.indices.remap import BYTES_PER_ID, RowRemapper, Translation, holds_row_ids, translate
 from raylance.kernels import code_layouts
 from raylance.kernels.arrays import GONE, U64, Array, pack, spans_of, values_of
 from raylance.kernels.code_layouts import by_partition
@@ -37,11 +37,11 @@ def check_built_segment(engine: Engine, snapshot: Snapshot, segment: Segment) ->
     rows = segment.coverage & snapshot.fragment_ids
     files = open_files(segment.folder) if segment.kind == "vector" else None
     if files and files.bounds[-1] != snapshot.live_rows(rows):
-        moves = Moves(snapshot, rows, holds_row_ids(snapshot, segment))
-        engine.run(count_rows_without_vector, segment, moves)
+        remapper = RowRemapper(snapshot, rows, holds_row_ids(snapshot, segment))
+        engine.run(count_rows_without_vector, segment, remapper)
 
 
-def count_rows_without_vector(segment: Segment, rows: Moves) -> int:
+def count_rows_without_vector(segment: Segment, rows: RowRemapper) -> int:
     """Count those of the `rows` that have no entry. Raise if a sample shows one that should."""
     snapshot, files, present = rows.snapshot, known_files(segment.folder), BitMap64()
     for span in spans_of(int(files.bounds[-1]), _IDS_AT_ONCE):
@@ -92,16 +92,18 @@ class VectorCodec(Codec):
                 partial(_read_ids, source.segment.folder),
                 int(known_files(source.segment.folder).bounds[-1]),
                 piece,
-                source.moves,
+                source.remapper,
                 spec.scratch,
             )
             for source in spec.sources
         ]
-        has_one_vector = VectorColumn.of(spec.snapshot, spec.model.fields[0]) is not None
+        has_one_vector = VectorColumn.of(spec.snapshot, spec.reference.fields[0]) is not None
         new_ids = translate(engine, translations, may_join=has_one_vector)
         count, has_tombstones = engine.run(_write_files, spec, new_ids)
-        if count < sum(spec.snapshot.live_rows(source.moves.fragments) for source in spec.sources):
-            rows = ((s.segment, replace(s.moves, address_map=None)) for s in spec.sources)
+        if count < sum(
+            spec.snapshot.live_rows(source.remapper.fragments) for source in spec.sources
+        ):
+            rows = ((s.segment, replace(s.remapper, address_map=None)) for s in spec.sources)
             count += sum(engine.map(count_rows_without_vector, rows))
         return Written(count if has_one_vector else None, has_tombstones)
 
@@ -130,7 +132,7 @@ def _write_files(spec: SegmentSpec, new_ids: list[RowArray]) -> tuple[int, bool]
     sizes = np.sum([np.diff(source.bounds) for source in sources], axis=0)
     lengths = np.zeros(len(sizes), np.int64)
     tombstones = 0
-    version = known_files(spec.model.folder).file_version
+    version = known_files(spec.reference.folder).file_version
     most = max(min(_WINDOW_BYTES, spec.memory_budget // 8) // model.entry_bytes, 1)
     is_by_row = not (model.quantizer.get("transposed") or model.quantizer.get("packed"))
     with model.create_like(spec.target, version, lengths) as writer:
@@ -143,7 +145,7 @@ def _write_files(spec: SegmentSpec, new_ids: list[RowArray]) -> tuple[int, bool]
                 ids = entries[ROW_ID].to_numpy()
                 if model.has_graphs:  # they refer to entries by position, so none can be dropped
                     tombstones += int(np.count_nonzero(ids == GONE))
-                    ids = spec.sources[0].moves.bury(ids, int(bounds[0][0]))
+                    ids = spec.sources[0].remapper.with_tombstones(ids, int(bounds[0][0]))
                     entries = _with_column(entries, ROW_ID, pa.array(ids))
                 kept = np.flatnonzero(ids != GONE)
                 lengths[window] += np.bincount(partitions[kept], minlength=len(window))

@@ -56,20 +56,20 @@ def encode_segment(
     snapshot: Snapshot,
     model: Segment,
     fragments: AbstractBitMap,
-    claim: Callable[[Segment], None],
+    track: Callable[[Segment], None],
     memory_budget: int,
 ) -> Segment:
     column = VectorColumn.of(snapshot, model.fields[0])
     assert column is not None
     target = _built_at(model.successor(snapshot.table.root, fragments), snapshot.version)
-    claim(target)
+    track(target)
     rows = snapshot.live_rows(fragments)
     spans = column.spans(fragments, _task_rows(engine, column, model, rows, memory_budget))
     if len(spans) == 1:
         engine.run(_encode_all, column, spans[0], model.folder, target.folder, memory_budget)
         return target.with_files_listed()
     scratch = model.successor(snapshot.table.root, fragments)
-    claim(scratch)
+    track(scratch)
     memory = spans[0].rows * _ENTRY_COPIES * known_files(model.folder).entry_bytes
     calls = ((column, span, model.folder, scratch.folder, memory_budget) for span in spans)
     pieces = list(engine.map(_encode_piece, calls, memory=memory))

@@ -12,8 +12,8 @@ from raylance.indices.ivf.encoder import can_encode
 from raylance.indices.ivf.files import ENTRIES, STRUCTURE, open_files
 from raylance.indices.ivf.options import GRAPH_OPTIONS, IndexOptions
 from raylance.indices.ivf.training import Training
-from raylance.indices.lance_builder import Builder
-from raylance.indices.segment_writer import largest
+from raylance.indices.lance_builder import SegmentBuilder
+from raylance.indices.segment_writer import reference_segment
 from raylance.storage.location import Location
 from raylance.table.segments import Segment
 from raylance.table.snapshot import Snapshot
@@ -22,7 +22,7 @@ from raylance.table.vectors import VectorColumn
 
 def vector_format_refusal(snapshot: Snapshot, name: str) -> str | None:
     """Why only an upgrade can extend or remap the index, in whole sentences."""
-    model = largest(snapshot, snapshot.indices[name])
+    model = reference_segment(snapshot, snapshot.indices[name])
     if model.version > 0:
         return None
     if files := open_files(model.folder):
@@ -48,18 +48,18 @@ def vector_format_refusal(snapshot: Snapshot, name: str) -> str | None:
 
 def is_upgradable_vector(snapshot: Snapshot, name: str) -> bool:
     """Not so the first HNSW files, beside which Lance builds no index, nor DiskANN's."""
-    file = largest(snapshot, snapshot.indices[name]).folder / STRUCTURE
+    file = reference_segment(snapshot, snapshot.indices[name]).folder / STRUCTURE
     if header := legacy_files.read_header(file):
         return all(legacy_files.stage(header, stage) for stage in ("ivf", "pq"))
     return not legacy_files.has_columns(file)
 
 
-def build_upgraded_vector(builder: Builder, name: str) -> Segment:
+def build_upgraded_vector(builder: SegmentBuilder, name: str) -> Segment:
     """One uncommitted segment for every fragment, of the index's type, metric and parameters."""
     snapshot, live = builder.snapshot, builder.snapshot.fragment_ids
     if not is_upgradable_vector(snapshot, name):
         raise UnsupportedTableError(vector_format_refusal(snapshot, name))
-    old = largest(snapshot, snapshot.indices[name])
+    old = reference_segment(snapshot, snapshot.indices[name])
     if (column := VectorColumn.of(snapshot, old.fields[0])) is None:
         builder.on_built(segment := builder.engine.run(_build_by_lance, snapshot, old))
         return segment

@@ -16,9 +16,9 @@ from raylance.indices.ivf.options import (
     IndexOptions,
 )
 from raylance.indices.registry import codec_for
-from raylance.indices.segment_writer import largest
+from raylance.indices.segment_writer import reference_segment
 from raylance.kernels.arrays import Array
-from raylance.table.properties import Hint, read_hint
+from raylance.table.properties import IndexProperty, read_index_property
 from raylance.table.segments import Segment, coverage_of
 from raylance.table.snapshot import Snapshot
 from raylance.table.vectors import VectorColumn
@@ -33,7 +33,7 @@ _ENOUGH_CHANGE = 0.1
 class VectorIndex:
     column: VectorColumn
     segments: tuple[Segment, ...]
-    model: Segment
+    reference: Segment
 
     @staticmethod
     def find(snapshot: Snapshot, name: str) -> "VectorIndex | None":
@@ -42,7 +42,7 @@ class VectorIndex:
         if segments[0].kind != "vector" or not snapshot.live_rows(coverage_of(segments)):
             return None
         model, column = (
-            largest(snapshot, segments),
+            reference_segment(snapshot, segments),
             VectorColumn.of(snapshot, segments[0].fields[0]),
         )
         if column and codec_for(model) and known_files(model.folder).index_type in PARTITION_ROWS:
@@ -55,13 +55,13 @@ class VectorIndex:
 
     @property
     def files(self) -> VectorFiles:
-        return known_files(self.model.folder)
+        return known_files(self.reference.folder)
 
     @property
     def has_earlier_format(self) -> bool:
         """Whether a new model would be stored in a way that its first clients cannot read."""
         estimator = self.files.quantizer.get("query_estimator")
-        return not self.model.version or (
+        return not self.reference.version or (
             self.files.compression == "RQ" and estimator != "raw_query"
         )
 
@@ -74,8 +74,8 @@ class VectorIndex:
         return self.snapshot.live_rows(self.snapshot.fragment_ids)
 
     @cached_property
-    def hint(self) -> Hint:
-        return read_hint(self.snapshot, self.model.name, self.files.stored_model[:16])
+    def hint(self) -> IndexProperty:
+        return read_index_property(self.snapshot, self.reference.name, self.files.stored_model[:16])
 
     @cached_property
     def sizes(self) -> Array:
@@ -111,11 +111,11 @@ class VectorIndex:
 
     @cached_property
     def options(self) -> IndexOptions:
-        files, details = self.files, protos.message("VectorDetails", self.model.details)
+        files, details = self.files, protos.message("VectorDetails", self.reference.details)
         hints = {hint.key.removeprefix("lance.ivf."): hint.value for hint in details.hints}
         options = IndexOptions(
             files.index_type,
-            self.model.name,
+            self.reference.name,
             files.metric,
             len(files.centroids),
             details.target_partition_size or None,

@@ -6,7 +6,7 @@ from functools import partial
 
 from pyroaring import FrozenBitMap
 
-from raylance.commit.conflicts import Baseline
+from raylance.commit.conflicts import ReadSet
 from raylance.commit.create_index import publish_merges
 from raylance.errors import (
     FILES_GONE,
@@ -17,8 +17,8 @@ from raylance.errors import (
     UnsupportedTableError,
 )
 from raylance.indices.ivf.codec import check_built_segment
-from raylance.indices.lance_builder import Builder
-from raylance.indices.segment_writer import Inputs, check_entries, write_segment
+from raylance.indices.lance_builder import SegmentBuilder
+from raylance.indices.segment_writer import SegmentInputs, check_entries, write_segment
 from raylance.jobs.checkpoints import Workspace, remove_void_workspaces
 from raylance.jobs.merge_indices.planner import (
     MergePlan,
@@ -156,16 +156,16 @@ def _merge(job: Job, plan: MergePlan, name: str, workspaces: list[Workspace]) ->
     namesake = snapshot.indices[name][-1] if is_part else plan.sources(name)[0]
     # Never shared while it is being written, so that a failure can remove it.
     signature = f"{Workspace.merging(namesake)}-{uuid.uuid4().hex}"
-    baseline = Baseline.of(snapshot, plan.scope(name) if is_part else FrozenBitMap())
-    workspace = Workspace.create(baseline, snapshot.table, signature)
+    read_set = ReadSet.of(snapshot, plan.scope(name) if is_part else FrozenBitMap())
+    workspace = Workspace.create(read_set, snapshot.table, signature)
     folders: list[Location] = []
     try:
         segment = _write(job, plan, name, workspace, folders).with_files_listed()
-        if workspace.baseline() is None:
+        if workspace.read_set() is None:
             raise StaleIndexError(FILES_GONE)
     except Exception as error:
-        if was_removed := workspace.baseline() is None:  # by a job that got there first
-            workspace.claim(folders)  # again, for what was written since
+        if was_removed := workspace.read_set() is None:  # by a job that got there first
+            workspace.track(folders)  # again, for what was written since
         workspace.remove(snapshot)
         if was_removed:
             raise StaleIndexError(FILES_GONE) from error
@@ -180,26 +180,26 @@ def _merge(job: Job, plan: MergePlan, name: str, workspaces: list[Workspace]) ->
 def _write(
     job: Job, plan: MergePlan, name: str, workspace: Workspace, folders: list[Location]
 ) -> Segment:
-    def claim(segment: Segment) -> None:
+    def track(segment: Segment) -> None:
         folders.append(segment.folder)
-        workspace.claim([segment.folder])
+        workspace.track([segment.folder])
 
     snapshot, scope = plan.snapshot, plan.scope(name)
-    builder = Builder(job.engine, snapshot, claim, plan.memory_budget)
-    inputs = Inputs.choose(snapshot, name, scope)
+    builder = SegmentBuilder(job.engine, snapshot, track, plan.memory_budget)
+    inputs = SegmentInputs.choose(snapshot, name, scope)
     inputs = inputs.without_dead_entries(snapshot, plan.precedes_rewrite)
-    by_lance = inputs.codec is None or not inputs.codec.merges(inputs.model)
-    if by_lance and (inputs.tail or len(inputs.shares) > 1):
+    by_lance = inputs.codec is None or not inputs.codec.merges(inputs.reference)
+    if by_lance and (inputs.unindexed or len(inputs.shares) > 1):
         merged = inputs.merged_by_lance(builder)
         check_built_segment(job.engine, snapshot, merged)
         return merged
     if by_lance and snapshot.has_pending_remap:  # a copy would pass old addresses off as current
-        return builder.whole(inputs.model, scope)
-    coverage = inputs.model.coverage if by_lance else scope
-    target = inputs.model.successor(snapshot.table.root, coverage)
-    claim(target)
+        return builder.whole(inputs.reference, scope)
+    coverage = inputs.reference.coverage if by_lance else scope
+    target = inputs.reference.successor(snapshot.table.root, coverage)
+    track(target)
     if by_lance:  # the other segments have no rows left, and Lance will not merge just one
-        target.folder.copy_folder_from(inputs.model.folder)
+        target.folder.copy_folder_from(inputs.reference.folder)
         return target
     written = write_segment(builder, inputs, target, workspace.scratch, plan.memory_budget)
     rows = snapshot.live_rows(scope)

@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raylance.commit.conflicts import Baseline
+from raylance.commit.conflicts import ReadSet
 from raylance.format import internals
 from raylance.jobs.checkpoints import FOLDER, Workspace
 from raylance.runtime.retry import with_retries
@@ -30,7 +30,7 @@ _LONGEST_SILENCE = timedelta(hours=1)  # a job that writes nothing for longer is
 
 
 @dataclass(frozen=True)
-class Reclaimed:
+class CleanupResult:
     bytes_freed: int = 0
     versions_removed: int = 0
     bytes_freeable: int = 0
@@ -38,7 +38,7 @@ class Reclaimed:
     notes: tuple[str, ...] = ()
 
 
-def reclaim(snapshot: Snapshot, retention: timedelta | None, dry_run: bool) -> Reclaimed:
+def clean_up(snapshot: Snapshot, retention: timedelta | None, dry_run: bool) -> CleanupResult:
     """Remove the versions that were already superseded `retention` ago, and abandoned work.
 
     Lance goes by a version's own age, which would take a quiet table's last version from under its
@@ -51,10 +51,10 @@ def reclaim(snapshot: Snapshot, retention: timedelta | None, dry_run: bool) -> R
     return with_retries(_clean, snapshot, retention, dry_run)
 
 
-def _estimate(snapshot: Snapshot) -> Reclaimed:
+def _estimate(snapshot: Snapshot) -> CleanupResult:
     """From one bounded listing: the files that this version does not name."""
     if snapshot.version == 1:
-        return Reclaimed()
+        return CleanupResult()
     batches, listed = [], 0
     for batch in snapshot.dataset.all_files():
         batches.append(batch)
@@ -69,13 +69,13 @@ def _estimate(snapshot: Snapshot) -> Reclaimed:
     is_spare = pc.and_not(pc.match_substring_regex(owners, _OWN_FILES), is_used)
     spare = int(pc.sum(files["size_bytes"].filter(is_spare), min_count=0).as_py())
     if not spare:
-        return Reclaimed()
+        return CleanupResult()
     note = f"A retention could free about {format_bytes(spare)} of old versions"
     if listed >= _MOST_FILES_LISTED:
         note += f" among the first {listed:,} files; a dry run with one counts them all"
     elif pc.any(pc.starts_with(paths, "_refs/")).as_py():
         note += ", less what tags and branches keep"
-    return Reclaimed(bytes_freeable=spare, notes=(f"{note}.",))
+    return CleanupResult(bytes_freeable=spare, notes=(f"{note}.",))
 
 
 def _owners(paths: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -95,7 +95,7 @@ def _files_in_use(snapshot: Snapshot) -> Iterator[str]:
             yield fragment.deletion_file.path(id_)
 
 
-def _clean(snapshot: Snapshot, retention: timedelta, dry_run: bool) -> Reclaimed:
+def _clean(snapshot: Snapshot, retention: timedelta, dry_run: bool) -> CleanupResult:
     jobs, abandoned = _sort_out_jobs(snapshot, retention)
     of_jobs = _remove_workspaces(snapshot, abandoned, dry_run) if abandoned else 0
     versions, notes = _spare_jobs(_expired_versions(snapshot, retention), jobs)
@@ -106,8 +106,8 @@ def _clean(snapshot: Snapshot, retention: timedelta, dry_run: bool) -> Reclaimed
         if stats.failed_deletes:
             notes.append(f"The store refused to delete {stats.failed_deletes:,} file(s).")
     if dry_run:
-        return Reclaimed(bytes_freeable=of_jobs + of_versions, notes=tuple(notes))
-    return Reclaimed(of_jobs + of_versions, removed, notes=tuple(notes))
+        return CleanupResult(bytes_freeable=of_jobs + of_versions, notes=tuple(notes))
+    return CleanupResult(of_jobs + of_versions, removed, notes=tuple(notes))
 
 
 def _clean_versions(snapshot: Snapshot, versions: list[int], dry_run: bool) -> Any:
@@ -167,23 +167,23 @@ def _sort_out_jobs(
     for workspace in workspaces:
         own = files.filter(pc.starts_with(files["path"], f"{workspace.folder.path}/"))
         first, last = (t or now for t in pc.min_max(own["last_modified"]).as_py().values())
-        baseline = workspace.baseline()
-        if not baseline or workspace.is_void(snapshot) or now - last > max(retention, _ORPHAN_AGE):
+        read_set = workspace.read_set()
+        if not read_set or workspace.is_void(snapshot) or now - last > max(retention, _ORPHAN_AGE):
             abandoned.append(workspace)
-        elif now - last < _LONGEST_SILENCE or _is_resumable(snapshot, workspace, baseline):
-            jobs.append(_Unfinished(baseline.version, now - first))
+        elif now - last < _LONGEST_SILENCE or _is_resumable(snapshot, workspace, read_set):
+            jobs.append(_Unfinished(read_set.version, now - first))
     return jobs, abandoned
 
 
-def _is_resumable(snapshot: Snapshot, workspace: Workspace, baseline: Baseline) -> bool:
+def _is_resumable(snapshot: Snapshot, workspace: Workspace, read_set: ReadSet) -> bool:
     """Whether a stopped job has finished a step that a later call could take up.
 
     If not, it holds back no version. Its files stay for now, in case it is only slow.
     """
     return (
         bool((workspace.folder / "steps").files())
-        and snapshot.table.has_version(baseline.version)
-        and not baseline.why_wasteful(snapshot)
+        and snapshot.table.has_version(read_set.version)
+        and not read_set.why_wasteful(snapshot)
     )
 
 

@@ -14,9 +14,9 @@ from pyroaring import AbstractBitMap
 
 from raylance.indices.ivf.files import known_files
 from raylance.indices.ivf.model import VectorModel, points_of
-from raylance.indices.segment_writer import largest
+from raylance.indices.segment_writer import reference_segment
 from raylance.jobs.sort_order.ranking import Buckets, Ranking, rank_partitions
-from raylance.jobs.sort_order.spec import Key, VectorKey
+from raylance.jobs.sort_order.spec import SortOrder, VectorSortField
 from raylance.kernels.arrays import U64, Array
 from raylance.kernels.nested import innermost
 from raylance.kernels.quantiles import buckets_of, comparable, label_of, tally
@@ -60,7 +60,7 @@ class _Order:
         return self.bucket == other.bucket and (is_apart or was_with)
 
 
-def find_sorted(snapshot: Snapshot, key: Key, fragments: AbstractBitMap) -> list[Run]:
+def find_sorted(snapshot: Snapshot, key: SortOrder, fragments: AbstractBitMap) -> list[Run]:
     """Small fragments are not looked at: sorting them merges them too."""
     if not all(vector.model for vector in key.vectors):  # an index that awaits its upgrade
         return []
@@ -81,7 +81,7 @@ def find_sorted(snapshot: Snapshot, key: Key, fragments: AbstractBitMap) -> list
     return [run.marking(snapshot.fragments[id_] for id_ in run.fragments(snapshot)) for run in runs]
 
 
-def _joined(key: Key, orders: dict[int, _Order]) -> list[Run]:
+def _joined(key: SortOrder, orders: dict[int, _Order]) -> list[Run]:
     """Neighbours whose keys do not overlap make one run. Lance numbers them in any order."""
     runs: list[Run] = []
     for id_, order in orders.items():
@@ -93,7 +93,7 @@ def _joined(key: Key, orders: dict[int, _Order]) -> list[Run]:
     return runs
 
 
-def _sample(snapshot: Snapshot, key: Key, count: int, id_: int) -> _Sample:
+def _sample(snapshot: Snapshot, key: SortOrder, count: int, id_: int) -> _Sample:
     rows = snapshot.fragments[id_].num_rows
     offsets = np.sort(np.random.default_rng(id_).choice(rows, min(count, rows), replace=False))
     fragment = snapshot.dataset.get_fragment(id_)
@@ -110,9 +110,9 @@ def _sample(snapshot: Snapshot, key: Key, count: int, id_: int) -> _Sample:
     )
 
 
-def _vector_cells(snapshot: Snapshot, part: VectorKey, column: pa.Array) -> U64:
+def _vector_cells(snapshot: Snapshot, part: VectorSortField, column: pa.Array) -> U64:
     assert part.index is not None
-    folder = largest(snapshot, snapshot.indices[part.index]).folder
+    folder = reference_segment(snapshot, snapshot.indices[part.index]).folder
     partitions = np.full(len(column), part.partitions)
     if vectors := VectorColumn.of(snapshot, part.field):
         kept, values = vectors.indexable(column, part.metric)
@@ -120,7 +120,7 @@ def _vector_cells(snapshot: Snapshot, part: VectorKey, column: pa.Array) -> U64:
     return rank_partitions(folder).take(partitions)
 
 
-def _measure(key: Key, samples: list[_Sample]) -> list[_Order]:
+def _measure(key: SortOrder, samples: list[_Sample]) -> list[_Order]:
     values = {p.field: pa.concat_arrays([s.scalars[p.field] for s in samples]) for p in key.scalars}
     buckets = None
     if by := key.bucketing:
@@ -149,7 +149,7 @@ def _order_of(ranking: Ranking, sample: _Sample) -> _Order:
     if np.count_nonzero(np.diff(numbers)) > _MOST_VISITS_TO_A_BUCKET * distinct:
         disorder = 1
     label = "" if distinct == 1 else MIXED
-    if distinct == 1 and (by := ranking.key.bucketing):
+    if distinct == 1 and (by := ranking.sort_order.bucketing):
         label = label_of(buckets_of(sample.bucketed, by.unit)[0], by.unit)
     ends = (int(median_low(end)) for end in (ranks[:_END_ROWS], ranks[-_END_ROWS:]))
     return _Order(disorder, label, *ends)

@@ -14,8 +14,8 @@ from raylance.jobs.merge_indices.planner import inseparable, why_untrained
 from raylance.jobs.optimize.detect_sorted import find_sorted
 from raylance.jobs.optimize.steps import ADOPT, RETRAIN, Needs, Step
 from raylance.jobs.rewrite import planner as sizing
-from raylance.jobs.rewrite.remap_indices import carried_bytes, merged_first_bytes
-from raylance.jobs.sort_order.spec import Key, recorded_key
+from raylance.jobs.rewrite.remap_indices import merged_first_bytes, remapped_index_bytes
+from raylance.jobs.sort_order.spec import SortOrder, stored_sort_order
 from raylance.jobs.train.drift import Drift, measure_drift, signs_in_index
 from raylance.kernels.arrays import union_of
 from raylance.report import Action
@@ -41,9 +41,9 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Agenda:
+class UpkeepPlan:
     snapshot: Snapshot
-    key: Key
+    sort_order: SortOrder
     steps: tuple[Step, ...]
     """Best gain first. Each is planned again once those before it are done."""
     deferred: tuple[Step, ...]
@@ -60,7 +60,7 @@ class Agenda:
         return Action(step.kind, step.reason, _cost(self.snapshot, step))
 
 
-def plan_upkeep(snapshot: Snapshot, settings: Settings) -> Agenda:
+def plan_upkeep(snapshot: Snapshot, settings: Settings) -> UpkeepPlan:
     refuse_unknown_features(snapshot)
     live, refused = snapshot.fragment_ids, refused_indices(snapshot, settings.upgraded)
     among = live if settings.among is None else live & settings.among
@@ -69,8 +69,8 @@ def plan_upkeep(snapshot: Snapshot, settings: Settings) -> Agenda:
     movable = replace(needs, among=among - union_of(held.values()))
     key, skipped = _usable_key(snapshot)
     runs = key.runs_in(snapshot) if key.parts else []
-    loose = movable.outside(runs) if key.parts else FrozenBitMap()
-    found = find_sorted(snapshot, key, loose) if settings.samples_rows and loose else []
+    unsorted = movable.outside(runs) if key.parts else FrozenBitMap()
+    found = find_sorted(snapshot, key, unsorted) if settings.samples_rows and unsorted else []
 
     def rewrites_among(needs: Needs) -> list[Step]:
         if properties.has_unreadable_key(snapshot):  # compaction would mix the rows of sorted runs
@@ -90,32 +90,34 @@ def plan_upkeep(snapshot: Snapshot, settings: Settings) -> Agenda:
         *needs.dead_entry_removals(certain),
     ]
     skipped += filter(None, (why_untrained(snapshot, name) for name in snapshot.indices))
-    skipped += _waiting(needs, needs.outside([*runs, *found]) & loose)
+    skipped += _waiting(needs, needs.outside([*runs, *found]) & unsorted)
     if refused:  # only those that hold up some work
         wanted = union_of(step.fragments for step in rewrites_among(needs))
         refused = {n: why for n, why in refused.items() if held[n] & wanted or among - held[n]}
     within = _within(snapshot, steps, settings.max_bytes)
-    return Agenda(snapshot, key, *within, tuple(skipped), refused)
+    return UpkeepPlan(snapshot, key, *within, tuple(skipped), refused)
 
 
-def _usable_key(snapshot: Snapshot) -> tuple[Key, list[str]]:
+def _usable_key(snapshot: Snapshot) -> tuple[SortOrder, list[str]]:
     if properties.has_unreadable_key(snapshot):
-        return Key(), ["every rewrite: the table's key cannot be read. Name it with recluster."]
+        return SortOrder(), [
+            "every rewrite: the table's key cannot be read. Name it with recluster."
+        ]
     if properties.key(snapshot) is None:
-        return Key(), []
+        return SortOrder(), []
     try:
-        key = recorded_key(snapshot) or Key()
+        key = stored_sort_order(snapshot) or SortOrder()
     except (InvalidInputError, UnsupportedTableError) as error:
-        return Key(), [f"sorting: {error} Name the key again with recluster."]
+        return SortOrder(), [f"sorting: {error} Name the key again with recluster."]
     if key.unindexed:
         path = snapshot.field_paths[key.unindexed[0]]
-        return Key(), [f"sorting: {path} has no vector index. recluster makes one."]
+        return SortOrder(), [f"sorting: {path} has no vector index. recluster makes one."]
     return key, []
 
 
 def _waiting(needs: Needs, unsorted: FrozenBitMap) -> Iterator[str]:
-    tails = (needs.among - coverage_of(segments) for segments in needs.indices.values())
-    if few := union_of(ids for ids in (unsorted, *tails) if not needs.pays(ids)):
+    unindexed = (needs.among - coverage_of(segments) for segments in needs.indices.values())
+    if few := union_of(ids for ids in (unsorted, *unindexed) if not needs.pays(ids)):
         yield f"{needs.snapshot.live_rows(few):,} new row(s): too few to repay a step, so far"
 
 
@@ -131,7 +133,9 @@ def _cost(snapshot: Snapshot, step: Step) -> int:
     if step.index is not None:
         rows = snapshot.live_rows(step.fragments | inseparable(snapshot, step.index))
         return segment_bytes(snapshot, step.index, rows)
-    return sizing.stored_bytes(snapshot, step.fragments) + carried_bytes(snapshot, step.fragments)
+    return sizing.stored_bytes(snapshot, step.fragments) + remapped_index_bytes(
+        snapshot, step.fragments
+    )
 
 
 def _within(
@@ -171,7 +175,7 @@ def _part_within(step: Step, limit: int, cost: Callable[[Step], int]) -> Step | 
     return first(counts[fitting - 1]) if fitting else None
 
 
-def watch_drift(agenda: Agenda, always: bool) -> list[Drift]:
+def watch_drift(agenda: UpkeepPlan, always: bool) -> list[Drift]:
     """Rows are sampled only when an index has new ones to take in, or `always`."""
     snapshot = agenda.snapshot
     due = {step.index for step in agenda.steps}

@@ -9,10 +9,16 @@ from raylance.commit import metadata as commits
 from raylance.errors import UnsupportedTableError
 from raylance.jobs.merge_indices.planner import plan_scoped_merge, refused_outcomes
 from raylance.jobs.merge_indices.runner import merge_indices
-from raylance.jobs.optimize.planner import Agenda, Settings, plan_upkeep, watch_drift
+from raylance.jobs.optimize.planner import Settings, UpkeepPlan, plan_upkeep, watch_drift
 from raylance.jobs.optimize.steps import ADOPT, INDEX, RETRAIN, Step
-from raylance.jobs.rewrite.planner import NoWork, Plan, Request, plan_recluster
-from raylance.jobs.rewrite.runner import Rewritten, is_tidy, restore_coverage, rewrite_rows, tidy
+from raylance.jobs.rewrite.planner import NoWork, RewritePlan, RewriteRequest, plan_rewrite
+from raylance.jobs.rewrite.runner import (
+    Rewritten,
+    has_no_leftovers,
+    remove_leftovers,
+    restore_coverage,
+    rewrite_rows,
+)
 from raylance.jobs.train.drift import Drift, remember_drift
 from raylance.jobs.train.runner import retrain
 from raylance.kernels.arrays import union_of
@@ -29,16 +35,16 @@ _RESUMABLE_PHASES = ("shuffle", "write")
 class Upkeep:
     """One call's work, as first planned."""
 
-    agenda: Agenda
+    agenda: UpkeepPlan
     settings: Settings
-    limits: Request
+    limits: RewriteRequest
     drifts: tuple[Drift, ...]
     deadline: float | None
 
     @staticmethod
     def plan(
         snapshot: Snapshot,
-        limits: Request,
+        limits: RewriteRequest,
         retrain: bool,
         max_bytes: int | None,
         deadline: float | None,
@@ -55,20 +61,22 @@ class Upkeep:
     @property
     def is_idle(self) -> bool:
         has_news = any(drift.news for drift in self.drifts)
-        return not self.agenda.steps and not has_news and is_tidy(self.agenda.snapshot)
+        return not self.agenda.steps and not has_news and has_no_leftovers(self.agenda.snapshot)
 
 
 class _OutOfTime(BaseException):
     """Passes the handlers that would take it for a failure."""
 
 
-def plan_step(agenda: Agenda, steps: list[Step], limits: Request) -> Plan | NoWork:
+def plan_step(
+    agenda: UpkeepPlan, steps: list[Step], limits: RewriteRequest
+) -> RewritePlan | NoWork:
     """One rewrite for them all. It keeps their buckets apart."""
-    key = agenda.key.recorded(agenda.snapshot)
+    key = agenda.sort_order.recorded(agenda.snapshot)
     request = limits.sorting(key.by, key.bucket_by, key.within, None) if key else limits
     fragments = union_of(step.fragments for step in steps)
     request = replace(request, fragments=fragments, pools_buckets=steps[0].pools_buckets)
-    return plan_recluster(agenda.snapshot, request)
+    return plan_rewrite(agenda.snapshot, request)
 
 
 def preview(upkeep: Upkeep) -> Report:
@@ -104,7 +112,7 @@ def check_first_rewrite(upkeep: Upkeep) -> tuple[str, ...]:
     return ()
 
 
-def _skipped(agenda: Agenda) -> tuple[str, ...]:
+def _skipped(agenda: UpkeepPlan) -> tuple[str, ...]:
     left = (f"{agenda.action(step)} is beyond max_bytes" for step in agenda.deferred)
     return (*agenda.skipped, *left)
 
@@ -116,7 +124,7 @@ def optimize(job: Job, upkeep: Upkeep) -> Report:
         remember_drift(job, table, drift)
     call = _Call(job, upkeep, BitMap(upkeep.agenda.snapshot.fragment_ids))
     agenda = call.run()
-    after = with_retries(tidy, job, table)
+    after = with_retries(remove_leftovers, job, table)
     failed = {i.name: i for i in refused_outcomes(agenda.snapshot, agenda.refused)} | call.failed
     return replace(
         before,
@@ -152,7 +160,7 @@ class _Call:
     def written(self) -> int:
         return sum(action.bytes for action in self.done)
 
-    def run(self) -> Agenda:
+    def run(self) -> UpkeepPlan:
         """Returns the last plan."""
         while steps := self.untried(agenda := with_retries(self._plan)):
             batch = [step for step in steps if _go_together(step, steps[0])]
@@ -168,11 +176,11 @@ class _Call:
             self.tried.update(map(_identity, batch))
         return agenda
 
-    def untried(self, agenda: Agenda) -> list[Step]:
+    def untried(self, agenda: UpkeepPlan) -> list[Step]:
         steps = (step for step in agenda.steps if step.index not in self.failed)
         return [step for step in steps if _identity(step) not in self.tried]
 
-    def _plan(self) -> Agenda:
+    def _plan(self) -> UpkeepPlan:
         first, settings = self.upkeep.agenda, self.upkeep.settings
         latest = first.snapshot.table.latest()
         if latest.version == first.snapshot.version and not self.tried:
@@ -186,7 +194,7 @@ class _Call:
         )
         return plan_upkeep(latest, settings)
 
-    def _do(self, agenda: Agenda, batch: list[Step]) -> None:
+    def _do(self, agenda: UpkeepPlan, batch: list[Step]) -> None:
         step, table = batch[0], agenda.snapshot.table
         if step.kind == RETRAIN:
             self._retrain(agenda, step)
@@ -199,7 +207,7 @@ class _Call:
         else:
             self._rewrite(agenda, batch)
 
-    def _merge(self, agenda: Agenda, batch: list[Step]) -> None:
+    def _merge(self, agenda: UpkeepPlan, batch: list[Step]) -> None:
         scopes = {str(step.index): step.fragments for step in batch}
         plan = plan_scoped_merge(agenda.snapshot, scopes, self.upkeep.limits.memory_budget)
         report = merge_indices(self.job, plan)
@@ -207,30 +215,33 @@ class _Call:
         merged = {index.name for index in report.indices if not index.error}
         self._note(agenda, [step for step in batch if step.index in merged], report.bytes_written)
 
-    def _rewrite(self, agenda: Agenda, batch: list[Step]) -> None:
+    def _rewrite(self, agenda: UpkeepPlan, batch: list[Step]) -> None:
         plan = with_retries(plan_step, agenda, batch, self.upkeep.limits)
         job, table = replace(self.job, on_progress=self._on_progress), agenda.snapshot.table
-        outcome = rewrite_rows(job, plan) if isinstance(plan, Plan) else plan
+        outcome = rewrite_rows(job, plan) if isinstance(plan, RewritePlan) else plan
         if isinstance(outcome, Rewritten):
             self.rows += outcome.rows
             self.among.update(fragment.id for fragment in outcome.rewrite.fragments)
             self._note(agenda, batch, outcome.size)
-            after, budget = with_retries(tidy, self.job, table), self.upkeep.limits.memory_budget
+            after, budget = (
+                with_retries(remove_leftovers, self.job, table),
+                self.upkeep.limits.memory_budget,
+            )
             if merged := restore_coverage(self.job, outcome, after, budget):
                 self.failed |= {index.name: index for index in merged.indices if index.error}
                 reason = "rows that a compaction beside ours left unindexed"
                 self.done.append(Action(INDEX, reason, merged.bytes_written, True))
 
-    def _retrain(self, agenda: Agenda, step: Step) -> None:
+    def _retrain(self, agenda: UpkeepPlan, step: Step) -> None:
         table, name = agenda.snapshot.table, str(step.index)
         result = retrain(self.job, table, name, self.upkeep.limits.memory_budget)
-        if result.kept and any(part.index == name for part in agenda.key.vectors):
+        if result.kept and any(part.index == name for part in agenda.sort_order.vectors):
             self.job.engine.commit(table.uri, commits.forget_runs, table)  # so they are sorted anew
         recall = f"recall {result.recall_before:.1%} -> {result.recall_after:.1%}"
         outcome = recall if result.kept else f"{recall}, so the old index stays"
         self.done.append(Action(RETRAIN, f"{step.reason}; {outcome}", result.bytes_written, True))
 
-    def _note(self, agenda: Agenda, batch: list[Step], written: int) -> None:
+    def _note(self, agenda: UpkeepPlan, batch: list[Step], written: int) -> None:
         """Steps that were done as one share its bytes as their estimates do."""
         actions = [agenda.action(step) for step in batch]
         scale = written / max(sum(action.bytes for action in actions), 1)

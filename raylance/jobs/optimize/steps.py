@@ -10,7 +10,7 @@ from pyroaring import AbstractBitMap, BitMap, FrozenBitMap
 from raylance.indices.segment_writer import model_bytes
 from raylance.jobs.merge_indices.planner import why_untrained, with_dead_entries
 from raylance.jobs.rewrite import planner as sizing
-from raylance.jobs.sort_order.spec import Key
+from raylance.jobs.sort_order.spec import SortOrder
 from raylance.kernels.arrays import union_of
 from raylance.table.properties import MIXED, Run
 from raylance.table.segments import Segment, coverage_of
@@ -58,10 +58,10 @@ class Needs:
 
     def indexing(self) -> Iterator[Step]:
         for name, segments in self.indices.items():
-            tail = self.among - coverage_of(segments)
-            if self.pays(tail) and not why_untrained(self.snapshot, name):
-                reason = f"{name} lacks {self._rows(tail)}, which every query scans"
-                yield Step(INDEX, reason, _each(tail), index=name)
+            unindexed = self.among - coverage_of(segments)
+            if self.pays(unindexed) and not why_untrained(self.snapshot, name):
+                reason = f"{name} lacks {self._rows(unindexed)}, which every query scans"
+                yield Step(INDEX, reason, _each(unindexed), index=name)
 
     def segment_merges(self, rewritten: AbstractBitMap) -> Iterator[Step]:
         """A rewrite merges the segments of its own fragments."""
@@ -80,18 +80,18 @@ class Needs:
             if fragments:
                 yield Step(REMOVE_DEAD, f"{name}: {reason}", (fragments,), index=name)
 
-    def sorting(self, key: Key, runs: Sequence[Run]) -> Iterator[Step]:
+    def sorting(self, key: SortOrder, runs: Sequence[Run]) -> Iterator[Step]:
         buckets: dict[str, list[FrozenBitMap]] = {} if key.bucketing else {"": []}
         for run in runs:
             if fragments := run.fragments(self.snapshot) & self.among:
                 buckets.setdefault(run.bucket, []).append(fragments)
-        if self.pays(loose := self.outside(runs)):
+        if self.pays(unsorted := self.outside(runs)):
             # Without buckets, they go straight into the merge that their run would start.
-            due = () if key.bucketing else self._due([loose, *buckets[""]], _RUN_RATIO)
-            joined = [ids for ids in due if ids != loose] if loose in due else []
-            reason = f"{self._rows(loose)} are in no run"
+            due = () if key.bucketing else self._due([unsorted, *buckets[""]], _RUN_RATIO)
+            joined = [ids for ids in due if ids != unsorted] if unsorted in due else []
+            reason = f"{self._rows(unsorted)} are in no run"
             reason += f", and join {len(joined)} run(s) of like size" if joined else ""
-            yield Step(SORT, reason, (*_each(loose), *joined), pools_buckets=True)
+            yield Step(SORT, reason, (*_each(unsorted), *joined), pools_buckets=True)
             buckets |= {"": [ids for ids in buckets[""] if ids not in joined]} if joined else {}
         merges = [step for item in buckets.items() for step in self._run_merges(*item)]
         yield from sorted(merges, key=lambda s: self.snapshot.live_rows(s.fragments) / len(s.units))
@@ -107,7 +107,7 @@ class Needs:
                 yield Step(COMPACT, reason, (ids,), pools_buckets=is_mixed)
 
     def compaction(self, target_rows: int | None) -> Iterator[Step]:
-        fullness, worn = {}, BitMap()
+        fullness, over_threshold = {}, BitMap()
         for id_, size in sizing.bytes_by_fragment(self.snapshot, self.among).items():
             fragment = self.snapshot.fragments[id_]
             rows = fragment.num_rows
@@ -116,18 +116,22 @@ class Needs:
             ) < sizing.SMALL_SHARE:
                 fullness[id_] = share
             if fragment.physical_rows - rows >= _MOST_DELETED * fragment.physical_rows:
-                worn.add(id_)
+                over_threshold.add(id_)
         ids = list(fullness)
         small = BitMap(ids[place] for place in due_to_merge(list(fullness.values()), _RATIO))
-        if not self.pays(chosen := small | worn):
+        if not self.pays(chosen := small | over_threshold):
             return
         reasons = [f"{len(small):,} fragments are small"] if small else []
-        reasons += [f"{len(worn):,} fragment(s) have many deleted rows"] if worn else []
+        reasons += (
+            [f"{len(over_threshold):,} fragment(s) have many deleted rows"]
+            if over_threshold
+            else []
+        )
         # Lance puts new fragments last, so only taking the later ones along keeps the scan order.
         later = self.among[self.among.rank(chosen.min()) :] - chosen
         if self._bytes(later) <= max(self._bytes(chosen), _CHEAP_BYTES):
             chosen |= later
-        least = chosen.rank(min([*worn[:1], *small[1:2]]))
+        least = chosen.rank(min([*over_threshold[:1], *small[1:2]]))
         yield Step(COMPACT, ", and ".join(reasons), _each(chosen), least)
 
     def outside(self, runs: Sequence[Run]) -> FrozenBitMap:

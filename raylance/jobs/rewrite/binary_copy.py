@@ -17,10 +17,10 @@ import pyarrow as pa
 
 from raylance.format import internals
 from raylance.jobs.checkpoints import Workspace
-from raylance.jobs.rewrite.planner import SMALL_SHARE, Plan
+from raylance.jobs.rewrite.planner import SMALL_SHARE, RewritePlan
 from raylance.jobs.rewrite.shuffle.planner import fragment_rows
 from raylance.jobs.rewrite.shuffle.row_keys import row_space
-from raylance.jobs.rewrite.shuffle.runner import Shuffled
+from raylance.jobs.rewrite.shuffle.runner import NewFragments
 from raylance.kernels.arrays import Array, offsets_of
 from raylance.runtime.job import Job
 from raylance.storage.location import Location
@@ -34,9 +34,9 @@ _MOST_FULLNESS = 1.25
 _COMPARED_FRAGMENTS = 3
 
 
-def copy_rows(job: Job, plan: Plan, workspace: Workspace) -> Shuffled | None:
+def copy_rows(job: Job, plan: RewritePlan, workspace: Workspace) -> NewFragments | None:
     """None if these rows have to be decoded."""
-    if plan.key.parts or not _are_plain(plan):
+    if plan.sort_order.parts or not _are_plain(plan):
         return None
     groups = workspace.checkpoint("copies").get(lambda: (_groups(plan, job.engine.cpus), []))
     if not groups:
@@ -59,10 +59,10 @@ def copy_rows(job: Job, plan: Plan, workspace: Workspace) -> Shuffled | None:
     with job.phase("addresses"):
         checkpoint = workspace.checkpoint("copied", groups)
         places = RowArray(scratch, space, checkpoint.get(map_addresses))
-    return Shuffled(fragments, [""] * len(fragments), places, 0, [], [])
+    return NewFragments(fragments, [""] * len(fragments), places, 0, [], [])
 
 
-def _are_plain(plan: Plan) -> bool:
+def _are_plain(plan: RewritePlan) -> bool:
     snapshot, blobs = plan.snapshot, Blobs(plan.snapshot)
     fields = snapshot.fields
     if (
@@ -88,7 +88,7 @@ def _are_plain(plan: Plan) -> bool:
     return are_large and all(is_plain(snapshot.fragments[id_]) for id_ in plan.fragments)
 
 
-def _groups(plan: Plan, cpus: int) -> list[list[int]]:
+def _groups(plan: RewritePlan, cpus: int) -> list[list[int]]:
     """The sources of each new fragment; none if whole fragments cannot make good sizes."""
     ids, starts = list(plan.fragments), row_space(plan).starts
     count = -(-plan.rows // fragment_rows(plan, plan.stored_bytes, cpus))
@@ -109,7 +109,7 @@ def _copy(snapshot: Snapshot, workspace: Workspace, ids: list[int]) -> tuple[Any
     sources, data = [snapshot.fragments[id_] for id_ in ids], snapshot.table.root / "data"
     made = internals.copy_pages(snapshot.dataset, sources)
     files = [data / name for fragment in made for name in internals.data_file_names(fragment)]
-    workspace.claim(files)
+    workspace.track(files)
     ends = np.cumsum([source.physical_rows for source in sources]).tolist()
     if len(files) != 1 or made[0].physical_rows != ends[-1]:
         return False, []

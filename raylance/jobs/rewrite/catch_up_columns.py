@@ -17,12 +17,17 @@ import pyarrow as pa
 
 from raylance.errors import InvariantError
 from raylance.jobs.checkpoints import Workspace
-from raylance.jobs.rewrite.planner import Plan
+from raylance.jobs.rewrite.planner import RewritePlan
 from raylance.jobs.rewrite.shuffle.fragment_writer import write_data_file
 from raylance.jobs.rewrite.shuffle.planner import with_key_ranges
-from raylance.jobs.rewrite.shuffle.runner import Shuffled, blob_files_of, run_shuffle, weigh_load
+from raylance.jobs.rewrite.shuffle.runner import (
+    NewFragments,
+    blob_files_of,
+    measure_input,
+    run_shuffle,
+)
 from raylance.jobs.rewrite.shuffle.tasks import Shuffle, in_key_order, read_rows
-from raylance.jobs.row_sizes.projection import Cargo
+from raylance.jobs.row_sizes.projection import Projection
 from raylance.jobs.row_sizes.runner import Read
 from raylance.kernels import sorted_runs
 from raylance.kernels.arrays import U64, low_halves
@@ -37,33 +42,42 @@ _NO_FIELD = -2  # marks a column of a data file that another file has taken over
 
 def patch_columns(
     job: Job,
-    plan: Plan,
+    plan: RewritePlan,
     workspace: Workspace,
-    shuffled: Shuffled,
+    new_fragments: NewFragments,
     latest: Snapshot,
     names: list[str],
-) -> Shuffled:
+) -> NewFragments:
     old = plan.fragments & latest.fragment_ids
-    cargo, rows = Cargo.of(latest, old, names, []), latest.live_rows(old)
-    narrow = replace(plan, snapshot=latest, fragments=old, rows=rows, row_bytes=cargo.row_bytes)
-    written: list[dict[str, Any]] = [{"rows": 0} for _ in shuffled.fragments]
-    if rows and cargo.columns:
-        written = _shuffle_columns(job, narrow, workspace, shuffled, cargo)
+    projection, rows = Projection.of(latest, old, names, []), latest.live_rows(old)
+    narrow = replace(
+        plan, snapshot=latest, fragments=old, rows=rows, row_bytes=projection.row_bytes
+    )
+    written: list[dict[str, Any]] = [{"rows": 0} for _ in new_fragments.fragments]
+    if rows and projection.columns:
+        written = _shuffle_columns(job, narrow, workspace, new_fragments, projection)
     # Dropped fields go too, or a later column that takes the id of one would show its values.
     kept = {id_ for id_, field in latest.fields.items() if field.names[0] not in names}
-    pairs = zip(shuffled.fragments, written, strict=True)
+    pairs = zip(new_fragments.fragments, written, strict=True)
     return replace(
-        shuffled,
+        new_fragments,
         fragments=[_patched(*pair, kept) for pair in pairs],
-        blob_files=[*shuffled.blob_files, *blob_files_of(latest.table, written)],
+        blob_files=[*new_fragments.blob_files, *blob_files_of(latest.table, written)],
     )
 
 
 def _shuffle_columns(
-    job: Job, plan: Plan, workspace: Workspace, shuffled: Shuffled, cargo: Cargo
+    job: Job,
+    plan: RewritePlan,
+    workspace: Workspace,
+    new_fragments: NewFragments,
+    projection: Projection,
 ) -> list[dict[str, Any]]:
-    places, lengths = shuffled.places, [fragment.physical_rows for fragment in shuffled.fragments]
-    load = weigh_load(job, plan, workspace, cargo, places.space)
+    places, lengths = (
+        new_fragments.new_addresses,
+        [fragment.physical_rows for fragment in new_fragments.fragments],
+    )
+    load = measure_input(job, plan, workspace, projection, places.space)
     starts = [number << 32 for number in range(len(lengths))]
     by_bytes = load.keys_by_bytes(job.engine, places, 0)
     layout = with_key_ranges(load.sizes, load.weights, starts, by_bytes, 0)

@@ -11,9 +11,9 @@ from pyroaring import AbstractBitMap, BitMap, FrozenBitMap
 from raylance.errors import InvalidInputError, UnsupportedTableError
 from raylance.format.faults import is_storage_failure
 from raylance.indices.formats import refuse_rewrite
-from raylance.jobs.row_sizes.projection import Cargo, sample_sizes
-from raylance.jobs.row_sizes.runner import Scale, survey
-from raylance.jobs.sort_order.spec import Key, parse_key
+from raylance.jobs.row_sizes.projection import Projection, sample_sizes
+from raylance.jobs.row_sizes.runner import RowSizer, survey
+from raylance.jobs.sort_order.spec import SortOrder, parse_sort_order
 from raylance.kernels.arrays import high_halves, union_of
 from raylance.runtime.redact import describe
 from raylance.table.file_sizes import fragment_sizes
@@ -37,7 +37,7 @@ _BYTES_PER_ROW_ID, _BYTES_PER_VERSION_RUN = 4, 10
 
 
 @dataclass(frozen=True)
-class Request:
+class RewriteRequest:
     memory_budget: int
     shuffle_budget: int | None
     target_rows_per_fragment: int | None
@@ -54,7 +54,9 @@ class Request:
     upgraded: frozenset[str] = frozenset()
     """In a dry run, the indices that the call would upgrade first."""
 
-    def sorting(self, by: object, bucket_by: object, within: object, where: object) -> "Request":
+    def sorting(
+        self, by: object, bucket_by: object, within: object, where: object
+    ) -> "RewriteRequest":
         """With these arguments of a user's."""
         columns = tuple(by) if isinstance(by, Iterable) and not isinstance(by, str) else (by,)
         if not all(isinstance(column, str) for column in columns):
@@ -73,11 +75,11 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Plan:
-    request: Request
+class RewritePlan:
+    request: RewriteRequest
     snapshot: Snapshot
     fragments: FrozenBitMap
-    key: Key
+    sort_order: SortOrder
     rows: int
     row_bytes: float
     """Of a decoded row, on average."""
@@ -99,20 +101,20 @@ class Plan:
     @property
     def is_merge(self) -> bool:
         """Whether so many of its rows are in order already that it may need no shuffle."""
-        runs = (run.fragments(self.snapshot) for run in self.key.runs_in(self.snapshot))
+        runs = (run.fragments(self.snapshot) for run in self.sort_order.runs_in(self.snapshot))
         in_order = union_of(runs) & self.fragments
-        return not self.key.parts or 2 * self.snapshot.live_rows(in_order) >= self.rows
+        return not self.sort_order.parts or 2 * self.snapshot.live_rows(in_order) >= self.rows
 
 
 @dataclass(frozen=True)
 class NoWork:
     reason: str
-    key: Key
+    sort_order: SortOrder
 
 
-def plan_recluster(snapshot: Snapshot, request: Request) -> Plan | NoWork:
+def plan_rewrite(snapshot: Snapshot, request: RewriteRequest) -> RewritePlan | NoWork:
     refuse_unknown_features(snapshot)
-    key = parse_key(snapshot, request.by, request.bucket_by, request.within)
+    key = parse_sort_order(snapshot, request.by, request.bucket_by, request.within)
     if request.fragments is not None:
         fragments = request.fragments & snapshot.fragment_ids
     elif not key.parts:
@@ -130,14 +132,16 @@ def plan_recluster(snapshot: Snapshot, request: Request) -> Plan | NoWork:
     of_key = (segment for v in key.vectors if v.index for segment in snapshot.indices[v.index])
     refuse_rewrite(snapshot, fragments | coverage_of(of_key), request.upgraded)
     budgets = {"memory_budget": request.memory_budget, "shuffle_budget": request.shuffle_budget}
-    row_bytes, manifest_bytes = weigh_rows(snapshot, fragments, budgets), 0
+    row_bytes, manifest_bytes = estimate_row_bytes(snapshot, fragments, budgets), 0
     if snapshot.has_stable_row_ids and key.parts:
         group = VERSION_SORT_ROWS if key.by_locality else 1
-        manifest_bytes = weigh_manifest(snapshot, fragments, group, request.max_manifest_bytes)
-    return Plan(request, snapshot, fragments, key, rows, row_bytes, manifest_bytes)
+        manifest_bytes = estimate_manifest_bytes(
+            snapshot, fragments, group, request.max_manifest_bytes
+        )
+    return RewritePlan(request, snapshot, fragments, key, rows, row_bytes, manifest_bytes)
 
 
-def _is_in_order(snapshot: Snapshot, key: Key, fragments: FrozenBitMap) -> bool:
+def _is_in_order(snapshot: Snapshot, key: SortOrder, fragments: FrozenBitMap) -> bool:
     """Whether they make one run for each bucket."""
     rest, buckets = BitMap(fragments), set()
     for run in key.runs_in(snapshot):
@@ -186,17 +190,17 @@ def full_fragment_rows(rows: int, size: int, target_rows: int | None) -> int:
     return target_rows or max(min(FRAGMENT_ROWS, FRAGMENT_BYTES * rows // max(size, 1)), 1)
 
 
-def weigh_rows(
+def estimate_row_bytes(
     snapshot: Snapshot, fragments: FrozenBitMap, budgets: Mapping[str, int | None]
 ) -> float:
     """The bytes of a decoded row, on average, by a sample. Refuses what shows not to fit."""
-    cargo = Cargo.of(snapshot, fragments, snapshot.dataset.schema.names, None)
+    projection = Projection.of(snapshot, fragments, snapshot.dataset.schema.names, None)
     rows = snapshot.live_rows(fragments)
-    row_bytes = max(cargo.row_bytes, stored_bytes(snapshot, fragments) / rows)
+    row_bytes = max(projection.row_bytes, stored_bytes(snapshot, fragments) / rows)
     heaviest = int(np.sum([*sample_sizes(snapshot, fragments).values()], axis=0).max())
     if any(budget and budget < ROWS_IN_A_TASK * heaviest for budget in budgets.values()):
         if rows * row_bytes <= _QUICKLY_WEIGHED_BYTES:  # so that the budget named is enough
-            scale = Scale(snapshot, cargo, 0)
+            scale = RowSizer(snapshot, projection, 0)
             heaviest = max(
                 survey(scale, lot)[0] for lot in scale.lots(RowSpace.of(snapshot, fragments), 1)
             )
@@ -214,7 +218,7 @@ def check_budgets(heaviest: int, budgets: Mapping[str, int | None]) -> None:
             )
 
 
-def weigh_manifest(
+def estimate_manifest_bytes(
     snapshot: Snapshot, fragments: AbstractBitMap, version_sort_rows: int, limit: int
 ) -> int:
     """What stable row ids take once these fragments are reordered. Refuses more than `limit`."""

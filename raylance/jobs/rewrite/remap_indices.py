@@ -6,25 +6,30 @@ from dataclasses import dataclass, field
 import lance
 from pyroaring import BitMap, FrozenBitMap
 
-from raylance.commit.conflicts import Baseline, DeletionReader
-from raylance.commit.rewrite import Swap, follows_rewrite
+from raylance.commit.conflicts import DeletionReader, ReadSet
+from raylance.commit.rewrite import SegmentSwap, follows_rewrite
 from raylance.commit.staging import stage
 from raylance.errors import RaylanceError, StaleIndexError
 from raylance.indices.formats import refuse_rewrite, refused_indices
-from raylance.indices.lance_builder import Builder
-from raylance.indices.remap import AddressMap, holds_row_ids
-from raylance.indices.segment_writer import Inputs, check_entries, segment_bytes, write_segment
+from raylance.indices.lance_builder import SegmentBuilder
+from raylance.indices.remap import RowAddressMap, holds_row_ids
+from raylance.indices.segment_writer import (
+    SegmentInputs,
+    check_entries,
+    segment_bytes,
+    write_segment,
+)
 from raylance.jobs.checkpoints import Workspace
 from raylance.jobs.merge_indices.planner import inseparable, plan_scoped_merge, with_dead_entries
 from raylance.jobs.merge_indices.runner import merge_indices
-from raylance.jobs.rewrite.planner import Plan
+from raylance.jobs.rewrite.planner import RewritePlan
 from raylance.runtime.job import Job
 from raylance.storage.location import Location
 from raylance.table.segments import Segment, coverage_of
 from raylance.table.snapshot import Snapshot
 
 
-def carried_bytes(snapshot: Snapshot, old: FrozenBitMap) -> int:
+def remapped_index_bytes(snapshot: Snapshot, old: FrozenBitMap) -> int:
     """An estimate of the segments that a rewrite of these fragments writes."""
     size, rows = 0, snapshot.live_rows(old)
     for name, segments in snapshot.indices.items():
@@ -44,22 +49,22 @@ def _touched(snapshot: Snapshot, old: FrozenBitMap) -> dict[str, tuple[Segment, 
     }
 
 
-def _anchors(snapshot: Snapshot, old: FrozenBitMap) -> FrozenBitMap:
+def _host_fragments(snapshot: Snapshot, old: FrozenBitMap) -> FrozenBitMap:
     return old.intersection(old, *map(coverage_of, _touched(snapshot, old).values()))
 
 
-def _cheapest_heirs(snapshot: Snapshot, old: FrozenBitMap) -> list[Segment]:
+def _segments_to_replace(snapshot: Snapshot, old: FrozenBitMap) -> list[Segment]:
     """Those that cover one anchor. The entries of their other fragments must be copied too."""
-    touched, anchors = _touched(snapshot, old), _anchors(snapshot, old)
-    if not anchors or any(holds_row_ids(snapshot, s[0]) for s in touched.values()):
+    touched, hosts = _touched(snapshot, old), _host_fragments(snapshot, old)
+    if not hosts or any(holds_row_ids(snapshot, s[0]) for s in touched.values()):
         raise StaleIndexError("an index changed while the others were merged")
-    copied = dict.fromkeys(anchors, 0)
+    copied = dict.fromkeys(hosts, 0)
     for segment in (segment for segments in touched.values() for segment in segments):
         outside = snapshot.live_rows(segment.coverage - old)
-        for anchor in segment.coverage & anchors:
-            copied[anchor] += outside
-    anchor = min(copied, key=copied.__getitem__)
-    return [next(s for s in segments if anchor in s.coverage) for segments in touched.values()]
+        for host in segment.coverage & hosts:
+            copied[host] += outside
+    host = min(copied, key=copied.__getitem__)
+    return [next(s for s in segments if host in s.coverage) for segments in touched.values()]
 
 
 def must_merge_first(snapshot: Snapshot, fragments: FrozenBitMap) -> dict[str, FrozenBitMap]:
@@ -69,7 +74,7 @@ def must_merge_first(snapshot: Snapshot, fragments: FrozenBitMap) -> dict[str, F
     index must cover it, and one whose segment is not swapped must hold all the rows already.
     """
     old = fragments & snapshot.fragment_ids
-    has_anchor, scopes = bool(_anchors(snapshot, old)), {}
+    has_host, scopes = bool(_host_fragments(snapshot, old)), {}
     refused = refused_indices(snapshot)
     for name, segments in snapshot.indices.items():
         if name in refused:
@@ -80,7 +85,7 @@ def must_merge_first(snapshot: Snapshot, fragments: FrozenBitMap) -> dict[str, F
             dead, _ = with_dead_entries(snapshot, name, is_rewrite=True)
             if old & dead or not follows_rewrite(snapshot, segments, old):
                 scopes[name] = old
-        elif unindexed and (unindexed == old or not has_anchor):
+        elif unindexed and (unindexed == old or not has_host):
             scopes[name] = unindexed
     return scopes
 
@@ -95,7 +100,7 @@ def merged_first_bytes(snapshot: Snapshot, old: FrozenBitMap) -> dict[str, int]:
     return sizes
 
 
-def merge_first(job: Job, plan: Plan, latest: Snapshot) -> int:
+def merge_first(job: Job, plan: RewritePlan, latest: Snapshot) -> int:
     """Merge the indices that cannot be carried as they are, and return the bytes written."""
     old = plan.fragments
     merges = plan_scoped_merge(
@@ -112,15 +117,15 @@ def merge_first(job: Job, plan: Plan, latest: Snapshot) -> int:
 
 
 @dataclass
-class Carrier:
+class IndexRemapper:
     job: Job
     workspace: Workspace
     snapshot: Snapshot
     """The version whose indices are carried. It may be later than the one whose rows were."""
-    baseline: Baseline
-    address_map: AddressMap
+    read_set: ReadSet
+    address_map: RowAddressMap
     fragments: list[lance.FragmentMetadata]
-    spare: list[Segment]
+    prebuilt: list[Segment]
     memory_budget: int
     _staged: Snapshot | None = None
     _deletions: DeletionReader = field(default_factory=DeletionReader)
@@ -130,75 +135,87 @@ class Carrier:
     def _old(self) -> FrozenBitMap:
         return self.address_map.old_fragments & self.snapshot.fragment_ids
 
-    def carry_all(self) -> list[Swap]:
+    def remap_all(self) -> list[SegmentSwap]:
         refuse_rewrite(self.snapshot, self._old)  # an old client may have built one meanwhile
-        heirs = _cheapest_heirs(self.snapshot, self._old)
+        replaced_segments = _segments_to_replace(self.snapshot, self._old)
         swaps = []
-        for heir, outcome in zip(
-            heirs, self.job.for_each_index(self._swap_for, heirs), strict=True
+        for replaced, outcome in zip(
+            replaced_segments,
+            self.job.for_each_index(self._swap_for, replaced_segments),
+            strict=True,
         ):
             if isinstance(outcome, Exception):
                 outcome.add_note(
-                    f"Index {heir.name} could not be carried, so nothing was committed."
+                    f"Index {replaced.name} could not be carried, so nothing was committed."
                 )
                 raise outcome
             swaps.append(outcome)
         return swaps
 
-    def _swap_for(self, heir: Segment) -> Swap:
+    def _swap_for(self, replaced: Segment) -> SegmentSwap:
         snapshot, address_map, reader = self.snapshot, self.address_map, self._deletions
-        fields = {id_ for indexed in heir.fields for id_ in snapshot.fields[indexed].family}
+        fields = {id_ for indexed in replaced.fields for id_ in snapshot.fields[indexed].family}
         values = [file.path for f in self.fragments for file in f.files if fields & {*file.fields}]
         checkpoint = self.workspace.checkpoint(
-            "index", heir.uuid, address_map.first_fragment, address_map.places.files, values
+            "index",
+            replaced.uuid,
+            address_map.first_fragment,
+            address_map.new_addresses.files,
+            values,
         )
         if saved := checkpoint.load():
-            swap = Swap.from_json(saved, snapshot.table)
+            swap = SegmentSwap.from_json(saved, snapshot.table)
             if swap.is_current(snapshot, address_map.old_fragments, reader):
                 return swap
-        coverage = heir.coverage & snapshot.fragment_ids
+        coverage = replaced.coverage & snapshot.fragment_ids
         deleted = reader.read(snapshot, self._old | coverage)
-        segment, buries = self._carry(heir.name, coverage - self._old)
-        swap = Swap(heir.uuid, coverage, segment.with_files_listed(), deleted, buries)
+        segment, has_tombstones = self._remap(replaced.name, coverage - self._old)
+        swap = SegmentSwap(
+            replaced.uuid, coverage, segment.with_files_listed(), deleted, has_tombstones
+        )
         checkpoint.save(swap.to_json(), swap.segment.files)
         return swap
 
-    def _carry(self, name: str, outside: FrozenBitMap) -> tuple[Segment, bool]:
+    def _remap(self, name: str, outside: FrozenBitMap) -> tuple[Segment, bool]:
         """A segment for the new fragments and those `outside`, and whether it has tombstones."""
         snapshot, old = self.snapshot, self._old
-        spare = [s for s in self.spare if s.name == name and s.with_files_listed().size == s.size]
-        inputs = Inputs.choose(snapshot, name, old | outside, spare)
+        prebuilt = [
+            s for s in self.prebuilt if s.name == name and s.with_files_listed().size == s.size
+        ]
+        inputs = SegmentInputs.choose(snapshot, name, old | outside, prebuilt)
         coverage = BitMap(fragment.id for fragment in self.fragments) | outside
         if inputs.codec is None:
-            return self._build_anew(inputs.model, coverage), False
+            return self._build_anew(inputs.reference, coverage), False
         inputs = inputs.without_dead_entries(snapshot, is_rewrite=True)
-        target = inputs.model.successor(snapshot.table.root, coverage)
-        self._claim(target)
+        target = inputs.reference.successor(snapshot.table.root, coverage)
+        self._track(target)
         written = write_segment(
-            Builder(self.job.engine, snapshot, self._claim, self.memory_budget),
+            SegmentBuilder(self.job.engine, snapshot, self._track, self.memory_budget),
             inputs,
             target,
             self.workspace.scratch,
             self.memory_budget,
             self.address_map,
         )
-        copied = sum(f.rows - f.deleted for f in self.baseline.fragments if f.id in old)
+        copied = sum(f.rows - f.deleted for f in self.read_set.fragments if f.id in old)
         most = copied + snapshot.live_rows(outside)
         check_entries(name, written, snapshot.live_rows(old | outside), most)
         return target, written.has_tombstones
 
-    def _claim(self, segment: Segment) -> None:
-        self.workspace.claim([segment.folder])
+    def _track(self, segment: Segment) -> None:
+        self.workspace.track([segment.folder])
 
-    def _build_anew(self, model: Segment, coverage: BitMap) -> Segment:
+    def _build_anew(self, reference: Segment, coverage: BitMap) -> Segment:
         with self._lock:
             if self._staged is None:
                 staging = (self.snapshot, self.address_map, self.fragments, self.workspace.scratch)
                 self._staged = self.job.engine.run(stage, *staging)
-        (cloned,) = (s for s in self._staged.segments if s.uuid == model.uuid)
+        (cloned,) = (s for s in self._staged.segments if s.uuid == reference.uuid)
         # What it builds lies in the scratch folder, and goes with that.
-        built = Builder(self.job.engine, self._staged, lambda _: None).whole(cloned, coverage)
+        built = SegmentBuilder(self.job.engine, self._staged, lambda _: None).whole(
+            cloned, coverage
+        )
         target = built.successor(self.snapshot.table.root, coverage)
-        self._claim(target)
+        self._track(target)
         self.job.engine.run(Location.copy_folder_from, target.folder, built.folder)
         return target

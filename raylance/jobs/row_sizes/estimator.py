@@ -22,7 +22,7 @@ from raylance.table.blobs import Blobs
 from raylance.table.pages import SHORT_BYTES, Page
 from raylance.table.scans import Span, scan
 from raylance.table.snapshot import Snapshot
-from raylance.table.window import Window
+from raylance.table.window import RowSlice
 
 OFFSET_BYTES = 8
 _MOST_EXCESS = 1.5
@@ -88,10 +88,10 @@ def bounded_sizes(parts: list[Part]) -> dict[int, int]:
 
 
 @dataclass(frozen=True)
-class Weigher:
+class RowSizeEstimator:
     """Of some top-level columns, in the rows of a window."""
 
-    window: Window
+    window: RowSlice
     columns: Sequence[str]
     memory: int
     decoded: Seen = lambda names, array: None
@@ -224,7 +224,7 @@ class Weigher:
         return {leaf: self.window.row_pages(leaf) for leaf in family if leaf in pages}
 
 
-def weigh_few_rows(
+def measure_few_rows(
     snapshot: Snapshot, span: Span, columns: list[str], decoded: Seen
 ) -> tuple[Array, Array]:
     """Each row's address, and its bytes by column. Rows are decoded a few at a time."""

@@ -10,14 +10,14 @@ from pyarrow.types import is_struct
 from pyroaring import FrozenBitMap
 
 from raylance.errors import UnsupportedTableError
-from raylance.jobs.row_sizes.estimator import Weigher
+from raylance.jobs.row_sizes.estimator import RowSizeEstimator
 from raylance.kernels import nested
 from raylance.kernels.arrays import Array, offsets_of
 from raylance.runtime.memory import cached_by_bytes
 from raylance.storage.location import in_parallel
 from raylance.table.blobs import Blobs
 from raylance.table.snapshot import Snapshot
-from raylance.table.window import Window
+from raylance.table.window import RowSlice
 
 # From these sizes on, one read for each value costs less than moving it through the shuffle.
 _LOCAL_FETCH_BYTES, _REMOTE_FETCH_BYTES = 64 << 10, 256 << 10
@@ -27,22 +27,22 @@ _SAMPLED_RUNS, _SAMPLED_ROWS, _SAMPLE_MEMORY = 4, 256, 64 << 20
 
 
 @dataclass(frozen=True)
-class Cargo:
+class Projection:
     """Top-level columns, and estimates of a row's decoded bytes."""
 
     columns: list[str]
     """All that are written."""
-    carried: list[str]
+    shuffled: list[str]
     """With those that hold a key, written or not."""
-    fetched: list[str]
+    late_materialized: list[str]
     """One that holds both a key and a blob is carried too."""
     row_bytes: float
-    carried_bytes: float
+    shuffled_bytes: float
 
     @staticmethod
     def of(
         snapshot: Snapshot, fragments: FrozenBitMap, names: list[str], key_fields: list[int] | None
-    ) -> "Cargo":
+    ) -> "Projection":
         """`key_fields` is None if rows keep their order, and so are read once in any case."""
         refuse_misread_structs(snapshot, fragments)
         columns = _writable(snapshot, fragments, names)
@@ -50,7 +50,7 @@ class Cargo:
         large = _LOCAL_FETCH_BYTES if snapshot.table.root.is_local else _REMOTE_FETCH_BYTES
         keys = {snapshot.fields[id_].names[0] for id_ in key_fields or ()}
         may_fetch = key_fields is not None and not snapshot.is_legacy
-        fetched = [
+        late_materialized = [
             field.name
             for field in map(snapshot.dataset.schema.field, columns)
             if blobs.are_in(field)
@@ -60,10 +60,10 @@ class Cargo:
                 and sizes[field.name].clip(max=_OUTLIER * large).mean() >= large
             )
         ]
-        moved = {*columns} - {*fetched} | keys
-        carried = [name for name in names if name in moved]
-        means = (sum(sizes[name].mean() for name in some) for some in (columns, carried))
-        return Cargo(columns, carried, fetched, *map(float, means))
+        moved = {*columns} - {*late_materialized} | keys
+        shuffled = [name for name in names if name in moved]
+        means = (sum(sizes[name].mean() for name in some) for some in (columns, shuffled))
+        return Projection(columns, shuffled, late_materialized, *map(float, means))
 
 
 @cached_by_bytes(
@@ -81,9 +81,9 @@ def sample_sizes(snapshot: Snapshot, fragments: FrozenBitMap) -> dict[str, Array
     for row, slot in zip(rows, bounds.searchsorted(rows, "right") - 1, strict=True):
         if slot == len(ids):  # every row is deleted
             return {name: np.zeros(1) for name in names}
-        window = Window.from_live_row(snapshot, ids[slot], int(row - bounds[slot]), _SAMPLED_ROWS)
+        window = RowSlice.from_live_row(snapshot, ids[slot], int(row - bounds[slot]), _SAMPLED_ROWS)
         sizes = {name: np.zeros(len(window.rows), np.int64) for name in names}
-        for name, positions, part in Weigher(window, names, _SAMPLE_MEMORY).pieces():
+        for name, positions, part in RowSizeEstimator(window, names, _SAMPLE_MEMORY).pieces():
             sizes[name][positions] += part
         for name in names:
             found[name].append(sizes[name][window.is_live])

@@ -10,8 +10,8 @@ from uuid import uuid4
 import numpy as np
 
 from raylance.errors import UnsupportedTableError
-from raylance.jobs.row_sizes.estimator import DECODING_COPIES, Weigher, weigh_few_rows
-from raylance.jobs.row_sizes.projection import Cargo
+from raylance.jobs.row_sizes.estimator import DECODING_COPIES, RowSizeEstimator, measure_few_rows
+from raylance.jobs.row_sizes.projection import Projection
 from raylance.kernels.arrays import Array, offsets_of, pack, spans_of
 from raylance.kernels.dictionaries import Unions
 from raylance.kernels.range_bounds import Marks, plan_spans, sample_by_bytes
@@ -20,7 +20,7 @@ from raylance.storage.location import Location
 from raylance.table.row_array import RowSpace, save
 from raylance.table.scans import Span
 from raylance.table.snapshot import Snapshot
-from raylance.table.window import Window
+from raylance.table.window import RowSlice
 
 KEY_BYTES = 24  # what each row carries beside its columns: key, weight and place in an order
 _SMALL_ROWS, _SMALL_BYTES, _SMALL_AT_ONCE = 1 << 14, 4 << 20, 128  # such fragments are one page
@@ -30,22 +30,22 @@ _BYTES_PER_WINDOW_ROW = 128
 _BYTES_PER_FIELD = 16 << 10  # for its pages and Lance's reader, in each fragment of a window
 _LEAST_LOT_BYTES, _MOST_LOT_BYTES, _WINDOW_COST = 64 << 20, 8 << 30, 1 << 20
 
-Stretch = tuple[int, range, int]
+FragmentRange = tuple[int, range, int]
 """A fragment, some of its offsets, and the number of the first of those rows in the rewrite."""
 _READS_IN_A_SPAN = 4  # pages are joined to this many reads and then divided, so that reads are full
 
 
 @dataclass(frozen=True)
-class Scale:
+class RowSizer:
     snapshot: Snapshot
-    cargo: Cargo
+    projection: Projection
     memory_budget: int
 
     @property
     def memory(self) -> int:
         return min(max(self.memory_budget // 2, _LEAST_MEMORY), _MOST_MEMORY)
 
-    def lots(self, space: RowSpace, cpus: int) -> list[list[Stretch]]:
+    def lots(self, space: RowSpace, cpus: int) -> list[list[FragmentRange]]:
         """The rows of each task."""
         stretches, costs, fragments = [], [], self.snapshot.fragments
         for id_, number in zip(space.fragments.tolist(), space.starts.tolist(), strict=False):
@@ -54,28 +54,30 @@ class Scale:
             )
             for rows in spans_of(count, self.memory // _BYTES_PER_WINDOW_ROW):
                 stretches.append((id_, rows, number + rows.start))
-                cost = int(len(rows) * (self.cargo.row_bytes + KEY_BYTES))
+                cost = int(len(rows) * (self.projection.row_bytes + KEY_BYTES))
                 costs.append(cost + _WINDOW_COST)
         limit = min(max(sum(costs) // (2 * cpus), _LEAST_LOT_BYTES), _MOST_LOT_BYTES)
         return [stretches[lot.start : lot.stop] for lot in pack(costs, limit)]
 
-    def rows(self, lot: list[Stretch], unions: Unions) -> Iterator["Rows"]:
-        for weigh, group in groupby(lot, self._way):
+    def rows(self, lot: list[FragmentRange], unions: Unions) -> Iterator["Rows"]:
+        for measure_rows, group in groupby(lot, self._way):
             stretches = list(group)
             for some in pack(list(map(self._memory_for, stretches)), self.memory):
-                yield from weigh(stretches[some.start : some.stop], unions)
+                yield from measure_rows(stretches[some.start : some.stop], unions)
 
-    def _way(self, stretch: Stretch) -> Callable[[list[Stretch], Unions], Iterator["Rows"]]:
+    def _way(
+        self, stretch: FragmentRange
+    ) -> Callable[[list[FragmentRange], Unions], Iterator["Rows"]]:
         rows, size = self.snapshot.fragments[stretch[0]].physical_rows, self._file_bytes(stretch)
         if size > _SMALL_BYTES or rows > min(len(stretch[1]), _SMALL_ROWS):
             return self._large
         return self._tiny if rows <= _TINY_ROWS and size <= _TINY_BYTES else self._small
 
-    def _file_bytes(self, stretch: Stretch) -> int:
+    def _file_bytes(self, stretch: FragmentRange) -> int:
         files = self.snapshot.fragments[stretch[0]].files
         return sum(file.file_size_bytes or _TINY_BYTES for file in files)
 
-    def _memory_for(self, stretch: Stretch) -> int:
+    def _memory_for(self, stretch: FragmentRange) -> int:
         """Its share, when it is weighed together with others."""
         return max(
             _BYTES_PER_WINDOW_ROW * len(stretch[1]),
@@ -84,13 +86,13 @@ class Scale:
             self.memory // _SMALL_AT_ONCE,
         )
 
-    def _large(self, stretches: list[Stretch], unions: Unions) -> Iterator["Rows"]:
+    def _large(self, stretches: list[FragmentRange], unions: Unions) -> Iterator["Rows"]:
         for stretch in stretches:
             weigher = self._weigher([stretch[0]], stretch[1], unions)
-            marks = weigher.marks(set(self.cargo.carried)).among(weigher.window.is_live)
+            marks = weigher.marks(set(self.projection.shuffled)).among(weigher.window.is_live)
             yield self._weigh(weigher, [stretch], marks)
 
-    def _small(self, stretches: list[Stretch], unions: Unions) -> Iterator["Rows"]:
+    def _small(self, stretches: list[FragmentRange], unions: Unions) -> Iterator["Rows"]:
         count = sum(len(rows) for _, rows, _ in stretches)
         weigher = self._weigher([id_ for id_, _, _ in stretches], range(count), unions)
         if len(stretches) > 1 and weigher.needs_small_batches:  # which would slow all of them
@@ -98,27 +100,31 @@ class Scale:
         else:
             yield self._weigh(weigher, stretches, Marks.of(int(weigher.window.is_live.sum()), []))
 
-    def _weigher(self, fragments: list[int], rows: range, unions: Unions) -> Weigher:
-        window = Window(self.snapshot, fragments, rows)
-        return Weigher(window, self.cargo.columns, self.memory, unions.add)
+    def _weigher(self, fragments: list[int], rows: range, unions: Unions) -> RowSizeEstimator:
+        window = RowSlice(self.snapshot, fragments, rows)
+        return RowSizeEstimator(window, self.projection.columns, self.memory, unions.add)
 
-    def _weigh(self, weigher: Weigher, stretches: list[Stretch], marks: Marks) -> "Rows":
-        window, is_carried = weigher.window, set(self.cargo.carried)
+    def _weigh(
+        self, weigher: RowSizeEstimator, stretches: list[FragmentRange], marks: Marks
+    ) -> "Rows":
+        window, is_shuffled = weigher.window, set(self.projection.shuffled)
         found = np.zeros((3, len(window.rows)), np.int64)
         found[0] = np.concatenate([first + np.arange(len(rows)) for _, rows, first in stretches])
         for name, positions, part in weigher.pieces():
-            found[2 if name in is_carried else 1, positions] += part
-        numbers, fetched, carried = found if window.is_live.all() else found[:, window.is_live]
-        return Rows(window.span(0, len(window.rows)), numbers, fetched, carried, marks)
+            found[2 if name in is_shuffled else 1, positions] += part
+        numbers, late_materialized, shuffled = (
+            found if window.is_live.all() else found[:, window.is_live]
+        )
+        return Rows(window.span(0, len(window.rows)), numbers, late_materialized, shuffled, marks)
 
-    def _tiny(self, stretches: list[Stretch], unions: Unions) -> Iterator["Rows"]:
-        ids, cargo = [id_ for id_, _, _ in stretches], self.cargo
+    def _tiny(self, stretches: list[FragmentRange], unions: Unions) -> Iterator["Rows"]:
+        ids, projection = [id_ for id_, _, _ in stretches], self.projection
         span = Span(ids, 0, sum(self.snapshot.fragments[id_].num_rows for id_ in ids))
-        addresses, sizes = weigh_few_rows(self.snapshot, span, cargo.columns, unions.add)
-        is_carried = np.isin(cargo.columns, cargo.carried)
+        addresses, sizes = measure_few_rows(self.snapshot, span, projection.columns, unions.add)
+        is_shuffled = np.isin(projection.columns, projection.shuffled)
         first = np.array([number for _, _, number in stretches])
         numbers = first[np.searchsorted(ids, addresses >> 32)] + (addresses & 0xFFFFFFFF)
-        parts = sizes[~is_carried].sum(axis=0), sizes[is_carried].sum(axis=0)
+        parts = sizes[~is_shuffled].sum(axis=0), sizes[is_shuffled].sum(axis=0)
         yield Rows(span, numbers, *parts, Marks.of(span.rows, []))
 
 
@@ -126,15 +132,15 @@ class Scale:
 class Rows:
     span: Span
     numbers: Array
-    fetched: Array
-    carried: Array
+    late_materialized: Array
+    shuffled: Array
     marks: Marks
 
 
-def survey(scale: Scale, lot: list[Stretch]) -> tuple[int, Unions]:
+def survey(scale: RowSizer, lot: list[FragmentRange]) -> tuple[int, Unions]:
     """The bytes of the lot's heaviest row, and the values of its dictionaries."""
     unions = Unions()
-    weights = (rows.fetched + rows.carried for rows in scale.rows(lot, unions))
+    weights = (rows.late_materialized + rows.shuffled for rows in scale.rows(lot, unions))
     return max(int(some.max(initial=0)) for some in weights), unions
 
 
@@ -159,7 +165,7 @@ class Read(Span):
 
 
 @dataclass(frozen=True)
-class Weights:
+class RowSizes:
     reads: list[Read]
     """They cover the live rows, in order."""
     total: int
@@ -171,13 +177,13 @@ class Weights:
     """A scratch file with the number of one row for each `step` carried bytes."""
 
     @property
-    def carried(self) -> int:
+    def shuffled(self) -> int:
         return sum(read.size for read in self.reads)
 
     @staticmethod
-    def from_json(saved: dict[str, Any]) -> "Weights":
+    def from_json(saved: dict[str, Any]) -> "RowSizes":
         reads, lightest = [Read(**read) for read in saved["reads"]], Read(**saved["lightest"])
-        return Weights(**{**saved, "reads": reads, "lightest": lightest})
+        return RowSizes(**{**saved, "reads": reads, "lightest": lightest})
 
     def to_json(self, scratch: Location) -> tuple[dict[str, Any], list[Location]]:
         names = {self.sample, *(read.file for read in self.reads)}
@@ -194,14 +200,19 @@ class _Lot:
     unions: Unions
 
 
-def weigh(
-    engine: Engine, scale: Scale, lots: list[list[Stretch]], scratch: Location, most: int, step: int
-) -> Weights:
+def measure_rows(
+    engine: Engine,
+    scale: RowSizer,
+    lots: list[list[FragmentRange]],
+    scratch: Location,
+    most: int,
+    step: int,
+) -> RowSizes:
     """No read has more than `most` carried bytes, unless it is one row."""
     calls = ((scale, lot, scratch, most, step) for lot in lots)
     found = [lot for lot in engine.map(_weigh_lot, calls, memory=scale.memory) if lot]
     refuse_overflow([lot.unions for lot in found])
-    return Weights(
+    return RowSizes(
         reads=[read for lot in found for read in lot.reads],
         total=sum(lot.total for lot in found),
         heaviest=max(lot.heaviest for lot in found),
@@ -223,14 +234,17 @@ def refuse_overflow(found: Sequence[Unions]) -> None:
 
 
 def _weigh_lot(
-    scale: Scale, lot: list[Stretch], scratch: Location, most: int, step: int
+    scale: RowSizer, lot: list[FragmentRange], scratch: Location, most: int, step: int
 ) -> _Lot | None:
     name, unions = f"{uuid4().hex}.u32", Unions()
     reads, samples, lightest = [], [], []
     total = heaviest = position = 0
     with (scratch / name).create() as file:
         for rows in filter(lambda rows: rows.span.rows, scale.rows(lot, unions)):
-            offsets, weights = offsets_of(rows.carried + KEY_BYTES), rows.fetched + rows.carried
+            offsets, weights = (
+                offsets_of(rows.shuffled + KEY_BYTES),
+                rows.late_materialized + rows.shuffled,
+            )
             whole = Read(
                 rows.span.fragments,
                 rows.span.skip,

@@ -9,10 +9,10 @@ import pyarrow as pa
 
 from raylance.errors import InvalidInputError
 from raylance.indices.ivf.files import known_files
-from raylance.jobs.sort_order.spec import Bucketing, Key
+from raylance.jobs.sort_order.spec import Bucketing, SortOrder
 from raylance.kernels.arrays import U64, Array
 from raylance.kernels.locality import as_points, hilbert_index, rank_centroids
-from raylance.kernels.quantiles import Scale, buckets_of, comparable, label_of
+from raylance.kernels.quantiles import Quantiles, buckets_of, comparable, label_of
 from raylance.storage.location import Location
 from raylance.table.properties import MIXED
 
@@ -50,7 +50,7 @@ class Group:
 @dataclass(frozen=True, eq=False)
 class Buckets:
     bucketing: Bucketing
-    scale: Scale
+    scale: Quantiles
     numbers: U64
     """By cell of the scale. The small buckets come last."""
     groups: list[tuple[str, int, int]]
@@ -59,7 +59,7 @@ class Buckets:
     @staticmethod
     def of(bucketing: Bucketing, values: pa.Array, rows: Array, least_rows: float) -> "Buckets":
         """`values` are distinct. One with `least_rows` or more gets fragments of its own."""
-        scale = Scale.of(keys := comparable(values))
+        scale = Quantiles.of(keys := comparable(values))
         cells, is_small = scale.cells(keys), rows < least_rows
         order = np.lexsort((cells, is_small))
         numbers = np.zeros(scale.size, np.uint64)
@@ -87,8 +87,8 @@ class Ranking:
     A vector's cell is the locality rank of its partition.
     """
 
-    key: Key
-    scales: dict[int, Scale]
+    sort_order: SortOrder
+    scales: dict[int, Quantiles]
     """By field."""
     buckets: Buckets | None
     bits: int
@@ -96,12 +96,12 @@ class Ranking:
 
     @staticmethod
     def fit(
-        key: Key, samples: Mapping[int, pa.Array], buckets: Buckets | None, room: int
+        key: SortOrder, samples: Mapping[int, pa.Array], buckets: Buckets | None, room: int
     ) -> "Ranking":
         """`samples` hold `comparable` keys, by field. Ranks take `room` bits at most."""
         room -= buckets.bits if buckets else 0
         scales = {
-            id_: Scale.of(_thinned(sample, 1 << max(room - 3, 0)))
+            id_: Quantiles.of(_thinned(sample, 1 << max(room - 3, 0)))
             for id_, sample in samples.items()
         }
         sizes = [*(s.size for s in scales.values()), *(v.partitions + 1 for v in key.vectors)]
@@ -120,12 +120,12 @@ class Ranking:
 
     def places(self, cells: Mapping[int, U64]) -> list[Array]:
         """For each part of the key, how far along it each row is, from 0 to below 1."""
-        spans = {part.field: part.partitions + 1 for part in self.key.vectors}
+        spans = {part.field: part.partitions + 1 for part in self.sort_order.vectors}
         return [
             self.scales[id_].places.take(cells[id_].view(np.int64))
             if id_ in self.scales
             else (cells[id_] + 0.5) / spans[id_]
-            for id_ in (part.field for part in self.key.parts)
+            for id_ in (part.field for part in self.sort_order.parts)
         ]
 
     def ranks(self, cells: Mapping[int, U64], bucket_numbers: U64) -> U64:

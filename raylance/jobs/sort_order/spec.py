@@ -10,11 +10,11 @@ from raylance.errors import InvalidInputError, UnsupportedTableError
 from raylance.indices.ivf.files import known_files
 from raylance.indices.ivf.formats import is_upgradable_vector, stored_options, vector_format_refusal
 from raylance.indices.registry import codec_for
-from raylance.indices.segment_writer import largest
+from raylance.indices.segment_writer import reference_segment
 from raylance.kernels.quantiles import UNITS, is_scalar, plain_type
 from raylance.table import properties
 from raylance.table.blobs import Blobs
-from raylance.table.properties import WITHIN, RecordedKey, Run
+from raylance.table.properties import WITHIN, Run, SortOrderProperty
 from raylance.table.resolve import find_field
 from raylance.table.snapshot import Snapshot
 
@@ -23,7 +23,7 @@ _CALL = re.compile(r"\s*(\w+?)s?\s*\((.+)\)\s*", re.DOTALL)
 
 
 @dataclass(frozen=True)
-class VectorKey:
+class VectorSortField:
     field: int
     index: str | None = None
     """None while the column has no index."""
@@ -34,7 +34,7 @@ class VectorKey:
 
 
 @dataclass(frozen=True)
-class ScalarKey:
+class ScalarSortField:
     field: int
 
 
@@ -45,24 +45,24 @@ class Bucketing:
 
 
 @dataclass(frozen=True)
-class Key:
+class SortOrder:
     """With no parts, rows keep their order."""
 
-    parts: tuple[VectorKey | ScalarKey, ...] = ()
+    parts: tuple[VectorSortField | ScalarSortField, ...] = ()
     bucketing: Bucketing | None = None
     within: str = "locality"
 
     @property
-    def vectors(self) -> list[VectorKey]:
-        return [part for part in self.parts if isinstance(part, VectorKey)]
+    def vectors(self) -> list[VectorSortField]:
+        return [part for part in self.parts if isinstance(part, VectorSortField)]
 
     @property
     def unindexed(self) -> list[int]:
         return [part.field for part in self.vectors if part.index is None]
 
     @property
-    def scalars(self) -> list[ScalarKey]:
-        return [part for part in self.parts if isinstance(part, ScalarKey)]
+    def scalars(self) -> list[ScalarSortField]:
+        return [part for part in self.parts if isinstance(part, ScalarSortField)]
 
     @property
     def fields(self) -> list[int]:
@@ -78,7 +78,7 @@ class Key:
         return len(self.parts) == 1 and not self.vectors
 
     @property
-    def by_locality(self) -> VectorKey | None:
+    def by_locality(self) -> VectorSortField | None:
         """The vector that orders the rows of one rank."""
         return self.vectors[0] if self.vectors and self.within == "locality" else None
 
@@ -104,11 +104,11 @@ class Key:
             and run.fragments(snapshot)
         ]
 
-    def recorded(self, snapshot: Snapshot) -> RecordedKey | None:
+    def recorded(self, snapshot: Snapshot) -> SortOrderProperty | None:
         if not self.parts:
             return None
         paths, by = snapshot.field_paths, self.bucketing
-        return RecordedKey(
+        return SortOrderProperty(
             [paths[part.field] for part in self.parts],
             paths[by.field] if by else None,
             by.unit if by else None,
@@ -117,7 +117,9 @@ class Key:
         )
 
 
-def parse_key(snapshot: Snapshot, by: Sequence[str], bucket_by: str | None, within: str) -> Key:
+def parse_sort_order(
+    snapshot: Snapshot, by: Sequence[str], bucket_by: str | None, within: str
+) -> SortOrder:
     if within not in WITHIN:
         raise InvalidInputError(f"within={within!r} must be 'locality' or 'insertion'.")
     if bucket_by is not None and not by:
@@ -133,7 +135,7 @@ def parse_key(snapshot: Snapshot, by: Sequence[str], bucket_by: str | None, with
     return _key(snapshot, fields, bucketing, within)
 
 
-def recorded_key(snapshot: Snapshot) -> Key | None:
+def stored_sort_order(snapshot: Snapshot) -> SortOrder | None:
     """Raises InvalidInputError if the table's columns no longer suit it."""
     saved = properties.key(snapshot)
     if saved is None:
@@ -161,10 +163,12 @@ def _identity(snapshot: Snapshot, field: int) -> str:
     return f"{field} {snapshot.fields[field].arrow.type}"
 
 
-def _key(snapshot: Snapshot, fields: list[int], bucketing: Bucketing | None, within: str) -> Key:
+def _key(
+    snapshot: Snapshot, fields: list[int], bucketing: Bucketing | None, within: str
+) -> SortOrder:
     parts = tuple(_part(snapshot, field) for field in fields)
-    has_vector = any(isinstance(part, VectorKey) for part in parts)
-    return Key(parts, bucketing, within if has_vector else WITHIN[0])
+    has_vector = any(isinstance(part, VectorSortField) for part in parts)
+    return SortOrder(parts, bucketing, within if has_vector else WITHIN[0])
 
 
 def _is_column(snapshot: Snapshot, text: str) -> bool:
@@ -212,7 +216,7 @@ def _usable_fields(snapshot: Snapshot) -> list[int]:
     ]
 
 
-def _part(snapshot: Snapshot, field: int) -> VectorKey | ScalarKey:
+def _part(snapshot: Snapshot, field: int) -> VectorSortField | ScalarSortField:
     path, kind = snapshot.field_paths[field], snapshot.fields[field].arrow.type
     if field not in _usable_fields(snapshot):
         raise InvalidInputError(
@@ -220,21 +224,21 @@ def _part(snapshot: Snapshot, field: int) -> VectorKey | ScalarKey:
             "one scalar in each row."
         )
     if not _is_vector(kind):
-        return ScalarKey(field)
+        return ScalarSortField(field)
     segments = [s for s in snapshot.segments if s.kind == "vector" and s.fields == (field,)]
     if not segments:
-        return VectorKey(field)
-    name = largest(snapshot, segments).name
-    model = largest(snapshot, snapshot.indices[name])
+        return VectorSortField(field)
+    name = reference_segment(snapshot, segments).name
+    model = reference_segment(snapshot, snapshot.indices[name])
     if codec_for(model) is None:
         if vector_format_refusal(snapshot, name) and is_upgradable_vector(snapshot, name):
             # A plan refuses it, unless it is to be upgraded first.
             options = stored_options(model)
-            return VectorKey(field, name, options["metric"], options["num_partitions"])
+            return VectorSortField(field, name, options["metric"], options["num_partitions"])
         raise UnsupportedTableError(
             vector_format_refusal(snapshot, name)
             or f"Vector index {name} is untrained, or has a layout that raylance does not know. "
             "Build it again with create_index(..., replace=True)."
         )
     files = known_files(model.folder)
-    return VectorKey(field, name, files.metric, len(files.centroids), files.centroids_digest)
+    return VectorSortField(field, name, files.metric, len(files.centroids), files.centroids_digest)

@@ -18,7 +18,7 @@ from raylance.kernels.fit import Estimate, imbalance
 from raylance.kernels.kmeans import one_blas_thread
 from raylance.runtime.job import Job
 from raylance.table import properties
-from raylance.table.properties import Hint, Usual, hint_updates
+from raylance.table.properties import IndexProperty, InitialFit, index_property_updates
 from raylance.table.snapshot import Snapshot, Table
 
 _LATEST_SHARE = 0.1
@@ -41,7 +41,7 @@ _UNFINISHED = 0.3
 class Drift:
     name: str
     reasons: tuple[str, ...] = ()
-    news: Hint | None = None
+    news: IndexProperty | None = None
     """What `remember_drift` is to store, if that differs from what is stored."""
 
     @property
@@ -67,7 +67,7 @@ def measure_drift(snapshot: Snapshot, name: str, new_fragments: AbstractBitMap) 
     if not hint.usual and not any(signs) and (latest := _latest_before(index, new)):
         # Others may have indexed them, with nobody there to watch.
         signs = find_signs(index, latest, are_new=False)
-    usual = hint.usual or (Sample.usual_of(index, new) if new else None)
+    usual = hint.usual or (DriftSample.usual_of(index, new) if new else None)
     updated = replace(hint, usual=usual, seen=signs.in_new_rows)
     # Skewed data has uneven partitions from the start, so only a change counts.
     reasons = (*signs.in_new_rows, *signs.in_table, *_outgrown(index), *_lopsided(index, np.inf))
@@ -82,9 +82,9 @@ def remember_drift(job: Job, table: Table, drift: Drift) -> None:
         job.engine.commit(table.uri, record_hint, table, drift.name, drift.news)
 
 
-def record_hint(table: Table, name: str, hint: Hint) -> None:
+def record_hint(table: Table, name: str, hint: IndexProperty) -> None:
     def prepare(latest: Snapshot) -> Operation | None:
-        if updates := hint_updates(latest, name, hint):
+        if updates := index_property_updates(latest, name, hint):
             return LanceOperation.UpdateConfig(LanceOperation.UpdateMap(updates, False))
         return None
 
@@ -131,10 +131,10 @@ class Signs(NamedTuple):
 def find_signs(index: VectorIndex, new: AbstractBitMap, are_new: bool = True) -> Signs:
     """Unless they `are_new` for certain, the model may have been trained on those rows."""
     with one_blas_thread(), np.errstate(all="ignore"):
-        screened = Sample.draw(index, new, *_SCREENING)
+        screened = DriftSample.draw(index, new, *_SCREENING)
         if not screened.how_far() and not screened.signs_in_table():
             return Signs([], [])
-        sample = Sample.draw(index, new, *_CONFIRMING)
+        sample = DriftSample.draw(index, new, *_CONFIRMING)
         return Signs(sample.signs_in_new_rows(are_new), sample.signs_in_table())
 
 
@@ -144,7 +144,7 @@ def _fit(index: VectorIndex, fragments: AbstractBitMap, rows: int) -> Fit:
 
 
 @dataclass(frozen=True)
-class Sample:
+class DriftSample:
     index: VectorIndex
     older: Fit
     new: Fit
@@ -153,22 +153,22 @@ class Sample:
     errors: float
 
     @staticmethod
-    def draw(index: VectorIndex, new: AbstractBitMap, rows: int, errors: float) -> "Sample":
+    def draw(index: VectorIndex, new: AbstractBitMap, rows: int, errors: float) -> "DriftSample":
         older, recent = _fit(index, index.snapshot.fragment_ids - new, rows), _fit(index, new, rows)
         share, size = index.snapshot.live_rows(new) / index.rows, min(rows, index.rows)
         # From the end, since queries are taken from the start.
         whole = older[::-1][: round(size * (1 - share))] + recent[::-1][: round(size * share)]
-        return Sample(index, older, recent, whole, share, errors)
+        return DriftSample(index, older, recent, whole, share, errors)
 
     @staticmethod
-    def usual_of(index: VectorIndex, but_for: AbstractBitMap) -> Usual | None:
+    def usual_of(index: VectorIndex, but_for: AbstractBitMap) -> InitialFit | None:
         with one_blas_thread(), np.errstate(all="ignore"):
             fit = _fit(index, index.snapshot.fragment_ids - but_for, _CONFIRMING[0] // 2)
             if len(fit) < _LEAST_ROWS:
                 return None
             mean = Estimate.mean_of(fit.distances)
             outlying = float(np.quantile(fit.distances, 1 - _OUTLYING_AT_FIRST))
-        return Usual(mean.value, mean.error, outlying, imbalance(index.sizes))
+        return InitialFit(mean.value, mean.error, outlying, imbalance(index.sizes))
 
     def how_far(self) -> float | None:
         """The new rows' distance to their centroids over the usual one, if it is clearly more."""

@@ -10,7 +10,7 @@ from typing import TypeVar
 import numpy as np
 from pyroaring import AbstractBitMap, BitMap
 
-from raylance.commit.conflicts import Baseline
+from raylance.commit.conflicts import ReadSet
 from raylance.commit.create_index import publish_index, publish_retrained, vector_index_on
 from raylance.commit.staging import stage_segment
 from raylance.errors import (
@@ -28,12 +28,12 @@ from raylance.indices.ivf.files import known_files
 from raylance.indices.ivf.index import VectorIndex
 from raylance.indices.ivf.options import IndexOptions
 from raylance.indices.ivf.training import Training
-from raylance.indices.lance_builder import Builder
+from raylance.indices.lance_builder import SegmentBuilder
 from raylance.jobs.checkpoints import Workspace
 from raylance.jobs.merge_indices.planner import plan_merge
 from raylance.jobs.merge_indices.runner import merge_indices
-from raylance.jobs.sort_order.spec import recorded_key
-from raylance.jobs.train.drift import Sample, record_hint
+from raylance.jobs.sort_order.spec import stored_sort_order
+from raylance.jobs.train.drift import DriftSample, record_hint
 from raylance.jobs.train.recall import compare_recall
 from raylance.runtime.job import Job
 from raylance.runtime.retry import with_retries
@@ -100,14 +100,14 @@ def until_not_stale(job: Job, what: str, attempt: Callable[[], T]) -> T:
 def private_workspace(job: Job, snapshot: Snapshot) -> Iterator[Workspace]:
     """Never shared, so that it can be removed as soon as no commit can be under way."""
     table = snapshot.table
-    workspace = Workspace.create(Baseline.of(snapshot), table, f"train-{uuid.uuid4().hex}")
+    workspace = Workspace.create(ReadSet.of(snapshot), table, f"train-{uuid.uuid4().hex}")
     try:
         yield workspace
     except CommitOutcomeUnknownError:
         raise
     except Exception as error:
         job.engine.abandon_tasks()
-        is_void = workspace.baseline() is None
+        is_void = workspace.read_set() is None
         workspace.remove(with_retries(table.latest))
         if not isinstance(error, RaylanceError):
             if not table.has_version(snapshot.version):
@@ -120,7 +120,7 @@ def private_workspace(job: Job, snapshot: Snapshot) -> Iterator[Workspace]:
 
 def train_model(job: Job, training: Training, workspace: Workspace) -> Segment:
     folder = workspace.table.root / "_indices" / str(uuid.uuid4())
-    workspace.claim([folder])
+    workspace.track([folder])
     with job.phase("train"):
         return training.run(job.engine, folder)
 
@@ -129,7 +129,9 @@ def index_rows(
     job: Job, training: Training, workspace: Workspace, model: Segment, fragments: AbstractBitMap
 ) -> Segment:
     snapshot, budget = training.column.snapshot, training.memory_budget
-    builder = Builder(job.engine, snapshot, lambda built: workspace.claim([built.folder]), budget)
+    builder = SegmentBuilder(
+        job.engine, snapshot, lambda built: workspace.track([built.folder]), budget
+    )
     build = builder.at_once if known_files(model.folder).has_graphs else builder.whole
     with job.phase("encode"):
         segment = build(model, fragments).with_files_listed()
@@ -167,11 +169,11 @@ def retrain(job: Job, table: Table, name: str, memory_budget: int) -> Retrained:
 
 
 def _attempt(job: Job, table: Table, name: str, memory_budget: int) -> Retrained:
-    old = _with_tail_indexed(job, _find(table, name), memory_budget)
+    old = _with_all_rows_indexed(job, _find(table, name), memory_budget)
     training = _like(old, memory_budget)
     with private_workspace(job, old.snapshot) as workspace:
         model = train_model(job, training, workspace)
-        _check_format(old.model, model)
+        _check_format(old.reference, model)
         segment = index_rows(job, training, workspace, model, old.coverage)
         with job.phase("recall"):
             staged = job.engine.run(stage_segment, old.snapshot, segment, workspace.scratch)
@@ -195,9 +197,9 @@ def _find(table: Table, name: str) -> VectorIndex:
     raise ConflictError(f"Index {name} was dropped or replaced meanwhile, so it was not retrained.")
 
 
-def _with_tail_indexed(job: Job, index: VectorIndex, memory_budget: int) -> VectorIndex:
+def _with_all_rows_indexed(job: Job, index: VectorIndex, memory_budget: int) -> VectorIndex:
     """Or the old model would not be judged on the rows that it suits least."""
-    name = index.model.name
+    name = index.reference.name
     if index.coverage == index.snapshot.fragment_ids:
         return index
     for outcome in merge_indices(job, plan_merge(index.snapshot, [name], memory_budget)).indices:
@@ -230,7 +232,7 @@ def _settle(job: Job, table: Table, name: str) -> None:
     """Note the table as it is, so that the next call does not try the same again."""
     latest = table.latest()
     if name in latest.indices and (index := VectorIndex.find(latest, name)):
-        usual = job.engine.run(Sample.usual_of, index, BitMap())
+        usual = job.engine.run(DriftSample.usual_of, index, BitMap())
         hint = replace(index.hint, usual=usual, seen=[], settled=index.outline)
         job.engine.commit(table.uri, record_hint, table, name, hint)
 
@@ -256,6 +258,6 @@ def replaced_metric(snapshot: Snapshot) -> str | None:
 
 def _metric(snapshot: Snapshot) -> str | None:
     with suppress(InvalidInputError, UnsupportedTableError):  # the key's columns have changed
-        if key := recorded_key(snapshot):
+        if key := stored_sort_order(snapshot):
             return next((v.metric for v in key.vectors if v.index and v.metric != "hamming"), None)
     return None

@@ -20,7 +20,7 @@ from pyroaring import BitMap, FrozenBitMap
 from raylance.indices.bitmap.codec import BitmapCodec, records_null_lists
 from raylance.indices.codec import Codec
 from raylance.jobs.verify.segment import (
-    Claim,
+    CheckedSegment,
     by_fragment,
     is_indexable,
     is_list,
@@ -43,52 +43,52 @@ _ROWS_AT_ONCE = 1024
 
 
 def compare_entries(
-    engine: Engine, claim: Claim, codec: Codec, spans: list[range], memory_budget: int
+    engine: Engine, checked: CheckedSegment, codec: Codec, spans: list[range], memory_budget: int
 ) -> Iterator[Problem]:
-    parts: list[Part] = [*spans, None] if records_null_lists(claim.segment) else [*spans]
-    found, wanted = np.zeros((2, 2, len(claim.fragments)), np.uint64)
-    for prints in engine.map(_index_prints, ((claim, codec, part) for part in parts)):
+    parts: list[Part] = [*spans, None] if records_null_lists(checked.segment) else [*spans]
+    found, wanted = np.zeros((2, 2, len(checked.fragments)), np.uint64)
+    for prints in engine.map(_index_prints, ((checked, codec, part) for part in parts)):
         found += prints
-    for prints in engine.map(_table_prints, ((claim, group) for group in claim.groups())):
+    for prints in engine.map(_table_prints, ((checked, group) for group in checked.groups())):
         wanted += prints
     differing = np.flatnonzero((found != wanted).any(axis=0))
-    suspects = values_of(claim.fragments)[differing].tolist()
+    suspects = values_of(checked.fragments)[differing].tolist()
     sizes = (found[0] + wanted[0])[differing]
     calls = (
-        (replace(claim, fragments=FrozenBitMap(suspects[span.start : span.stop])), codec, parts)
+        (replace(checked, fragments=FrozenBitMap(suspects[span.start : span.stop])), codec, parts)
         for span in pack(sizes, memory_budget // _BYTES_PER_COMPARED_ENTRY)
     )
     for problems in engine.map(_explain, calls):
         yield from problems
 
 
-def _index_prints(claim: Claim, codec: Codec, part: Part) -> U64:
-    return _prints(claim, _index_entries(claim, codec, [part]))
+def _index_prints(checked: CheckedSegment, codec: Codec, part: Part) -> U64:
+    return _prints(checked, _index_entries(checked, codec, [part]))
 
 
-def _table_prints(claim: Claim, fragments: list[int]) -> U64:
-    return _prints(claim, _table_entries(claim, fragments))
+def _table_prints(checked: CheckedSegment, fragments: list[int]) -> U64:
+    return _prints(checked, _table_entries(checked, fragments))
 
 
-def _prints(claim: Claim, entries: Iterator[Hashed]) -> U64:
-    count = len(claim.fragments)
-    slots = np.zeros(claim.fragments.max() + 1, np.int32)
-    slots[values_of(claim.fragments)] = np.arange(count)
+def _prints(checked: CheckedSegment, entries: Iterator[Hashed]) -> U64:
+    count = len(checked.fragments)
+    slots = np.zeros(checked.fragments.max() + 1, np.int32)
+    slots[values_of(checked.fragments)] = np.arange(count)
     total = np.zeros((2, count), np.uint64)
     for addresses, hashes in entries:
         total += fingerprints(slots.take(high_halves(addresses)), hashes, count)
     return total
 
 
-def _explain(claim: Claim, codec: Codec, parts: list[Part]) -> list[Problem]:
+def _explain(checked: CheckedSegment, codec: Codec, parts: list[Part]) -> list[Problem]:
     """Holds every entry of the claimed fragments, from both sides."""
-    found_at, found = _joined(_index_entries(claim, codec, parts))
-    wanted_at, wanted = _joined(_table_entries(claim, list(claim.fragments)))
+    found_at, found = _joined(_index_entries(checked, codec, parts))
+    wanted_at, wanted = _joined(_table_entries(checked, list(checked.fragments)))
     missing, extra, doubled = differences(found, wanted)
     return [
-        *claim.problems("missing", wanted_at[missing]),
-        *claim.problems("extra", found_at[extra]),
-        *claim.problems("doubled", found_at[doubled]),
+        *checked.problems("missing", wanted_at[missing]),
+        *checked.problems("extra", found_at[extra]),
+        *checked.problems("doubled", found_at[doubled]),
     ]
 
 
@@ -96,31 +96,31 @@ def _joined(entries: Iterator[Hashed]) -> U64:
     return np.concatenate([np.zeros((2, 0), np.uint64), *map(np.stack, entries)], axis=1)
 
 
-def _index_entries(claim: Claim, codec: Codec, parts: list[Part]) -> Iterator[Hashed]:
-    locate = claim.locator()
+def _index_entries(checked: CheckedSegment, codec: Codec, parts: list[Part]) -> Iterator[Hashed]:
+    locate = checked.locator()
     for part in parts:
-        for ids, hashes in _stored(claim, codec, part):
+        for ids, hashes in _stored(checked, codec, part):
             addresses, counts = locate(ids)
             yield _hashed(addresses[counts], hashes[counts])
 
 
-def _stored(claim: Claim, codec: Codec, part: Part) -> Iterator[tuple[U64, U64]]:
+def _stored(checked: CheckedSegment, codec: Codec, part: Part) -> Iterator[tuple[U64, U64]]:
     with reading_index():
         if part is None:
             assert isinstance(codec, BitmapCodec)
-            for ids in codec.null_lists(claim.segment):
+            for ids in codec.null_lists(checked.segment):
                 yield ids, np.full(len(ids), NULL_LIST)
         else:
-            for entries in codec.entries(claim.segment, part):
+            for entries in codec.entries(checked.segment, part):
                 yield entries.ids, hash_values(entries.values)
 
 
-def _table_entries(claim: Claim, fragments: list[int]) -> Iterator[Hashed]:
-    for batch in claim.snapshot.read_column(claim.field, fragments):
+def _table_entries(checked: CheckedSegment, fragments: list[int]) -> Iterator[Hashed]:
+    for batch in checked.snapshot.read_column(checked.field, fragments):
         addresses, values = batch["_rowaddr"].to_numpy(), batch["value"]
-        if claim.segment.kind == "labellist":
+        if checked.segment.kind == "labellist":
             yield _label_entries(addresses, values)
-            if records_null_lists(claim.segment):
+            if records_null_lists(checked.segment):
                 null_rows = addresses[values.is_null().to_numpy(zero_copy_only=False)]
                 yield _hashed(null_rows, np.full(len(null_rows), NULL_LIST))
         else:
@@ -139,62 +139,64 @@ def _hashed(addresses: U64, value_hashes: U64) -> Hashed:
 
 
 def compare_rows(
-    engine: Engine, claim: Claim, codec: Codec, parts: list[range]
+    engine: Engine, checked: CheckedSegment, codec: Codec, parts: list[range]
 ) -> Iterator[Problem]:
     present: dict[int, BitMap] = defaultdict(BitMap)
     repeated: dict[int, BitMap] = defaultdict(BitMap)
-    for found in engine.map(_rows_in, ((claim, codec, part) for part in parts)):
+    for found in engine.map(_rows_in, ((checked, codec, part) for part in parts)):
         for fragment, offsets, again in found:
             repeated[fragment] |= again | (present[fragment] & offsets)
             present[fragment] |= offsets
     calls = (
-        (claim, [(id_, present.pop(id_, BitMap()), repeated.pop(id_, BitMap())) for id_ in group])
-        for group in claim.groups()
+        (checked, [(id_, present.pop(id_, BitMap()), repeated.pop(id_, BitMap())) for id_ in group])
+        for group in checked.groups()
     )
     for problems in engine.map(_judge, calls):
         yield from problems
 
 
-def _rows_in(claim: Claim, codec: Codec, part: range) -> list[tuple[int, BitMap, BitMap]]:
+def _rows_in(
+    checked: CheckedSegment, codec: Codec, part: range
+) -> list[tuple[int, BitMap, BitMap]]:
     """Fragments, with the offsets that have an entry, and those that have several."""
     with reading_index():
-        stored = [entries.ids for entries in codec.entries(claim.segment, part)]
-    addresses, counts = claim.locator()(np.concatenate([np.zeros(0, np.uint64), *stored]))
+        stored = [entries.ids for entries in codec.entries(checked.segment, part)]
+    addresses, counts = checked.locator()(np.concatenate([np.zeros(0, np.uint64), *stored]))
     return [
         (fragment, bitmap_of(offsets), bitmap_of(offsets[1:][offsets[1:] == offsets[:-1]]))
         for fragment, offsets in by_fragment(np.sort(addresses[counts]))
     ]
 
 
-def _judge(claim: Claim, found: list[tuple[int, BitMap, BitMap]]) -> list[Problem]:
+def _judge(checked: CheckedSegment, found: list[tuple[int, BitMap, BitMap]]) -> list[Problem]:
     problems: list[Problem] = []
     for fragment, present, repeated in found:
-        rows = claim.snapshot.fragments[fragment].physical_rows
-        live = deleted_offsets(claim.snapshot, fragment).flip(0, rows)
-        missing = _rows_where(claim, fragment, live, live - present, is_indexable)
-        doubled = _rows_where(claim, fragment, live, live & repeated, _is_one_item)
-        problems += claim.problems("missing", missing)
-        problems += claim.problems("extra", np.uint64(fragment << 32) | values_of(present - live))
-        problems += claim.problems("doubled", doubled)
+        rows = checked.snapshot.fragments[fragment].physical_rows
+        live = deleted_offsets(checked.snapshot, fragment).flip(0, rows)
+        missing = _rows_where(checked, fragment, live, live - present, is_indexable)
+        doubled = _rows_where(checked, fragment, live, live & repeated, _is_one_item)
+        problems += checked.problems("missing", missing)
+        problems += checked.problems("extra", np.uint64(fragment << 32) | values_of(present - live))
+        problems += checked.problems("doubled", doubled)
     return problems
 
 
 def _rows_where(
-    claim: Claim,
+    checked: CheckedSegment,
     fragment: int,
     live: BitMap,
     offsets: BitMap,
-    test: Callable[[Claim, pa.Array], Mask],
+    test: Callable[[CheckedSegment, pa.Array], Mask],
 ) -> U64:
     """The addresses of those of these rows whose value passes a test."""
     addresses = [np.zeros(0, np.uint64)]
     positions = np.searchsorted(values_of(live), values_of(offsets)) if offsets else addresses[0]
     for span in spans_of(len(positions), _ROWS_AT_ONCE):
-        rows = claim.take(fragment, positions[span.start : span.stop])
-        addresses.append(rows["_rowaddr"].to_numpy()[test(claim, rows["value"].combine_chunks())])
+        rows = checked.take(fragment, positions[span.start : span.stop])
+        addresses.append(rows["_rowaddr"].to_numpy()[test(checked, rows["value"].combine_chunks())])
     return np.concatenate(addresses)
 
 
-def _is_one_item(_: Claim, values: pa.Array) -> Mask:
+def _is_one_item(_: CheckedSegment, values: pa.Array) -> Mask:
     """A list of vectors or of texts may have an entry for each."""
     return lengths_of(values) < 2 if is_list(values.type) else np.ones(len(values), np.bool_)

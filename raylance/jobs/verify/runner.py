@@ -12,7 +12,7 @@ from raylance.indices.dead_entries import why_too_many_orphaned
 from raylance.indices.registry import codec_for
 from raylance.jobs.verify.entries import compare_entries, compare_rows
 from raylance.jobs.verify.probes import probe
-from raylance.jobs.verify.segment import Claim, UnreadableError, reading_index
+from raylance.jobs.verify.segment import CheckedSegment, UnreadableError, reading_index
 from raylance.kernels.arrays import union_of
 from raylance.report import IndexCheck, Problem, Verification
 from raylance.runtime.engine import Engine
@@ -26,7 +26,7 @@ _MOST_SEGMENTS_AT_ONCE = 16
 
 @dataclass
 class _Findings:
-    claim: Claim
+    checked: CheckedSegment
     problems: list[Problem] = field(default_factory=list)
     compared: bool = False
     """Whether every entry was read."""
@@ -37,25 +37,31 @@ def verify(
     engine: Engine, snapshot: Snapshot, *, names: list[str] | None, sample: bool, memory_budget: int
 ) -> Verification:
     chosen = sorted(snapshot.indices if names is None else names)
-    claims = [claim for name in chosen for claim in _claims(snapshot, name)]
+    segments_to_check = [
+        checked for name in chosen for checked in _segments_to_check(snapshot, name)
+    ]
     # Each thread only waits for its segment's tasks; several keep the engine busy with small ones.
     with ThreadPoolExecutor(min(engine.cpus + 1, _MOST_SEGMENTS_AT_ONCE)) as pool:
         try:
-            found = list(pool.map(lambda each: _check(engine, each, sample, memory_budget), claims))
+            found = list(
+                pool.map(
+                    lambda each: _check(engine, each, sample, memory_budget), segments_to_check
+                )
+            )
         except BaseException:
             engine.cancel()  # or Ctrl-C would wait for the other threads' segments
             raise
     checks: list[IndexCheck] = []
     problems: list[Problem] = []
     for name in chosen:
-        own = [findings for findings in found if findings.claim.segment.name == name]
+        own = [findings for findings in found if findings.checked.segment.name == name]
         checks.append(_summary(snapshot, name, own))
         problems += _coverage_problems(snapshot, name)
         problems += (problem for findings in own for problem in findings.problems)
     return Verification(snapshot.table.uri, snapshot.version, tuple(checks), tuple(problems))
 
 
-def _claims(snapshot: Snapshot, name: str) -> Iterator[Claim]:
+def _segments_to_check(snapshot: Snapshot, name: str) -> Iterator[CheckedSegment]:
     # Lance cannot describe the indices of an early manifest.
     indices = [] if snapshot.needs_migration else snapshot.dataset.describe_indices()
     described = (index for index in indices if index.name == name)
@@ -63,7 +69,7 @@ def _claims(snapshot: Snapshot, name: str) -> Iterator[Claim]:
     for segment in snapshot.indices[name]:
         live = segment.coverage & snapshot.fragment_ids
         current = FrozenBitMap(id_ for id_ in live if not _is_overlaid(snapshot, segment, id_))
-        yield Claim(snapshot, segment, current, settings)
+        yield CheckedSegment(snapshot, segment, current, settings)
 
 
 def _is_overlaid(snapshot: Snapshot, segment: Segment, fragment: int) -> bool:
@@ -86,44 +92,44 @@ def _coverage_problems(snapshot: Snapshot, name: str) -> Iterator[Problem]:
         claimed |= segment.coverage
 
 
-def _check(engine: Engine, claim: Claim, sample: bool, memory_budget: int) -> _Findings:
-    findings = _Findings(claim)
-    if not claim.fragments:
+def _check(engine: Engine, checked: CheckedSegment, sample: bool, memory_budget: int) -> _Findings:
+    findings = _Findings(checked)
+    if not checked.fragments:
         findings.compared = not sample
         return findings
     try:
-        codec, parts = engine.run(_open, claim.segment, None if sample else memory_budget)
+        codec, parts = engine.run(_open, checked.segment, None if sample else memory_budget)
         if codec and not sample:
-            findings.problems += _compare(engine, claim, codec, parts, memory_budget)
+            findings.problems += _compare(engine, checked, codec, parts, memory_budget)
             findings.compared = True
         if findings.problems:
             return findings
-        groups = [_spread(claim.fragments)] if codec or sample else claim.groups()
-        through_pages = sample and codec is not None and claim.segment.kind == "btree"
-        calls = ((claim, group, through_pages) for group in groups)
+        groups = [_spread(checked.fragments)] if codec or sample else checked.groups()
+        through_pages = sample and codec is not None and checked.segment.kind == "btree"
+        calls = ((checked, group, through_pages) for group in groups)
         for count, problems in engine.map(probe, calls):
             findings.probes += count
             findings.problems += problems
-        if not findings.problems and (reason := engine.run(_dead_entries, claim)):
-            findings.problems.append(claim.problem("dead entries", reason))
+        if not findings.problems and (reason := engine.run(_dead_entries, checked)):
+            findings.problems.append(checked.problem("dead entries", reason))
     except UnreadableError as error:
-        findings.problems.append(claim.problem("unreadable", error.args[0]))
+        findings.problems.append(checked.problem("unreadable", error.args[0]))
     return findings
 
 
-def _dead_entries(claim: Claim) -> str | None:
+def _dead_entries(checked: CheckedSegment) -> str | None:
     """Dead documents that our rewrites have kept. Those that stock Lance leaves are no fault."""
     with reading_index():
-        reason = why_too_many_orphaned(claim.snapshot, claim.segment)
-    return f"{reason}. optimize repairs this" if reason and _has_been_rewritten(claim) else None
+        reason = why_too_many_orphaned(checked.snapshot, checked.segment)
+    return f"{reason}. optimize repairs this" if reason and _has_been_rewritten(checked) else None
 
 
-def _has_been_rewritten(claim: Claim) -> bool:
+def _has_been_rewritten(checked: CheckedSegment) -> bool:
     """Whether raylance has written to the table. A segment that it swapped in lists no files."""
-    dataset = claim.snapshot.dataset
-    if not claim.segment.files or any(key.startswith("raylance.") for key in dataset.config()):
+    dataset = checked.snapshot.dataset
+    if not checked.segment.files or any(key.startswith("raylance.") for key in dataset.config()):
         return True
-    own = claim.snapshot.table.open(dataset.version)  # no other thread may use it meanwhile
+    own = checked.snapshot.table.open(dataset.version)  # no other thread may use it meanwhile
     recent = filter(None, own.get_transactions(_RECENT_VERSIONS))
     return any((t.transaction_properties or {}).get("writer") == "raylance" for t in recent)
 
@@ -144,15 +150,15 @@ def _open(segment: Segment, memory_budget: int | None) -> tuple[Codec | None, li
 
 
 def _compare(
-    engine: Engine, claim: Claim, codec: Codec, parts: list[range], memory_budget: int
+    engine: Engine, checked: CheckedSegment, codec: Codec, parts: list[range], memory_budget: int
 ) -> Iterator[Problem]:
-    if claim.segment.kind in _KEYLESS:
-        yield from compare_rows(engine, claim, codec, parts)
+    if checked.segment.kind in _KEYLESS:
+        yield from compare_rows(engine, checked, codec, parts)
     else:
-        yield from compare_entries(engine, claim, codec, parts, memory_budget)
-    if claim.segment.kind == "btree":
-        faults = engine.map(_page_fault, ((claim.segment, part) for part in parts))
-        yield from (claim.problem("misplaced", fault) for fault in faults if fault)
+        yield from compare_entries(engine, checked, codec, parts, memory_budget)
+    if checked.segment.kind == "btree":
+        faults = engine.map(_page_fault, ((checked.segment, part) for part in parts))
+        yield from (checked.problem("misplaced", fault) for fault in faults if fault)
 
 
 def _page_fault(segment: Segment, part: range) -> str | None:
@@ -172,7 +178,7 @@ def _summary(snapshot: Snapshot, name: str, findings: list[_Findings]) -> IndexC
         steps.append("every entry" + (f" of {compared} segment(s)" * (compared < len(segments))))
     if probes:
         steps.append(f"{probes:,} probe(s)")
-    claimed = union_of(each.claim.fragments for each in findings)
+    claimed = union_of(each.checked.fragments for each in findings)
     if overlaid := (covered & snapshot.fragment_ids) - claimed:
         steps.append(f"but not {len(overlaid):,} fragment(s) with newer overlays")
     return IndexCheck(

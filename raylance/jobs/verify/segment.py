@@ -45,7 +45,7 @@ class UnreadableError(Exception):
 
 
 @dataclass(frozen=True)
-class Claim:
+class CheckedSegment:
     """A segment, and the live fragments for which it must be right."""
 
     snapshot: Snapshot
@@ -144,15 +144,15 @@ def lengths_of(lists: pa.Array) -> Array:
     return lengths
 
 
-def is_indexable(claim: Claim, values: pa.Array) -> Mask:
+def is_indexable(checked: CheckedSegment, values: pa.Array) -> Mask:
     """Whether each value is certain to get an entry."""
     if is_list(values.type):
         rows = np.repeat(np.arange(len(values)), lengths_of(values))
-        indexable = rows[is_indexable(claim, pc.list_flatten(values))]
+        indexable = rows[is_indexable(checked, pc.list_flatten(values))]
         return np.bincount(indexable, minlength=len(values)) > 0
     found = np.zeros(len(values), np.bool_)
-    valid, settings = values.is_valid().to_numpy(zero_copy_only=False), claim.settings
-    if claim.segment.kind == "vector":
+    valid, settings = values.is_valid().to_numpy(zero_copy_only=False), checked.settings
+    if checked.segment.kind == "vector":
         found[valid] = _are_usable(matrix_of(values.drop_null()), settings.get("metric_type"))
     elif is_text(values.type) and settings.get("lance_tokenizer") in (None, "text"):
         distinct = values.cast(pa.large_string()).drop_null().dictionary_encode()

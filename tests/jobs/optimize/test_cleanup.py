@@ -23,7 +23,7 @@ NOW = timedelta(0)
 
 
 def reclaim(dataset, retention, dry_run=False):
-    return cleanup.reclaim(locate(dataset, None).latest(), retention, dry_run)
+    return cleanup.clean_up(locate(dataset, None).latest(), retention, dry_run)
 
 
 def stored(dataset):
@@ -74,7 +74,7 @@ def test_estimate_and_dry_run_delete_nothing_and_foretell_what_goes(table):
     assert estimate.bytes_freeable == done.bytes_freed
     assert (done.versions_removed, versions(table)) == (count - 1, [table.version])
     judges.assert_indices_answer_rightly(lance.dataset(table.uri), rows)
-    assert reclaim(table, None) == reclaim(table, NOW) == cleanup.Reclaimed()
+    assert reclaim(table, None) == reclaim(table, NOW) == cleanup.CleanupResult()
 
 
 def test_the_estimate_reads_no_old_manifest_and_says_when_it_is_partial(table):
@@ -90,7 +90,7 @@ def test_the_version_that_was_the_latest_within_the_retention_stays(table):
     others.append(table)
     others.append(table)
     committed = [v["timestamp"].astimezone() for v in table.versions()[quiet - 1 :]]
-    assert reclaim(table, timedelta(days=1)) == cleanup.Reclaimed()
+    assert reclaim(table, timedelta(days=1)) == cleanup.CleanupResult()
     with mock.patch.object(cleanup, "datetime") as clock:
         clock.now.return_value = committed[0] + (committed[1] - committed[0]) / 2 + timedelta(1)
         reclaim(table, timedelta(days=1))

@@ -11,7 +11,7 @@ import pytest
 import tables
 
 import raylance
-from raylance.jobs.rewrite.remap_indices import Carrier
+from raylance.jobs.rewrite.remap_indices import IndexRemapper
 
 
 def with_work_to_do(uri):
@@ -25,7 +25,7 @@ def failing_with(error, monkeypatch):
     def fail(self):
         raise error
 
-    monkeypatch.setattr(Carrier, "carry_all", fail)
+    monkeypatch.setattr(IndexRemapper, "remap_all", fail)
 
 
 def test_cleanup_runs_before_any_step_writes(tmp_path):

@@ -6,13 +6,13 @@ import pyarrow as pa
 import pytest
 
 from raylance.jobs.row_sizes import estimator
-from raylance.jobs.row_sizes.estimator import Weigher
-from raylance.jobs.row_sizes.projection import Cargo
-from raylance.jobs.row_sizes.runner import Scale
+from raylance.jobs.row_sizes.estimator import RowSizeEstimator
+from raylance.jobs.row_sizes.projection import Projection
+from raylance.jobs.row_sizes.runner import RowSizer
 from raylance.kernels.dictionaries import Unions
 from raylance.table.resolve import locate
 from raylance.table.row_array import RowSpace
-from raylance.table.window import Window
+from raylance.table.window import RowSlice
 
 ROWS, HEAVY = 600, 200_000
 SIZES = [HEAVY if 300 <= i < 320 else 300 + i % 7 for i in range(ROWS)]
@@ -59,8 +59,8 @@ def scans(monkeypatch):
 
 @pytest.mark.parametrize("name", list(columns()))
 def test_rows_are_weighed_without_decoding_many_heavy_ones_at_once(snapshot, name, scans):
-    window, sizes = Window(snapshot, [0], range(25, ROWS)), np.zeros(ROWS - 25, int)
-    for _, rows, part in Weigher(window, [name], MEMORY).pieces():
+    window, sizes = RowSlice(snapshot, [0], range(25, ROWS)), np.zeros(ROWS - 25, int)
+    for _, rows, part in RowSizeEstimator(window, [name], MEMORY).pieces():
         sizes[rows] += part
     expected = [20_000] * ROWS if name == "constant" else list(SIZES)
     if name == "random":
@@ -73,14 +73,14 @@ def test_rows_are_weighed_without_decoding_many_heavy_ones_at_once(snapshot, nam
 def test_large_values_are_weighed_without_being_read(snapshot, name, monkeypatch):
     if snapshot.dataset.data_storage_version != "0.1":
         monkeypatch.delattr(estimator, "scan")
-    pieces = Weigher(Window(snapshot, [0], range(ROWS)), [name], MEMORY).pieces()
+    pieces = RowSizeEstimator(RowSlice(snapshot, [0], range(ROWS)), [name], MEMORY).pieces()
     assert max(np.max(sizes) for _, _, sizes in pieces) == HEAVY + 8
 
 
 def assert_weighed_as_decoded(path, memory_budget):
     """Of a table with one list of bytes, and ids that number its stored rows."""
     snapshot = locate(path, None).latest()
-    scale = Scale(snapshot, Cargo(["x"], ["x"], [], 1, 1), memory_budget)
+    scale = RowSizer(snapshot, Projection(["x"], ["x"], [], 1, 1), memory_budget)
     numbers, space = [], RowSpace.of(snapshot, snapshot.fragment_ids)
     for lot in scale.lots(space, cpus=1):
         for rows in scale.rows(lot, Unions()):
@@ -118,6 +118,6 @@ def test_the_more_fields_small_fragments_have_the_fewer_are_weighed_together(tmp
     rows = pa.table({f"c{n}": np.zeros(400, np.int8) for n in range(500)})
     lance.write_dataset(rows, tmp_path, max_rows_per_file=40)
     snapshot, names = locate(tmp_path, None).latest(), rows.schema.names
-    scale = Scale(snapshot, Cargo(names, names, [], 1, 1), 32 << 20)
+    scale = RowSizer(snapshot, Projection(names, names, [], 1, 1), 32 << 20)
     (lot,) = scale.lots(RowSpace.of(snapshot, snapshot.fragment_ids), cpus=1)
     assert [len(rows.span.fragments) for rows in scale.rows(lot, Unions())] == [2] * 5

@@ -12,7 +12,7 @@ from training import once_at, run, table_of, train
 
 import raylance
 from raylance.indices.ivf.options import IndexOptions
-from raylance.jobs.dispatch import Runner
+from raylance.jobs.dispatch import Dispatcher
 from raylance.jobs.train.drift import measure_drift, remember_drift, signs_in_index
 from raylance.jobs.train.runner import create_index, retrain
 from raylance.table.resolve import locate
@@ -276,7 +276,7 @@ def test_an_index_that_is_dropped_during_its_retrain_stays_dropped(tmp_path):
 def test_training_and_retraining_on_ray_and_s3(ray_cluster, s3):
     options = {"storage_options": s3.storage_options}
     dataset = tables.write(s3.uri, table_of(draw(1200, 0)), 2, **options)
-    table, on_ray = locate(s3.uri, s3.storage_options), Runner("ray")
+    table, on_ray = locate(s3.uri, s3.storage_options), Dispatcher("ray")
     wanted = IndexOptions.parse(PQ | {"num_partitions": 4})
     on_ray.run(
         partial(create_index, table=table, field_id=1, options=wanted, memory_budget=60_000), 0

@@ -13,7 +13,7 @@ from raylance.errors import FILES_GONE, InvariantError, StaleRowsError
 from raylance.format import internals
 from raylance.jobs.rewrite.planner import VERSION_SORT_ROWS
 from raylance.jobs.rewrite.shuffle.tasks import Shuffle
-from raylance.jobs.sort_order.spec import Key, VectorKey
+from raylance.jobs.sort_order.spec import SortOrder, VectorSortField
 from raylance.kernels import dictionaries, nested, sorted_runs
 from raylance.kernels.arrays import U64, Array, run_bounds
 from raylance.kernels.kmeans import one_blas_thread
@@ -34,7 +34,7 @@ _DICTIONARY_SHARE = 4  # of a block, for a dictionary that each block repeats
 
 
 def write_fragment(
-    key: Key, shuffle: Shuffle, number: int, ranges: Iterable[list[pa.Table]]
+    key: SortOrder, shuffle: Shuffle, number: int, ranges: Iterable[list[pa.Table]]
 ) -> tuple[dict[str, Any], list[Location]]:
     """The fragment, and its share of the address map. Each run makes files of its own."""
     scratch = shuffle.workspace.scratch
@@ -66,7 +66,7 @@ def write_fragment(
     return result, [file, *blob_files, scratch / places[0]]
 
 
-def _in_order(key: Key, shuffle: Shuffle, tables: list[pa.Table]) -> Iterator[pa.Table]:
+def _in_order(key: SortOrder, shuffle: Shuffle, tables: list[pa.Table]) -> Iterator[pa.Table]:
     """Only the columns that decide the order are joined before it is known."""
     snapshot = shuffle.snapshot
     deciding = key.parts[0] if key.is_plain_sort else key.by_locality
@@ -87,7 +87,7 @@ def write_data_file(
 
     Nothing is committed: `mode` only says whether Lance takes field ids from the snapshot.
     """
-    snapshot, columns = shuffle.snapshot, shuffle.cargo.columns
+    snapshot, columns = shuffle.snapshot, shuffle.projection.columns
     schema, usual = snapshot.dataset.schema, _usual_dictionaries(shuffle)
     tables = (dictionaries.restored(_completed(shuffle, block), schema, usual) for block in blocks)
     batches = map(writable, chain.from_iterable(map(pa.Table.to_batches, tables)))
@@ -114,10 +114,10 @@ def write_data_file(
         allow_external_blob_outside_bases=True,  # they are references that the table has already
     )
     file = snapshot.table.root / "data" / fragment.files[0].path
-    shuffle.workspace.claim([file])
+    shuffle.workspace.track([file])
     if failure:
         raise failure.pop()
-    blob_files = Blobs(snapshot).first_files(file, shuffle.cargo.fetched)
+    blob_files = Blobs(snapshot).first_files(file, shuffle.projection.late_materialized)
     if missing(blob_files):  # a cleanup sees these before the data file that names them
         raise StaleRowsError(FILES_GONE)
     return fragment, file, blob_files
@@ -126,7 +126,7 @@ def write_data_file(
 def _usual_dictionaries(shuffle: Shuffle) -> dict[dictionaries.Names, pa.Array]:
     """Those of text that the table's first row has. In most tables, every row has the same."""
     dataset = shuffle.snapshot.dataset
-    names = [n for n in dictionaries.columns_in(dataset.schema) if n in shuffle.cargo.columns]
+    names = [n for n in dictionaries.columns_in(dataset.schema) if n in shuffle.projection.columns]
     if not names or shuffle.snapshot.is_legacy:
         return {}
     row = dataset.head(1, columns=[internals.field_path([name]) for name in names])
@@ -157,20 +157,20 @@ def _until_failure(
 
 def _completed(shuffle: Shuffle, block: pa.Table) -> pa.Table:
     """As the table's own columns."""
-    cargo, schema = shuffle.cargo, shuffle.snapshot.dataset.schema
-    found = {name: (block.field(n), block[n]) for n, name in enumerate(cargo.carried)}
-    if cargo.fetched:
+    projection, schema = shuffle.projection, shuffle.snapshot.dataset.schema
+    found = {name: (block.field(n), block[n]) for n, name in enumerate(projection.shuffled)}
+    if projection.late_materialized:
         addresses, order = np.unique(block["_rowaddr"].to_numpy(), return_inverse=True)
         for part in _fetched(shuffle, addresses):
             rows = Selection(part, order).rebuild_unless_whole()
             found |= {f.name: (f, c) for f, c in zip(rows.schema, rows.columns, strict=True)}
-    fields, arrays = zip(*(found[name] for name in cargo.columns), strict=True)
+    fields, arrays = zip(*(found[name] for name in projection.columns), strict=True)
     return pa.Table.from_arrays(arrays, schema=pa.schema(fields, schema.metadata))
 
 
 def _fetched(shuffle: Shuffle, addresses: U64) -> Iterator[pa.Table]:
     snapshot, blobs, plain = shuffle.snapshot, Blobs(shuffle.snapshot), []
-    for field in map(snapshot.dataset.schema.field, shuffle.cargo.fetched):
+    for field in map(snapshot.dataset.schema.field, shuffle.projection.late_materialized):
         if blobs.are_in(field):
             yield blobs.fetch(field, addresses)
         else:
@@ -180,7 +180,7 @@ def _fetched(shuffle: Shuffle, addresses: U64) -> Iterator[pa.Table]:
         yield shuffle.portable(rows.rename_columns(plain))
 
 
-def order_rows(key: Key, snapshot: Snapshot, block: pa.Table, row_bits: int) -> Array:
+def order_rows(key: SortOrder, snapshot: Snapshot, block: pa.Table, row_bits: int) -> Array:
     """The order in which to write a block of whole ranks. Ties keep the order that they had."""
     keys = sorted_runs.keys_of(block)
     ranks = keys >> np.uint64(row_bits)
@@ -201,7 +201,7 @@ def order_rows(key: Key, snapshot: Snapshot, block: pa.Table, row_bits: int) -> 
     return order
 
 
-def _order_by_locality(vector: VectorKey, column: pa.Array, ranks: U64, order: Array) -> None:
+def _order_by_locality(vector: VectorSortField, column: pa.Array, ranks: U64, order: Array) -> None:
     vectors, bounds = as_matrix(column), run_bounds(ranks[order])
     width = as_points(vectors[:0], vector.metric).shape[1]
     for run in np.flatnonzero(np.diff(bounds) >= least_ordered_rows(width)).tolist():

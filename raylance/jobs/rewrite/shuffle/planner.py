@@ -16,11 +16,11 @@ from raylance.jobs.rewrite.planner import (
     FRAGMENT_ROWS,
     ROWS_IN_A_TASK,
     SMALL_SHARE,
-    Plan,
+    RewritePlan,
 )
-from raylance.jobs.rewrite.shuffle.row_keys import Keys, row_bits, sort_keys
-from raylance.jobs.row_sizes.projection import Cargo
-from raylance.jobs.row_sizes.runner import KEY_BYTES, Read, Weights
+from raylance.jobs.rewrite.shuffle.row_keys import RowKeys, row_bits, row_keys
+from raylance.jobs.row_sizes.projection import Projection
+from raylance.jobs.row_sizes.runner import KEY_BYTES, Read, RowSizes
 from raylance.kernels.arrays import GONE, U64, Array, offsets_of, pack, stable_order
 from raylance.kernels.range_bounds import even_cuts
 from raylance.runtime.engine import Engine
@@ -41,16 +41,16 @@ _MOST_READS_OF_A_ROW = 1.25
 _MOST_SPANS_IN_A_RANGE = 64
 
 
-def cargo_of(plan: Plan) -> Cargo:
-    names, key = plan.snapshot.dataset.schema.names, plan.key
-    return Cargo.of(plan.snapshot, plan.fragments, names, key.fields if key.parts else None)
+def projection_of(plan: RewritePlan) -> Projection:
+    names, key = plan.snapshot.dataset.schema.names, plan.sort_order
+    return Projection.of(plan.snapshot, plan.fragments, names, key.fields if key.parts else None)
 
 
 @dataclass(frozen=True)
-class Sizes:
+class TaskSizes:
     """In decoded bytes of the carried columns, but for `fragment`."""
 
-    carried: int
+    shuffled: int
     block: int
     """What a task reads or copies at a time."""
     split: int
@@ -62,66 +62,72 @@ class Sizes:
     rounds_in_flight: int
 
     @staticmethod
-    def choose(plan: Plan, cpus: int, default_shuffle_budget: int) -> "Sizes":
+    def choose(plan: RewritePlan, cpus: int, default_shuffle_budget: int) -> "TaskSizes":
         """By estimate."""
-        return Sizes.estimate(plan, cargo_of(plan), cpus, default_shuffle_budget)
+        return TaskSizes.estimate(plan, projection_of(plan), cpus, default_shuffle_budget)
 
     @staticmethod
-    def estimate(plan: Plan, cargo: Cargo, cpus: int, default_shuffle_budget: int) -> "Sizes":
-        share = cargo.carried_bytes / cargo.row_bytes if cargo.row_bytes else 1
-        carried = int(plan.decoded_bytes * share) + KEY_BYTES * plan.rows
-        return Sizes.of(plan, plan.decoded_bytes, carried, cpus, default_shuffle_budget)
+    def estimate(
+        plan: RewritePlan, projection: Projection, cpus: int, default_shuffle_budget: int
+    ) -> "TaskSizes":
+        share = projection.shuffled_bytes / projection.row_bytes if projection.row_bytes else 1
+        shuffled = int(plan.decoded_bytes * share) + KEY_BYTES * plan.rows
+        return TaskSizes.of(plan, plan.decoded_bytes, shuffled, cpus, default_shuffle_budget)
 
     @staticmethod
-    def of(plan: Plan, total: int, carried: int, cpus: int, default_shuffle_budget: int) -> "Sizes":
+    def of(
+        plan: RewritePlan, total: int, shuffled: int, cpus: int, default_shuffle_budget: int
+    ) -> "TaskSizes":
         request = plan.request
         budget = request.shuffle_budget or default_shuffle_budget
         task = max(min(request.memory_budget // _RANGES_IN_A_TASK, _MOST_TASK_BYTES), 1)
         least = max(min(budget // 2, _LEAST_TASK_BYTES), 1)
         block = min(_block_bytes(plan), task, max(budget // 2, 1))
-        split = min(task, max(carried // (4 * cpus), _LEAST_TASK_BYTES))
+        split = min(task, max(shuffled // (4 * cpus), _LEAST_TASK_BYTES))
         fragment = fragment_rows(plan, total, cpus)
-        if carried <= min(budget, split * _MOST_ROUND_SPLITS):
-            return Sizes(carried, block, split, task, fragment, None, 1)
+        if shuffled <= min(budget, split * _MOST_ROUND_SPLITS):
+            return TaskSizes(shuffled, block, split, task, fragment, None, 1)
         # Two rounds at least are in flight, so that no core waits for the end of one.
         split = max(min(split, max(budget // (2 * cpus), least)), block)
         splits = min(max(budget // (2 * split), 1), _MOST_ROUND_SPLITS)
         in_flight = max(budget // (split * splits), 1)
-        return Sizes(carried, block, split, task, fragment, splits, in_flight)
+        return TaskSizes(shuffled, block, split, task, fragment, splits, in_flight)
 
-    def layout(self, weights: Weights, cuts: list[int], fragment_bounds: list[int]) -> "Layout":
+    def layout(
+        self, weights: RowSizes, cuts: list[int], fragment_bounds: list[int]
+    ) -> "ShufflePlan":
         reads = weights.reads
         splits = [reads[s.start : s.stop] for s in pack([r.size for r in reads], self.split)]
         count = min(self.round_count, len(splits))
         # Dealt out in turn, so that each round spans all keys even if the table is sorted already.
         rounds = [splits[first::count] for first in range(count)]
         spills = self.splits_per_round is not None
-        return Layout(rounds, spills, self.rounds_in_flight, cuts, fragment_bounds)
+        return ShufflePlan(rounds, spills, self.rounds_in_flight, cuts, fragment_bounds)
 
     @property
     def round_count(self) -> int:
-        per_round = self.split * self.splits_per_round if self.splits_per_round else self.carried
-        return math.ceil(self.carried / per_round)
+        per_round = self.split * self.splits_per_round if self.splits_per_round else self.shuffled
+        return math.ceil(self.shuffled / per_round)
 
     @property
     def sample_step(self) -> int:
         """How many carried bytes a sampled row stands for."""
-        return max(self.key_range // _SAMPLES_PER_RANGE, self.carried // _MOST_SAMPLES, KEY_BYTES)
+        return max(self.key_range // _SAMPLES_PER_RANGE, self.shuffled // _MOST_SAMPLES, KEY_BYTES)
 
     def sample_rate(self, rows: int, heaviest: int) -> float:
         """Of rows. A cut may have to fall at a sampled key, so heavy rows need a dense sample."""
-        ranges = max(self.carried / self.key_range, rows / self.fragment, 16)
+        ranges = max(self.shuffled / self.key_range, rows / self.fragment, 16)
         samples = max(_SAMPLES_PER_RANGE * ranges, 16 * rows * heaviest / self.key_range)
         return min(min(samples, _MOST_SAMPLES) / rows, 1)
 
     def task_memory(self, heaviest: int, memory_budget: int) -> int:
         """What a task holds at most: a split or a key range, and a few blocks or rows."""
-        held = _RANGES_IN_A_TASK // 2 * min(self.key_range, self.carried)
+        held = _RANGES_IN_A_TASK // 2 * min(self.key_range, self.shuffled)
         return min(held + ROWS_IN_A_TASK * max(self.block, heaviest), memory_budget)
 
 
 @dataclass(frozen=True)
-class Layout:
+class ShufflePlan:
     rounds: list[list[Split]]
     spills: bool
     rounds_in_flight: int
@@ -135,29 +141,29 @@ class Layout:
     """For each key range, the input that holds its rows, if that spares the shuffle."""
 
     @staticmethod
-    def from_json(saved: dict[str, Any]) -> "Layout":
+    def from_json(saved: dict[str, Any]) -> "ShufflePlan":
         def splits(some: list[Any]) -> list[Split]:
             return [[Read(**read) for read in split] for split in some]
 
         rounds, reads = list(map(splits, saved["rounds"])), splits(saved["reads"] or [])
-        return Layout(**{**saved, "rounds": rounds, "reads": reads or None})
+        return ShufflePlan(**{**saved, "rounds": rounds, "reads": reads or None})
 
     @property
     def fragments(self) -> list[range]:
         return [range(start, stop) for start, stop in pairwise(self.fragment_bounds)]
 
 
-def _block_bytes(plan: Plan) -> int:
+def _block_bytes(plan: RewritePlan) -> int:
     wanted = max(_BLOCK_BYTES_PER_FIELD * len(plan.snapshot.fields), _USUAL_BLOCK_BYTES)
     room = max(plan.request.memory_budget // _BLOCKS_IN_A_TASK, _LEAST_BLOCK_BYTES)
     return min(wanted, room, _MOST_BLOCK_BYTES)
 
 
-def fragment_rows(plan: Plan, total: int, cpus: int) -> int:
+def fragment_rows(plan: RewritePlan, total: int, cpus: int) -> int:
     def rows(size: int) -> int:
         return max(size * plan.rows // (total + KEY_BYTES * plan.rows), 1)
 
-    if not plan.key.parts:
+    if not plan.sort_order.parts:
         # A fragment for each core, unless the next compaction would find those small.
         full = plan.rows / plan.full_fragment_rows
         count = max(math.ceil(full), min(cpus, full // (1.125 * SMALL_SHARE)))
@@ -166,7 +172,7 @@ def fragment_rows(plan: Plan, total: int, cpus: int) -> int:
     return plan.request.target_rows_per_fragment or min(FRAGMENT_ROWS, rows(FRAGMENT_BYTES), share)
 
 
-def lay_out(sizes: Sizes, keys: Keys, weights: Weights, by_bytes: U64) -> Layout:
+def plan_shuffle(sizes: TaskSizes, keys: RowKeys, weights: RowSizes, by_bytes: U64) -> ShufflePlan:
     """Fragments are cut by rows, and key ranges by `by_bytes`: the weights' sample, as keys."""
     bits, buckets = row_bits(keys.ranks.space), []
     starts: list[int] = []
@@ -181,8 +187,8 @@ def lay_out(sizes: Sizes, keys: Keys, weights: Weights, by_bytes: U64) -> Layout
 
 
 def with_key_ranges(
-    sizes: Sizes, weights: Weights, fragment_starts: list[int], by_bytes: U64, bits: int
-) -> Layout:
+    sizes: TaskSizes, weights: RowSizes, fragment_starts: list[int], by_bytes: U64, bits: int
+) -> ShufflePlan:
     starts, bounds = list[int](), [0]
     samples = _cut(by_bytes, np.array(fragment_starts[1:], np.uint64))
     for first, sample in zip(fragment_starts, samples, strict=True):
@@ -201,7 +207,7 @@ def _cut(sample: U64, cuts: U64) -> list[U64]:
 
 
 def find_reads(
-    engine: Engine, plan: Plan, ranks: RowArray, cuts: list[int], whole: list[Read]
+    engine: Engine, plan: RewritePlan, ranks: RowArray, cuts: list[int], whole: list[Read]
 ) -> list[Split] | None:
     """Each key range's parts of the `whole` input, or None if a shuffle is cheaper."""
     most_spans = _MOST_SPANS_IN_A_RANGE * (len(cuts) + 1) + len(ranks.files)
@@ -230,7 +236,7 @@ def _spans(ranks: RowArray, rows: range, cuts: U64) -> tuple[Array, int]:
     live = np.flatnonzero(values != GONE)
     if not len(live):
         return np.zeros((0, 3), np.int64), 0
-    keys = sort_keys(values[live], live + rows.start, row_bits(ranks.space))
+    keys = row_keys(values[live], live + rows.start, row_bits(ranks.space))
     numbers = cuts.searchsorted(keys, "right")
     order = stable_order(numbers)
     breaks = np.flatnonzero((np.diff(numbers[order]) != 0) | (np.diff(order) > _GAP_ROWS))

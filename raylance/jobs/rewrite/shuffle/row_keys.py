@@ -8,13 +8,13 @@ import pyarrow as pa
 
 from raylance.errors import InvalidInputError, InvariantError
 from raylance.indices.ivf.files import known_files
-from raylance.indices.lance_builder import Builder
-from raylance.indices.remap import Moves
-from raylance.indices.segment_writer import Inputs
+from raylance.indices.lance_builder import SegmentBuilder
+from raylance.indices.remap import RowRemapper
+from raylance.indices.segment_writer import SegmentInputs
 from raylance.jobs.checkpoints import Workspace
-from raylance.jobs.rewrite.planner import Plan
+from raylance.jobs.rewrite.planner import RewritePlan
 from raylance.jobs.sort_order.ranking import Buckets, Group, Ranking, rank_partitions
-from raylance.jobs.sort_order.spec import Key, VectorKey
+from raylance.jobs.sort_order.spec import SortOrder, VectorSortField
 from raylance.kernels.arrays import GONE, U64, Array, spans_of
 from raylance.kernels.quantiles import buckets_of, comparable, tally
 from raylance.runtime.engine import Engine
@@ -32,7 +32,7 @@ from raylance.table.row_array import (
 from raylance.table.scans import scan
 from raylance.table.segments import Segment
 from raylance.table.snapshot import Snapshot
-from raylance.table.window import Window
+from raylance.table.window import RowSlice
 
 MOST_BUCKETS = 1 << 20
 _CURVE_SAMPLES, _MOST_SAMPLES = 1 << 14, 1 << 20
@@ -44,14 +44,14 @@ _BYTES_PER_ENTRY = 96
 @dataclass(frozen=True)
 class KeyColumns:
     snapshot: Snapshot
-    key: Key
+    key: SortOrder
     space: RowSpace
     batch_rows: int
 
     @staticmethod
-    def of(plan: Plan, space: RowSpace) -> "KeyColumns":
+    def of(plan: RewritePlan, space: RowSpace) -> "KeyColumns":
         rows = plan.request.memory_budget // (16 * plan.row_bytes + 1)
-        return KeyColumns(plan.snapshot, plan.key, space, int(np.clip(rows, 1, 1 << 16)))
+        return KeyColumns(plan.snapshot, plan.sort_order, space, int(np.clip(rows, 1, 1 << 16)))
 
     @property
     def fields(self) -> list[int]:
@@ -61,7 +61,7 @@ class KeyColumns:
         """The live ones of these rows, in order, by field."""
         if not (fields := list(dict.fromkeys(self.fields))):
             return
-        span = Window.in_space(self.snapshot, self.space, rows).span(0, len(rows))
+        span = RowSlice.in_space(self.snapshot, self.space, rows).span(0, len(rows))
         if not span.rows:
             return
         paths = [self.snapshot.field_paths[id_] for id_ in fields]
@@ -82,10 +82,10 @@ class KeyColumns:
 
 
 def survey(
-    engine: Engine, plan: Plan, columns: KeyColumns, sample_rate: float, room: int
+    engine: Engine, plan: RewritePlan, columns: KeyColumns, sample_rate: float, room: int
 ) -> Ranking:
     """A plain sort can cut only between cells, so it needs as many as keys are sampled."""
-    key, pieces = plan.key, columns.space.pieces if columns.fields else []
+    key, pieces = plan.sort_order, columns.space.pieces if columns.fields else []
     wanted = min(sample_rate * plan.rows, _MOST_SAMPLES) if key.is_plain_sort else _CURVE_SAMPLES
     share = plan.request.memory_budget / (8 * plan.rows * max(len(key.scalars), 1))
     calls = ((columns, rows, wanted / plan.rows, share) for rows in pieces)
@@ -138,7 +138,7 @@ def _merged(tallies: list[Tally]) -> list[Tally]:
 
 
 @dataclass(frozen=True)
-class Keys:
+class RowKeys:
     ranks: RowArray
     """By row: its rank, or GONE if it is deleted."""
     sample: U64
@@ -148,7 +148,7 @@ class Keys:
     """Segments for the rows that an index lacked. Their codes need not be computed again."""
 
 
-def row_space(plan: Plan) -> RowSpace:
+def row_space(plan: RewritePlan) -> RowSpace:
     return replace(RowSpace.of(plan.snapshot, plan.fragments), piece_rows=PIECE_ROWS)
 
 
@@ -156,19 +156,23 @@ def row_bits(space: RowSpace) -> int:
     return space.size.bit_length()
 
 
-def sort_keys(ranks: U64, numbers: Array, bits: int) -> U64:
+def row_keys(ranks: U64, numbers: Array, bits: int) -> U64:
     """The row number makes each key unique, and tells at the end where the row came from."""
     keys: U64 = ranks << np.uint64(bits) | (numbers & (1 << bits) - 1).astype(np.uint64)
     return keys
 
 
-def find_keys(engine: Engine, plan: Plan, workspace: Workspace, sample_rate: float) -> Keys:
+def find_row_keys(
+    engine: Engine, plan: RewritePlan, workspace: Workspace, sample_rate: float
+) -> RowKeys:
     scratch, space = workspace.scratch, row_space(plan)
 
     def rank_rows() -> tuple[object, list[Location]]:
         columns = KeyColumns.of(plan, space)
         ranking = survey(engine, plan, columns, sample_rate, 63 - row_bits(space))
-        read = {v.field: _read_index(engine, plan, v, workspace, space) for v in plan.key.vectors}
+        read = {
+            v.field: _read_index(engine, plan, v, workspace, space) for v in plan.sort_order.vectors
+        }
         gathers = (
             (
                 columns,
@@ -194,7 +198,7 @@ def find_keys(engine: Engine, plan: Plan, workspace: Workspace, sample_rate: flo
         return result, [scratch / name for name in [*pieces, sample]]
 
     saved = workspace.checkpoint("keys").get(rank_rows)
-    return Keys(
+    return RowKeys(
         RowArray(scratch, space, list(saved["pieces"])),
         np.frombuffer((scratch / saved["sample"]).read(), np.uint64),
         [Group(**group) for group in saved["groups"]],
@@ -210,18 +214,24 @@ class _Partitions:
 
 
 def _read_index(
-    engine: Engine, plan: Plan, vector: VectorKey, workspace: Workspace, space: RowSpace
+    engine: Engine,
+    plan: RewritePlan,
+    vector: VectorSortField,
+    workspace: Workspace,
+    space: RowSpace,
 ) -> _Partitions:
     assert vector.index is not None
     snapshot = plan.snapshot
-    inputs = Inputs.choose(snapshot, vector.index, plan.fragments)
-    (ranks,) = engine.submit(rank_partitions, inputs.model.folder)
+    inputs = SegmentInputs.choose(snapshot, vector.index, plan.fragments)
+    (ranks,) = engine.submit(rank_partitions, inputs.reference.folder)
     budget = plan.request.memory_budget
-    builder = Builder(engine, snapshot, lambda segment: workspace.claim([segment.folder]), budget)
-    whole = inputs.with_tail_built(builder)
+    builder = SegmentBuilder(
+        engine, snapshot, lambda segment: workspace.track([segment.folder]), budget
+    )
+    whole = inputs.with_unindexed_built(builder)
     batch = min(budget // _BYTES_PER_ENTRY, PIECE_ROWS)
     reads = (
-        (segment.folder, entries, whole.moves(snapshot, share), space, workspace.scratch)
+        (segment.folder, entries, whole.remapper(snapshot, share), space, workspace.scratch)
         for segment, share in whole.shares.items()
         for entries in spans_of(int(known_files(segment.folder).bounds[-1]), batch)
     )
@@ -231,15 +241,15 @@ def _read_index(
 
 
 def _scatter_partitions(
-    folder: Location, entries: range, moves: Moves, space: RowSpace, scratch: Location
+    folder: Location, entries: range, remapper: RowRemapper, space: RowSpace, scratch: Location
 ) -> Scattered:
     files = known_files(folder)
     lengths = np.diff(files.bounds.clip(entries.start, entries.stop))
     partitions = np.repeat(np.arange(len(lengths), dtype=np.uint64), lengths)
-    ids = moves(files.ids(entries))
+    ids = remapper(files.ids(entries))
     addresses = ids[ids != GONE]
-    if moves.by_row_id:
-        addresses = moves.snapshot.dataset.get_row_addresses(pa.array(addresses)).to_numpy()
+    if remapper.by_row_id:
+        addresses = remapper.snapshot.dataset.get_row_addresses(pa.array(addresses)).to_numpy()
     return scatter(scratch, space, space.numbers(addresses), partitions[ids != GONE])
 
 
@@ -252,7 +262,7 @@ def _gather_ranks(
     sample_rate: float,
 ) -> tuple[str, U64]:
     """`indices` has, by field, where this piece's partitions lie, and each partition's rank."""
-    live = np.flatnonzero(Window.in_space(columns.snapshot, columns.space, rows).is_live)
+    live = np.flatnonzero(RowSlice.in_space(columns.snapshot, columns.space, rows).is_live)
     cells, bucket_numbers = columns.cells(ranking, rows, len(live))
     for field, (shares, partition_ranks) in indices.items():
         partitions, given = gather(scratch, rows, shares)
@@ -267,6 +277,8 @@ def _gather_ranks(
     count = min(int(len(live) * sample_rate) + 1, len(live))
     chosen = np.random.default_rng(rows.start).choice(live, count, replace=False, shuffle=False)
     numbers = chosen + rows.start
-    if ranking.key.is_plain_sort:  # an even cell has several values, so one task must sort it
+    if (
+        ranking.sort_order.is_plain_sort
+    ):  # an even cell has several values, so one task must sort it
         numbers[ranks[chosen] % 2 == 0] = 0
-    return save(scratch, ranks), sort_keys(ranks[chosen], numbers, row_bits(columns.space))
+    return save(scratch, ranks), row_keys(ranks[chosen], numbers, row_bits(columns.space))

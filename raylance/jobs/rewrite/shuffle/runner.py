@@ -13,21 +13,27 @@ import numpy as np
 
 from raylance.errors import InvariantError
 from raylance.jobs.checkpoints import Checkpoint, Workspace
-from raylance.jobs.rewrite.planner import Plan, check_budgets, check_manifest_size
+from raylance.jobs.rewrite.planner import RewritePlan, check_budgets, check_manifest_size
 from raylance.jobs.rewrite.shuffle import tasks
 from raylance.jobs.rewrite.shuffle.fragment_writer import write_fragment
 from raylance.jobs.rewrite.shuffle.planner import (
-    Layout,
-    Sizes,
+    ShufflePlan,
     Split,
-    cargo_of,
+    TaskSizes,
     find_reads,
-    lay_out,
+    plan_shuffle,
+    projection_of,
 )
-from raylance.jobs.rewrite.shuffle.row_keys import Keys, find_keys, row_bits, row_space, sort_keys
+from raylance.jobs.rewrite.shuffle.row_keys import (
+    RowKeys,
+    find_row_keys,
+    row_bits,
+    row_keys,
+    row_space,
+)
 from raylance.jobs.rewrite.shuffle.tasks import Shuffle, Spilled, Write
-from raylance.jobs.row_sizes.projection import Cargo
-from raylance.jobs.row_sizes.runner import Scale, Weights, refuse_overflow, survey, weigh
+from raylance.jobs.row_sizes.projection import Projection
+from raylance.jobs.row_sizes.runner import RowSizer, RowSizes, measure_rows, refuse_overflow, survey
 from raylance.kernels.arrays import GONE, U64, Array
 from raylance.runtime.engine import Engine, Handle
 from raylance.runtime.job import Job
@@ -39,18 +45,18 @@ from raylance.table.snapshot import Table
 
 
 @dataclass(frozen=True)
-class Load:
-    plan: Plan
+class ShuffleInput:
+    plan: RewritePlan
     workspace: Workspace
-    cargo: Cargo
-    weights: Weights
-    sizes: Sizes
+    projection: Projection
+    weights: RowSizes
+    sizes: TaskSizes
 
     def shuffle(self, ranks: RowArray, row_bits: int, write: Write) -> Shuffle:
         budget, heaviest = self.plan.request.memory_budget, self.weights.heaviest
         return Shuffle(
             snapshot=self.plan.snapshot,
-            cargo=self.cargo,
+            projection=self.projection,
             ranks=ranks,
             row_bits=row_bits,
             write=write,
@@ -65,7 +71,7 @@ class Load:
         self, engine: Engine, ranks: RowArray, row_bits: int, is_plain_sort: bool = False
     ) -> U64:
         """One sorted key for each `weights.step` carried bytes. A cut may fall at any of them."""
-        if self.sizes.carried <= self.sizes.key_range:
+        if self.sizes.shuffled <= self.sizes.key_range:
             return np.empty(0, np.uint64)
         numbers = np.frombuffer((self.workspace.scratch / self.weights.sample).read(), np.int64)
         pieces = ranks.space.pieces
@@ -80,38 +86,42 @@ class Load:
 def _keys_of(ranks: RowArray, rows: range, numbers: Array, bits: int, is_plain_sort: bool) -> U64:
     found = ranks.read(rows)[numbers - rows.start]
     # In a plain sort an even cell has several values, so one task must sort it.
-    return sort_keys(found, numbers * (found % 2 == 1) if is_plain_sort else numbers, bits)
+    return row_keys(found, numbers * (found % 2 == 1) if is_plain_sort else numbers, bits)
 
 
-def weigh_load(
-    job: Job, plan: Plan, workspace: Workspace, cargo: Cargo, space: RowSpace | None = None
-) -> Load:
+def measure_input(
+    job: Job,
+    plan: RewritePlan,
+    workspace: Workspace,
+    projection: Projection,
+    space: RowSpace | None = None,
+) -> ShuffleInput:
     """Refuses a row that does not fit. `space` numbers the rows, if not as the plan does."""
     engine, scratch = job.engine, workspace.scratch
     cluster = engine.cpus, engine.default_shuffle_budget
-    guess, scale = Sizes.estimate(plan, cargo, *cluster), _scale(plan, cargo)
+    guess, scale = TaskSizes.estimate(plan, projection, *cluster), _scale(plan, projection)
     lots = scale.lots(space or row_space(plan), engine.cpus)
     checkpoint = workspace.checkpoint(
-        "weights", plan.snapshot.version, cargo.columns, cargo.fetched
+        "weights", plan.snapshot.version, projection.columns, projection.late_materialized
     )
     with job.phase("weigh"):
         saved = checkpoint.get(
-            lambda: weigh(engine, scale, lots, scratch, guess.block, guess.sample_step).to_json(
-                scratch
-            )
+            lambda: measure_rows(
+                engine, scale, lots, scratch, guess.block, guess.sample_step
+            ).to_json(scratch)
         )
-    weights = Weights.from_json(saved)
+    weights = RowSizes.from_json(saved)
     check_budgets(weights.heaviest, _budgets(plan))
-    sizes = Sizes.of(plan, weights.total, weights.carried, *cluster)
-    return Load(plan, workspace, cargo, weights, sizes)
+    sizes = TaskSizes.of(plan, weights.total, weights.shuffled, *cluster)
+    return ShuffleInput(plan, workspace, projection, weights, sizes)
 
 
-def refuse_heavy_rows(job: Job, plan: Plan) -> None:
-    """Refuse what `weigh_load` would: a row that does not fit, or a dictionary that overflows.
+def refuse_oversized_rows(job: Job, plan: RewritePlan) -> None:
+    """Refuse what `measure_input` would: a row that does not fit, or a dictionary that overflows.
 
     For a job that changes something before its shuffle. This writes nothing.
     """
-    scale = _scale(plan, cargo_of(plan))
+    scale = _scale(plan, projection_of(plan))
     calls = ((scale, lot) for lot in scale.lots(row_space(plan), job.engine.cpus))
     with job.phase("weigh"):
         weights, unions = zip(*job.engine.map(survey, calls, memory=scale.memory), strict=True)
@@ -119,22 +129,22 @@ def refuse_heavy_rows(job: Job, plan: Plan) -> None:
     check_budgets(max(weights), _budgets(plan))
 
 
-def _scale(plan: Plan, cargo: Cargo) -> Scale:
-    return Scale(plan.snapshot, cargo, plan.request.memory_budget)
+def _scale(plan: RewritePlan, projection: Projection) -> RowSizer:
+    return RowSizer(plan.snapshot, projection, plan.request.memory_budget)
 
 
-def _budgets(plan: Plan) -> dict[str, int | None]:
+def _budgets(plan: RewritePlan) -> dict[str, int | None]:
     request = plan.request
     return {"memory_budget": request.memory_budget, "shuffle_budget": request.shuffle_budget}
 
 
 @dataclass(frozen=True)
-class Shuffled:
+class NewFragments:
     fragments: list[lance.FragmentMetadata]
     """In key order, and without ids."""
     buckets: list[str]
     """Each fragment's."""
-    places: RowArray
+    new_addresses: RowArray
     rounds: int
     built: list[Segment]
     """Index segments at the old addresses, for rows that the key's indices lacked."""
@@ -142,38 +152,40 @@ class Shuffled:
     """New ones beside the data files. While these exist, all do."""
 
 
-def shuffle_rows(job: Job, plan: Plan, workspace: Workspace) -> Shuffled:
+def shuffle_rows(job: Job, plan: RewritePlan, workspace: Workspace) -> NewFragments:
     engine = job.engine
-    load = weigh_load(job, plan, workspace, cargo_of(plan))
+    load = measure_input(job, plan, workspace, projection_of(plan))
     with job.phase("keys"):
         rate = load.sizes.sample_rate(plan.rows, load.weights.heaviest)
-        keys = find_keys(engine, plan, workspace, rate)
+        keys = find_row_keys(engine, plan, workspace, rate)
         # Saved, because the cluster may have another size when the job is resumed.
         checkpoint = workspace.checkpoint("layout", keys.ranks.files, load.weights.sample)
-        layout = Layout.from_json(
+        layout = ShufflePlan.from_json(
             checkpoint.get(lambda: (asdict(_lay_out(engine, plan, load, keys)), []))
         )
     bits = row_bits(keys.ranks.space)
-    shuffle = load.shuffle(keys.ranks, bits, partial(write_fragment, plan.key))
-    written = run_shuffle(job, replace(shuffle, keeps_order=not plan.key.parts), layout)
-    if plan.key.parts:
+    shuffle = load.shuffle(keys.ranks, bits, partial(write_fragment, plan.sort_order))
+    written = run_shuffle(job, replace(shuffle, keeps_order=not plan.sort_order.parts), layout)
+    if plan.sort_order.parts:
         lineage = sum(len(part) // 2 for result in written for part in result["lineage"] or ())
         check_manifest_size(lineage, plan.request.max_manifest_bytes)
     with job.phase("addresses"):
         places = _address_map(engine, shuffle, [w["places"] for w in written])
     fragments, rounds = list(map(_fragment, written)), len(layout.rounds)
     blob_files = blob_files_of(plan.snapshot.table, written)
-    return Shuffled(fragments, layout.buckets, places, rounds, keys.built, blob_files)
+    return NewFragments(fragments, layout.buckets, places, rounds, keys.built, blob_files)
 
 
 def blob_files_of(table: Table, written: list[Any]) -> list[Location]:
     return [table.root / path for result in written for path in result.get("blob_files", ())]
 
 
-def _lay_out(engine: Engine, plan: Plan, load: Load, keys: Keys) -> Layout:
+def _lay_out(engine: Engine, plan: RewritePlan, load: ShuffleInput, keys: RowKeys) -> ShufflePlan:
     ranks, weights = keys.ranks, load.weights
-    by_bytes = load.keys_by_bytes(engine, ranks, row_bits(ranks.space), plan.key.is_plain_sort)
-    layout = lay_out(load.sizes, keys, weights, by_bytes)
+    by_bytes = load.keys_by_bytes(
+        engine, ranks, row_bits(ranks.space), plan.sort_order.is_plain_sort
+    )
+    layout = plan_shuffle(load.sizes, keys, weights, by_bytes)
     reads = find_reads(engine, plan, ranks, layout.cuts, weights.reads) if plan.is_merge else None
     return replace(layout, rounds=[], spills=False, reads=reads) if reads else layout
 
@@ -209,7 +221,7 @@ def _fragment(written: dict[str, Any]) -> lance.FragmentMetadata:
     return with_lineage(fragment, [bytes.fromhex(part) for part in written["lineage"]])
 
 
-def run_shuffle(job: Job, shuffle: Shuffle, layout: Layout) -> list[Any]:
+def run_shuffle(job: Job, shuffle: Shuffle, layout: ShufflePlan) -> list[Any]:
     """What `shuffle.write` returns for each new fragment."""
     engine, cuts = job.engine, np.array(layout.cuts, np.uint64)
     bounds = [None, *layout.cuts, None]
@@ -266,7 +278,7 @@ def _read_splits(
     return {group: [output[group] for output in outputs] for group in range(len(groups))}
 
 
-def _spill_rounds(job: Job, shuffle: Shuffle, layout: Layout) -> list[list[Spilled]]:
+def _spill_rounds(job: Job, shuffle: Shuffle, layout: ShufflePlan) -> list[list[Spilled]]:
     """Sort each round into scratch files, and tell where each key range's rows lie."""
     workspace, count = shuffle.workspace, len(layout.cuts) + 1
     checkpoints = [
@@ -293,7 +305,7 @@ def _spill_rounds(job: Job, shuffle: Shuffle, layout: Layout) -> list[list[Spill
 
 
 def _run_rounds(
-    engine: Engine, shuffle: Shuffle, layout: Layout, numbers: list[int]
+    engine: Engine, shuffle: Shuffle, layout: ShufflePlan, numbers: list[int]
 ) -> Iterator[list[tuple[str, list[int]]]]:
     cuts, count = np.array(layout.cuts, np.uint64), len(layout.cuts) + 1
 

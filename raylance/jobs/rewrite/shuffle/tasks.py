@@ -19,8 +19,8 @@ from raylance.errors import InvariantError, StaleRowsError
 from raylance.format import internals
 from raylance.jobs.checkpoints import Checkpoint, Workspace
 from raylance.jobs.rewrite.shuffle.planner import Split
-from raylance.jobs.rewrite.shuffle.row_keys import sort_keys
-from raylance.jobs.row_sizes.projection import Cargo
+from raylance.jobs.rewrite.shuffle.row_keys import row_keys
+from raylance.jobs.row_sizes.projection import Projection
 from raylance.jobs.row_sizes.runner import Read
 from raylance.kernels import dictionaries, sorted_runs
 from raylance.kernels.arrays import GONE, U64, stable_order
@@ -34,7 +34,7 @@ from raylance.table.snapshot import Snapshot
 
 Spilled = tuple[str, int, int]
 """A scratch file, and the offset and length of one key range's rows in it."""
-KeyRange = tuple[int | None, int | None]
+KeyBounds = tuple[int | None, int | None]
 """Its first key and the next range's, where there are such bounds."""
 Write = Callable[["Shuffle", int, Iterable[list[pa.Table]]], tuple[Any, list[Location]]]
 """Writes a fragment from its key ranges, and returns a result for JSON, and its files."""
@@ -44,7 +44,7 @@ _CHECKSUM_BYTES = 8  # which keeps the next stream aligned
 @dataclass(frozen=True)
 class Shuffle:
     snapshot: Snapshot
-    cargo: Cargo
+    projection: Projection
     ranks: RowArray
     row_bits: int
     """How many bits of its row number break ties in a row's key."""
@@ -58,7 +58,12 @@ class Shuffle:
     """Whether all ranks are equal, so that rows may be written as they are read."""
 
     def checkpoint(self, step: str, *inputs: Any) -> Checkpoint:
-        source = self.snapshot.version, self.cargo.carried, self.cargo.fetched, self.ranks.files
+        source = (
+            self.snapshot.version,
+            self.projection.shuffled,
+            self.projection.late_materialized,
+            self.ranks.files,
+        )
         return self.workspace.checkpoint(step, source, *inputs)
 
     def portable(self, table: pa.Table) -> pa.Table:
@@ -77,7 +82,7 @@ def read_split(shuffle: Shuffle, split: Split, cuts: U64) -> list[pa.Table | int
 
 
 def _sorted_runs(
-    shuffle: Shuffle, split: Split, wanted: KeyRange = (None, None)
+    shuffle: Shuffle, split: Split, wanted: KeyBounds = (None, None)
 ) -> Iterator[pa.Table]:
     """One for each read. The next is under way meanwhile, unless either is a heavy row."""
     with ThreadPoolExecutor(1) as pool:
@@ -92,9 +97,9 @@ def _sorted_runs(
 
 def read_rows(shuffle: Shuffle, read: Read) -> pa.Table:
     """In the order of the table, with ranks and row numbers already joined into keys."""
-    carried, space = shuffle.cargo.carried, shuffle.ranks.space
+    shuffled, space = shuffle.projection.shuffled, shuffle.ranks.space
     extra = [*(LINEAGE_COLUMNS if shuffle.snapshot.has_stable_row_ids else []), "_rowaddr"]
-    paths = [*(internals.field_path([name]) for name in carried), *extra]
+    paths = [*(internals.field_path([name]) for name in shuffled), *extra]
     rows = scan(shuffle.snapshot, read, paths, read.rows).read_all()
     if len(rows) != read.rows:
         raise InvariantError(
@@ -105,14 +110,14 @@ def read_rows(shuffle: Shuffle, read: Read) -> pa.Table:
     ranks = shuffle.ranks.read(range(first, int(numbers.max()) + 1))[numbers - first]
     if (ranks == GONE).any():
         raise InvariantError("The scan returned a row that its deletion file names.")
-    rows = shuffle.portable(rows.rename_columns([*carried, *extra]))
-    if not shuffle.cargo.fetched:
+    rows = shuffle.portable(rows.rename_columns([*shuffled, *extra]))
+    if not shuffle.projection.late_materialized:
         rows = rows.drop_columns("_rowaddr")
     rows = rows.append_column("_row weight", pa.array(read.weights(shuffle.workspace.scratch)))
-    return rows.append_column("_row key", pa.array(sort_keys(ranks, numbers, shuffle.row_bits)))
+    return rows.append_column("_row key", pa.array(row_keys(ranks, numbers, shuffle.row_bits)))
 
 
-def _sorted_by_key(shuffle: Shuffle, rows: pa.Table, wanted: KeyRange) -> pa.Table:
+def _sorted_by_key(shuffle: Shuffle, rows: pa.Table, wanted: KeyBounds) -> pa.Table:
     keys = sorted_runs.keys_of(rows)
     order = stable_order(keys >> np.uint64(shuffle.row_bits))
     start, stop = (
@@ -147,7 +152,7 @@ def write_from_memory(
 
 
 def write_from_table(
-    shuffle: Shuffle, number: int, checkpoint: Checkpoint, reads: list[tuple[KeyRange, Split]]
+    shuffle: Shuffle, number: int, checkpoint: Checkpoint, reads: list[tuple[KeyBounds, Split]]
 ) -> Any:
     """Holds one key range at a time, or one read if rows keep their order."""
 
