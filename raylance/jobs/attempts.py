@@ -1,0 +1,53 @@
+"""The attempt loop of every job: work that other writers made stale is done again."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TypeVar
+
+from raylance.errors import FILES_GONE, VERSION_GONE, ConflictError, RaylanceError
+from raylance.jobs.checkpoints import Workspace
+from raylance.runtime.job import Job
+from raylance.runtime.retry import with_retries
+from raylance.storage.location import Location, missing
+from raylance.table.snapshot import Snapshot
+
+T = TypeVar("T")
+
+
+def until_not_stale(
+    job: Job, attempt: Callable[[bool], T], redone: dict[type[ConflictError], str], most: int = 4
+) -> T:
+    """Call `attempt` until it raises none of the errors in `redone`, and tell it if it is the last.
+
+    `redone` names, for the report, the work that each of those errors makes the job repeat.
+    """
+    for number in range(1, most + 1):
+        try:
+            return with_retries(attempt, number == most)
+        except tuple(redone) as error:
+            job.engine.abandon_tasks()
+            job.redone.append(f"{redone[type(error)]}: {error}")
+    raise ConflictError(
+        "Others kept changing the table, so nothing was committed. Redone were "
+        f"{'; '.join(dict.fromkeys(job.redone))}. Run the same call again when it is quieter."
+    )
+
+
+@contextmanager
+def stale_if_cleaned_up(
+    stale: type[ConflictError],
+    workspace: Workspace | None = None,
+    snapshot: Snapshot | None = None,
+    files: Sequence[Location] = (),
+) -> Iterator[None]:
+    """Raise `stale` in place of a failure, if somebody removed one of these inputs meanwhile."""
+    try:
+        yield
+    except RaylanceError:
+        raise
+    except Exception as error:
+        if (workspace and workspace.read_set() is None) or missing(list(files)):
+            raise stale(FILES_GONE) from error
+        if snapshot and not snapshot.table.has_version(snapshot.version):
+            raise stale(VERSION_GONE) from error
+        raise
