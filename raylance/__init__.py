@@ -14,9 +14,9 @@ from raylance.errors import (
 from raylance.health.render import Health
 from raylance.jobs.maintain import Maintenance, maintain
 from raylance.jobs.search import search
+from raylance.version import __version__ as __version__
 from raylance.report import Action, IndexOutcome, Problem, Progress, Report, Verification
 
-__version__ = "0.3.0"
 __all__ = [
     "Action",
     "CommitFailedError",
