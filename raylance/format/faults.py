@@ -1,4 +1,4 @@
-"""Reads a store's status out of the errors of Lance, botocore and the operating system.
+"""Classifies the errors of Lance, botocore and the operating system.
 
 Lance gives a status only as text, beside paths, column names and filters that users chose. So
 only whole clauses that its clients write are matched here, and never single words.
@@ -21,11 +21,13 @@ _NO_REPLY = re.compile(
     r"|(?:provider|resolver|credential source) timed out after \d"
     r"|\b(?:Unexpected|RateLimited) \((?:temporary|persistent)\) at "  # OpenDAL
 )
+_NO_TABLE = re.compile(r"Dataset at path .* was not found: ", re.DOTALL)
+_SOURCE_LOCATION = re.compile(r",? (location: )?\S+\.rs:\d+:\d+")
 _ERRNO = re.compile(r"\(os error (\d+)\)(?![\w/]|[. ]\w)|Os \{ code: (\d+),")
 _NO_CREDENTIALS = re.compile(r"Failed to get AWS credentials|Error performing token request")
-# These go on to quote a filter or a value.
+# These messages go on to quote a filter or a value, so the rest of them means nothing.
 _ABOUT_INPUT = re.compile(r"^Invalid user input: |Cast error: ")
-# By name, as botocore, urllib3 and lance_namespace are slow to import.
+# Classes are matched by name, as botocore, urllib3 and lance_namespace are slow to import.
 _NO_REPLY_TYPES = {"ConnectionError", "TimeoutError", "HTTPClientError", "MaxRetryError"}
 _STATUS_OF_TYPE = {"ThrottlingError": 429, "ServiceUnavailableError": 503, "InternalError": 500}
 
@@ -92,6 +94,41 @@ def is_storage_failure(error: BaseException) -> bool:
     if _ABOUT_INPUT.search(text):
         return False
     return "LanceError(IO): " in text or fault_of(error) != Fault()
+
+
+def names_lance_error(text: str) -> bool:
+    """Whether an error's text names one of Lance's own kinds, which all arrive as `OSError`."""
+    return "LanceError(" in text
+
+
+def query_refusal(error: Exception, text: str) -> str | None:
+    """Why Lance refused a query's arguments, from the error's redacted `text`. Otherwise None.
+
+    pylance checks some arguments in Python, and the others as it plans the query.
+    """
+    is_fault = str(error).startswith(("LanceError(", "External error")) or is_storage_failure(error)
+    if is_fault or not isinstance(error, ValueError | TypeError | OverflowError):
+        return None
+    return text.removeprefix("Invalid user input: ")
+
+
+def is_missing_table(error: BaseException) -> bool:
+    return bool(_NO_TABLE.match(str(error)))
+
+
+def is_offset_overflow(error: BaseException) -> bool:
+    """Whether a batch held more than the 32-bit offsets of a string or list column can address."""
+    return "offset overflow" in str(error).lower()
+
+
+def is_panic(error: BaseException) -> bool:
+    """Whether Rust code panicked. Its class is no `Exception`, and cannot be imported."""
+    return type(error).__name__ == "PanicException"
+
+
+def without_source_locations(text: str) -> str:
+    """An error's text without the Rust file and line with which Lance ends each of its layers."""
+    return _SOURCE_LOCATION.sub("", text)
 
 
 def _by_type(error: BaseException) -> Fault | None:

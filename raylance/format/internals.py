@@ -1,37 +1,32 @@
-"""Every use of a private or undocumented pylance name."""
+"""Every use of a private or undocumented pylance name or JSON form."""
 
 import json
 import uuid
+from dataclasses import replace
 from typing import Any
 
 import lance
-from google.protobuf.empty_pb2 import Empty
-from google.protobuf.unknown_fields import UnknownFieldSet
+import pyarrow as pa
 from lance import lance as native
 from lance.optimize import CompactionTask, IndexSegmentResult, OptimizeIndexMerge, OptimizeIndexTask
 
 from raylance.errors import InvariantError
 from raylance.format import protos
 
-_MANIFEST_BRANCH = 20
 DeletionFile = native.DeletionFile
-RowIdMeta: Any = native.RowIdMeta
 RowIdSequence = native.RowIdSequence
-RowVersionMeta = native.RowDatasetVersionMeta  # type: ignore[attr-defined]
 
 
-def manifest(dataset: lance.LanceDataset) -> Any:
-    return protos.message("Manifest", dataset._ds.serialized_manifest())
+def manifest(dataset: lance.LanceDataset) -> protos.Manifest:
+    return protos.Manifest.FromString(dataset._ds.serialized_manifest())
 
 
 def branch(dataset: lance.LanceDataset) -> str | None:
-    fields: Any = UnknownFieldSet(Empty.FromString(dataset._ds.serialized_manifest()))
-    names = (field.data for field in fields if field.field_number == _MANIFEST_BRANCH)
-    return next((bytes(name).decode() for name in names), None)
+    return manifest(dataset).branch or None
 
 
 def namespace(dataset: lance.LanceDataset) -> tuple[Any, list[str] | None]:
-    """The namespace client and table id that it was opened with, if any."""
+    """The namespace client and table id that the dataset was opened with, if any."""
     return dataset._namespace_client, dataset._table_id
 
 
@@ -41,18 +36,59 @@ def storage_options(dataset: lance.LanceDataset) -> dict[str, str]:
 
 
 def base_store_params(dataset: lance.LanceDataset) -> dict[str, dict[str, str]]:
-    """By path, the options of the bases that the dataset was given separate ones for."""
+    """The separate storage options that the dataset was given for its bases, by path."""
     return dict(dataset._base_store_params or {})
 
 
 def data_file_names(fragment: lance.FragmentMetadata) -> list[str]:
-    """`DataFile.path` defines a class each time, which takes 0.1 s for 10,000 files."""
+    """The names of a fragment's data files. `DataFile.path` takes 0.1 s for 10,000 files."""
     return [str(file._path) for file in fragment.files]
 
 
 def field_path(names: list[str]) -> str:
     """Join names into a field path, quoting them where Lance needs it."""
     return str(native._format_field_path(names))
+
+
+def counted(fragment: lance.LanceFragment, is_trusted: bool) -> lance.FragmentMetadata:
+    """A fragment's metadata, with row counts from its files if the manifest's are not reliable."""
+    metadata = fragment.metadata
+    file = metadata.deletion_file
+    if is_trusted and metadata.physical_rows and (not file or file.num_deleted_rows):
+        return metadata
+    if file:
+        file = DeletionFile(
+            file.read_version, file.id, file.file_type, fragment.num_deletions, file.base_id
+        )
+    return replace(metadata, physical_rows=fragment.physical_rows, deletion_file=file)
+
+
+def encode_row_ids(ids: pa.Array) -> bytes:
+    """Have Lance serialize row ids as a `protos.RowIds`."""
+    meta: Any = RowIdSequence(ids).to_inline_metadata()
+    return bytes(meta.asdict()["Inline"])
+
+
+def row_id_meta(encoded: bytes) -> Any:
+    """A fragment's `row_id_meta` for a serialized `protos.RowIds`."""
+    meta: Any = native.RowIdMeta
+    return meta.from_dict({"Inline": list(encoded)})
+
+
+def version_meta(encoded: bytes) -> Any:
+    """A fragment's `*_at_version_meta` for a serialized `protos.RowVersions`."""
+    meta = native.RowDatasetVersionMeta  # type: ignore[attr-defined]
+    return meta.from_json(json.dumps({"inline": list(encoded)}))
+
+
+def last_updated_text(fragment: lance.FragmentMetadata) -> str:
+    """Text that changes with the versions at which a fragment's rows were last updated."""
+    versions = fragment.last_updated_at_version_meta
+    return str(versions.json()) if versions else ""
+
+
+def uses_scalar_index(scanner: lance.LanceScanner) -> bool:
+    return "ScalarIndexQuery" in scanner.explain_plan()
 
 
 def copy_pages(
@@ -81,17 +117,17 @@ def copy_pages(
 
 
 def build_segment(
-    dataset: lance.LanceDataset, model: bytes, fragments: list[int], absorb: list[bytes]
+    dataset: lance.LanceDataset, reference: bytes, fragments: list[int], absorb: list[bytes]
 ) -> bytes:
-    """Have Lance index `fragments` as the segment `model` was, and merge the segments `absorb` in.
+    """Have Lance index `fragments` like the segment `reference`, and merge `absorb` in.
 
     Segments are serialized IndexMetadata. Only Lance's upkeep task takes every parameter and
     quantizer from an existing segment, and only its JSON form lets us choose which.
     """
     task = {
-        **_step(dataset),
+        **_task_header(dataset),
         "fragments": fragments,
-        "reference": model.hex(),
+        "reference": reference.hex(),
         "old_segments": [segment.hex() for segment in absorb],
         "num_indices_to_merge": len(absorb),
         "enable_partition_rebalancing": False,
@@ -104,7 +140,7 @@ def merge_segments(
     dataset: lance.LanceDataset, committed: list[bytes], built: list[bytes]
 ) -> bytes:
     """Have Lance merge segments of the table, and segments from `build_segment`, into one."""
-    common = {**_step(dataset), "replaces": []}
+    common = {**_task_header(dataset), "replaces": []}
     merge = {**common, "old_segments": [segment.hex() for segment in committed]}
     results: list[IndexSegmentResult | None] = [
         IndexSegmentResult.from_json(json.dumps({**common, "segment": segment.hex()}))
@@ -113,7 +149,7 @@ def merge_segments(
     return _segment_of(OptimizeIndexMerge.from_json(json.dumps(merge)).execute(dataset, results))
 
 
-def _step(dataset: lance.LanceDataset) -> dict[str, Any]:
+def _task_header(dataset: lance.LanceDataset) -> dict[str, Any]:
     return {"plan_id": str(uuid.UUID(int=0)), "read_version": dataset.version, "group": 0}
 
 

@@ -1,125 +1,294 @@
-"""The few fields of Lance's protobuf messages that raylance uses. Others pass through unread."""
+"""The fields of Lance's protobuf messages that raylance uses. Other fields pass through unread.
 
-from typing import Any
+Each class declares its fields once, for both the type checker and protobuf. A message comes after
+those that it contains.
+"""
 
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from types import GenericAlias
+from typing import Annotated, Any, TypeVar, dataclass_transform, get_args
 
-# Field name -> (number, type); a type in a list is repeated.
-_MESSAGES: dict[str, dict[str, tuple[int, str | list[str]]]] = {
-    "Manifest": {
-        "index_section": (6, "uint64"),
-        "reader_flags": (9, "uint64"),
-        "writer_flags": (10, "uint64"),
-        "max_fragment_id": (11, "uint32"),
-        "transaction_file": (12, "string"),
-        "writer_version": (13, "WriterVersion"),
-        "transaction_section": (23, "uint64"),
-    },
-    "WriterVersion": {"library": (1, "string"), "version": (2, "string")},
-    "IndexSection": {"indices": (1, ["IndexMetadata"])},
-    "IndexMetadata": {
-        "uuid": (1, "Uuid"),
-        "fields": (2, ["int32"]),
-        "name": (3, "string"),
-        "dataset_version": (4, "uint64"),
-        "fragment_bitmap": (5, "bytes"),
-        "details": (6, "Details"),
-        "index_version": (7, "int32"),
-        "created_at": (8, "uint64"),
-        "base_id": (9, "uint32"),
-        "files": (10, ["IndexFile"]),
-    },
-    "Uuid": {"value": (1, "bytes")},
-    "Details": {"type_url": (1, "string"), "value": (2, "bytes")},
-    "VectorDetails": {"target_partition_size": (2, "uint64"), "hints": (9, ["Hint"])},
-    "Hint": {"key": (1, "string"), "value": (2, "string")},
-    "IndexFile": {"path": (1, "string"), "size": (2, "uint64")},
-    "Ivf": {
-        "float_centroids": (1, "bytes"),
-        "offsets": (2, ["uint64"]),
-        "lengths": (3, ["uint32"]),
-        "centroids": (4, "Tensor"),
-    },
-    "LegacyIndex": {"vector": (5, "LegacyVector")},
-    "LegacyVector": {"dimension": (2, "uint32"), "stages": (3, ["Stage"]), "metric": (4, "int32")},
-    "Stage": {"ivf": (2, "Ivf"), "pq": (3, "Pq")},
-    "Pq": {
-        "num_bits": (1, "uint32"),
-        "num_sub_vectors": (2, "uint32"),
-        "float_codebook": (4, "bytes"),
-        "codebook": (5, "Tensor"),
-    },
-    "Tensor": {"data_type": (1, "int32"), "shape": (2, ["uint32"]), "data": (3, "bytes")},
-    "Column": {"pages": (2, ["Page"])},
-    "Page": {
-        "buffer_offsets": (1, ["uint64"]),
-        "buffer_sizes": (2, ["uint64"]),
-        "rows": (3, "uint64"),
-        "encoding": (4, "Encoding"),
-    },
-    "Encoding": {"direct": (2, "DirectEncoding")},
-    "DirectEncoding": {"described": (1, "Details")},
-    "ArrayEncoding": {
-        "list": (4, "ListEncoding"),
-        "binary": (6, "BinaryEncoding"),
-        "dictionary": (7, "DictionaryEncoding"),
-    },
-    "ListEncoding": {"null_adjustment": (2, "uint64"), "items": (3, "uint64")},
-    "BinaryEncoding": {"null_adjustment": (3, "uint64")},
-    "DictionaryEncoding": {"entries": (3, "uint32")},
-    "PageLayout": {
-        "mini_block": (1, "MiniBlock"),
-        "constant": (2, "ConstantLayout"),
-        "full_zip": (3, "FullZip"),
-    },
-    "MiniBlock": {
-        "dictionary": (4, "Compression"),
-        "entries": (5, "uint64"),
-        "index_depth": (8, "uint32"),
-        "items": (9, "uint64"),
-    },
-    "ConstantLayout": {"items": (9, "uint64")},
-    "FullZip": {
-        "repetition_bits": (1, "uint32"),
-        "definition_bits": (2, "uint32"),
-        "offset_bits": (4, "uint32"),
-        "values": (7, "Compression"),
-    },
-    "Compression": {"variable": (2, "bytes"), "general": (10, "bytes")},
-    "RowIds": {"segments": (1, ["U64Segment"])},
-    "RowVersions": {"runs": (1, ["VersionRun"])},
-    "VersionRun": {"span": (1, "U64Segment"), "version": (2, "uint64")},
-    "U64Segment": {"range": (1, "Range"), "array": (5, "PackedArray")},
-    "Range": {"start": (1, "uint64"), "end": (2, "uint64")},
-    "PackedArray": {"u16": (1, "Offsets"), "u32": (2, "Offsets"), "u64": (3, "Offsets")},
-    "Offsets": {"base": (1, "uint64"), "offsets": (2, "bytes")},
-}
+from google.protobuf.descriptor_pb2 import FieldDescriptorProto as Field
+from google.protobuf.descriptor_pb2 import FileDescriptorProto
+from google.protobuf.descriptor_pool import DescriptorPool
+from google.protobuf.message import Message
+from google.protobuf.message_factory import GetMessageClass
+
+M = TypeVar("M", bound=Message)
+Int32 = Annotated[int, Field.TYPE_INT32]
+UInt32 = Annotated[int, Field.TYPE_UINT32]
+UInt64 = Annotated[int, Field.TYPE_UINT64]
+_POOL = DescriptorPool()
 
 
-def _define() -> descriptor_pool.DescriptorPool:
-    field = descriptor_pb2.FieldDescriptorProto
-    file = descriptor_pb2.FileDescriptorProto(name="lance.proto", syntax="proto2")
-    for name, fields in _MESSAGES.items():
-        message = file.message_type.add(name=name)
-        for field_name, (number, declared) in fields.items():
-            repeated = isinstance(declared, list)
-            kind = declared[0] if isinstance(declared, list) else declared
-            label = field.LABEL_REPEATED if repeated else field.LABEL_OPTIONAL
-            added = message.field.add(name=field_name, number=number, label=label)
-            if kind in _MESSAGES:
-                added.type, added.type_name = field.TYPE_MESSAGE, f".{kind}"
-            else:
-                added.type = getattr(field, f"TYPE_{kind.upper()}")
-                if repeated:
-                    added.options.packed = True
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    return pool
+def _field(number: int) -> Any:
+    return number
 
 
-_POOL = _define()
+@dataclass_transform(kw_only_default=True)
+def _message(declared: type[M]) -> type[M]:
+    """Replace a declaration with the class that protobuf generates for it."""
+    name = declared.__name__
+    file = FileDescriptorProto(name=name, syntax="proto2")  # which tells unset fields from zeros
+    fields = file.message_type.add(name=name).field
+    annotations: dict[str, Any] = declared.__annotations__
+    for field_name, kind in annotations.items():
+        field = fields.add(name=field_name, number=getattr(declared, field_name))
+        field.label = Field.LABEL_OPTIONAL
+        if isinstance(kind, GenericAlias):  # a list
+            field.label, (kind,) = Field.LABEL_REPEATED, get_args(kind)
+            field.options.packed = bool(get_args(kind))
+        if get_args(kind):
+            field.type = get_args(kind)[1]
+        elif kind in (str, bytes):
+            field.type = Field.TYPE_STRING if kind is str else Field.TYPE_BYTES
+        else:
+            field.type, field.type_name = Field.TYPE_MESSAGE, f".{kind.__name__}"
+            file.dependency[:] = {*file.dependency, kind.__name__}
+    _POOL.Add(file)
+    generated: Any = GetMessageClass(_POOL.FindMessageTypeByName(name))
+    return generated  # type: ignore[no-any-return]
 
 
 def message(name: str, serialized: bytes = b"") -> Any:
     """Parse the named message, or make an empty one."""
-    return message_factory.GetMessageClass(_POOL.FindMessageTypeByName(name)).FromString(serialized)
+    return globals()[name].FromString(serialized)
+
+
+# The manifest
+
+
+@_message
+class WriterVersion(Message):
+    library: str = _field(1)
+    version: str = _field(2)
+
+
+@_message
+class Manifest(Message):
+    index_section: UInt64 = _field(6)
+    reader_flags: UInt64 = _field(9)
+    writer_flags: UInt64 = _field(10)
+    max_fragment_id: UInt32 = _field(11)
+    transaction_file: str = _field(12)
+    writer_version: WriterVersion = _field(13)
+    branch: str = _field(20)
+    transaction_section: UInt64 = _field(23)
+
+
+@_message
+class Uuid(Message):
+    value: bytes = _field(1)
+
+
+@_message
+class Details(Message):
+    type_url: str = _field(1)
+    value: bytes = _field(2)
+
+
+@_message
+class IndexFile(Message):
+    path: str = _field(1)
+    size: UInt64 = _field(2)
+
+
+@_message
+class IndexMetadata(Message):
+    uuid: Uuid = _field(1)
+    fields: list[Int32] = _field(2)
+    name: str = _field(3)
+    dataset_version: UInt64 = _field(4)
+    fragment_bitmap: bytes = _field(5)
+    details: Details = _field(6)
+    index_version: Int32 = _field(7)
+    created_at: UInt64 = _field(8)
+    base_id: UInt32 = _field(9)
+    files: list[IndexFile] = _field(10)
+
+
+@_message
+class IndexSection(Message):
+    indices: list[IndexMetadata] = _field(1)
+
+
+# Stable row ids and row versions
+
+
+@_message
+class Offsets(Message):
+    base: UInt64 = _field(1)
+    offsets: bytes = _field(2)
+
+
+@_message
+class PackedArray(Message):
+    u16: Offsets = _field(1)
+    u32: Offsets = _field(2)
+    u64: Offsets = _field(3)
+
+
+@_message
+class Range(Message):
+    start: UInt64 = _field(1)
+    end: UInt64 = _field(2)
+
+
+@_message
+class U64Segment(Message):
+    range: Range = _field(1)
+    array: PackedArray = _field(5)
+
+
+@_message
+class RowIds(Message):
+    segments: list[U64Segment] = _field(1)
+
+
+@_message
+class VersionRun(Message):
+    span: U64Segment = _field(1)
+    version: UInt64 = _field(2)
+
+
+@_message
+class RowVersions(Message):
+    runs: list[VersionRun] = _field(1)
+
+
+# Vector indices
+
+
+@_message
+class Hint(Message):
+    key: str = _field(1)
+    value: str = _field(2)
+
+
+@_message
+class VectorDetails(Message):
+    target_partition_size: UInt64 = _field(2)
+    hints: list[Hint] = _field(9)
+
+
+@_message
+class Tensor(Message):
+    data_type: Int32 = _field(1)
+    shape: list[UInt32] = _field(2)
+    data: bytes = _field(3)
+
+
+@_message
+class Ivf(Message):
+    float_centroids: bytes = _field(1)
+    offsets: list[UInt64] = _field(2)
+    lengths: list[UInt32] = _field(3)
+    centroids: Tensor = _field(4)
+
+
+@_message
+class Pq(Message):
+    num_bits: UInt32 = _field(1)
+    num_sub_vectors: UInt32 = _field(2)
+    float_codebook: bytes = _field(4)
+    codebook: Tensor = _field(5)
+
+
+@_message
+class Stage(Message):
+    ivf: Ivf = _field(2)
+    pq: Pq = _field(3)
+
+
+@_message
+class LegacyVector(Message):
+    dimension: UInt32 = _field(2)
+    stages: list[Stage] = _field(3)
+    metric: Int32 = _field(4)
+
+
+@_message
+class LegacyIndex(Message):
+    vector: LegacyVector = _field(5)
+
+
+# Pages of data files: `ArrayEncoding` in format 2.0, and `PageLayout` from 2.1 on
+
+
+@_message
+class DirectEncoding(Message):
+    described: Details = _field(1)
+
+
+@_message
+class Encoding(Message):
+    direct: DirectEncoding = _field(2)
+
+
+@_message
+class Page(Message):
+    buffer_offsets: list[UInt64] = _field(1)
+    buffer_sizes: list[UInt64] = _field(2)
+    rows: UInt64 = _field(3)
+    encoding: Encoding = _field(4)
+
+
+@_message
+class Column(Message):
+    pages: list[Page] = _field(2)
+
+
+@_message
+class ListEncoding(Message):
+    null_adjustment: UInt64 = _field(2)
+    items: UInt64 = _field(3)
+
+
+@_message
+class BinaryEncoding(Message):
+    null_adjustment: UInt64 = _field(3)
+
+
+@_message
+class DictionaryEncoding(Message):
+    entries: UInt32 = _field(3)
+
+
+@_message
+class ArrayEncoding(Message):
+    list: ListEncoding = _field(4)
+    binary: BinaryEncoding = _field(6)
+    dictionary: DictionaryEncoding = _field(7)
+
+
+@_message
+class Compression(Message):
+    variable: bytes = _field(2)
+    general: bytes = _field(10)
+
+
+@_message
+class MiniBlock(Message):
+    dictionary: Compression = _field(4)
+    entries: UInt64 = _field(5)
+    index_depth: UInt32 = _field(8)
+    items: UInt64 = _field(9)
+
+
+@_message
+class ConstantLayout(Message):
+    items: UInt64 = _field(9)
+
+
+@_message
+class FullZip(Message):
+    repetition_bits: UInt32 = _field(1)
+    definition_bits: UInt32 = _field(2)
+    offset_bits: UInt32 = _field(4)
+    values: Compression = _field(7)
+
+
+@_message
+class PageLayout(Message):
+    mini_block: MiniBlock = _field(1)
+    constant: ConstantLayout = _field(2)
+    full_zip: FullZip = _field(3)

@@ -23,9 +23,9 @@ EXPIRY = "expires_at_millis"
 _LEAST_SECONDS = 0.5
 
 renewal_channel: ContextVar[Callable[["CredentialProvider"], Fetch] | None] = ContextVar(
-    "courier", default=None
+    "renewal_channel", default=None
 )
-"""While set, it says how the copies of a lease that go to other processes get their renewals."""
+"""While set, it says how the copies of a provider in other processes get their renewals."""
 
 
 class CredentialProvider:
@@ -35,7 +35,7 @@ class CredentialProvider:
         self.name = name or uuid.uuid4().hex
         self._fetch = fetch
         self._lock = threading.Lock()
-        self._take(options)
+        self._adopt(options)
 
     def current(self) -> Options:
         with self._lock:
@@ -50,9 +50,9 @@ class CredentialProvider:
         except Exception as error:  # what we have may still do, and if not, the store will say so
             reason = describe(error, options)
             logging.getLogger("raylance").warning("Could not renew credentials: %s", reason)
-        self._take(options)
+        self._adopt(options)
 
-    def _take(self, options: dict[str, str]) -> None:
+    def _adopt(self, options: dict[str, str]) -> None:
         remember_secrets(options)
         left = float(options.get(EXPIRY, math.inf)) / 1000 - time.time()
         self._options = tuple(options.items())
@@ -67,24 +67,24 @@ class CredentialProvider:
     def __reduce__(self) -> tuple[Any, ...]:
         send = renewal_channel.get()
         options = dict(self.current())
-        return _arrive, (send(self) if send else self._fetch, options, self.name, self._due)
+        return _unpickle, (send(self) if send else self._fetch, options, self.name, self._due)
 
 
 _copies: WeakValueDictionary[str, CredentialProvider] = WeakValueDictionary()
 
 
-def _arrive(fetch: Fetch, options: dict[str, str], name: str, due: float) -> CredentialProvider:
-    """One copy for each process, since its caches hold on to the copy that came first."""
+def _unpickle(fetch: Fetch, options: dict[str, str], name: str, due: float) -> CredentialProvider:
+    """Unpickle a provider into the process's one copy of it, which caches hold on to."""
     copy = _copies.setdefault(name, CredentialProvider(fetch, options, name))
     with copy._lock:
         copy._fetch = fetch
         if float(options.get(EXPIRY, math.inf)) >= float(dict(copy._options).get(EXPIRY, 0)):
-            copy._take(options)
+            copy._adopt(options)
             copy._due = due  # its task may have waited for long
     return copy
 
 
 def renewable(fetch: Fetch) -> Options | CredentialProvider:
-    """What `fetch` gives now, in a lease if it expires."""
+    """The options that `fetch` gives now, wrapped in a provider if they expire."""
     options = fetch()
     return CredentialProvider(fetch, options) if EXPIRY in options else tuple(options.items())

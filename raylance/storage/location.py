@@ -15,12 +15,12 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 from lance import Session
-from lance.file import LanceFileMetadata, LanceFileReader, LanceFileSession, LanceFileWriter
+from lance.file import LanceFileReader, LanceFileSession, LanceFileWriter
 
+from raylance.format.data_files import format_version as format_version
 from raylance.runtime.redact import remember_secrets
 from raylance.storage import s3
 from raylance.storage.credentials import CredentialProvider, Options
-from raylance.storage.s3 import copy_object
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -38,7 +38,7 @@ class Location:
     base_id: int | None = None
     """If the root is another base of a table, the options named `base_<id>.*` apply to it."""
     bases: tuple[tuple[str, Options | CredentialProvider], ...] = field(default=(), repr=False)
-    """By path, the table's other bases that have options of their own, and inherit none."""
+    """The options of the table's other bases that have their own and inherit none, by path."""
 
     def __truediv__(self, name: str) -> "Location":
         path = f"{self.path}/{name}" if self.path else name
@@ -63,7 +63,7 @@ class Location:
 
     @property
     def current_options(self) -> Options:
-        """Ask at each use, since credentials may have been renewed."""
+        """The options for a request now. Ask at each use, since credentials may be renewed."""
         return _current(self.options, self.base_id)
 
     @property
@@ -72,7 +72,7 @@ class Location:
 
     @property
     def _address(self) -> str:
-        """For all but Lance, which decodes a URL's escapes itself."""
+        """The full path or URL, unescaped. It is not for Lance, which decodes escapes itself."""
         return f"{self.root if self.is_local else unquote(self.root)}/{self.path}"
 
     @property
@@ -132,7 +132,7 @@ class Location:
         options = self.current_options
         is_one_store = s3.serves(self.root) and s3.serves(source.root)
         is_one_store = is_one_store and options == source.current_options
-        if is_one_store and copy_object(options, source._address, self._address):
+        if is_one_store and s3.copy_object(options, source._address, self._address):
             return
         with self._staged() as staged:
             if source.is_local:
@@ -162,7 +162,7 @@ class Location:
         return _session(self.root, self.current_options, caches=True).open_reader(self.path)
 
     def global_buffer(self, reader: LanceFileReader, number: int) -> bytes:
-        """The reader's own call holds the GIL, and can deadlock with Lance's threads."""
+        """Read a global buffer. The reader's own call holds the GIL, and can deadlock."""
         buffer = reader.metadata().global_buffers[number]
         return bytes(self.read(buffer.position, buffer.size).to_pybytes())
 
@@ -178,16 +178,10 @@ class Location:
 
 
 def as_root(address: str) -> str:
-    """A `file://` URL becomes the path that it stands for."""
+    """The address as a root: a `file://` URL becomes the path that it stands for."""
     scheme, is_url, rest = address.partition("://")
     is_file = is_url and scheme.lower() == "file"
     return unquote(rest.removeprefix("localhost")) if is_file else address
-
-
-def format_version(metadata: LanceFileMetadata) -> str:
-    """A Lance file's version, in the form that `create_lance` takes."""
-    version = f"{metadata.major_version}.{metadata.minor_version}"
-    return "2.0" if version == "0.3" else version  # 2.0 files carry its earlier number
 
 
 def in_parallel(request: Callable[[T], R], items: Iterable[T]) -> list[R]:

@@ -1,6 +1,6 @@
 """S3 settings as Lance reads them, and server-side copies, which Lance has no call for.
 
-The driver settles them from the options, its environment and its profile. They then travel with
+The driver merges the settings from the options, its environment and its profile. They travel with
 each task, so that every process is the same user at the same endpoint.
 
 A copy is one signed request to the very URL that Lance would upload to. It is not retried and
@@ -42,7 +42,7 @@ _SETTINGS = (
     "aws_virtual_hosted_style_request",
 )
 # Lance takes any of these spellings, and picks at random if it meets two for one setting.
-SPELLINGS = {name.removeprefix("aws_"): name for name in _SETTINGS} | {
+_SPELLINGS = {name.removeprefix("aws_"): name for name in _SETTINGS} | {
     "allow_http": "allow_http",
     "endpoint_url": "aws_endpoint",
     "token": "aws_session_token",
@@ -51,7 +51,7 @@ _SCOPED = re.compile(r"(base_\d+\.)(.+)")
 _MACHINE_ROLES = ("assume-role-with-web-identity", "container-role", "iam-role")
 _UNDATED_TOKEN_SECONDS = 120  # other programs rewrite such tokens in the credentials file
 # With any other option, such as a proxy or a customer's key, the request would differ from Lance's.
-_UNDERSTOOD = {*SPELLINGS.values(), EXPIRY, "client_max_retries", "timeout"} - {
+_UNDERSTOOD = {*_SPELLINGS.values(), EXPIRY, "client_max_retries", "timeout"} - {
     "aws_skip_signature",
     "aws_sse_customer_key_base64",
 }
@@ -67,39 +67,39 @@ def serves(root: str) -> bool:
     return root.startswith("s3://")
 
 
-def settle(*layers: Mapping[str, str]) -> dict[str, str]:
-    """The options that stand for the environment and these layers, of which later ones win."""
+def merged_options(*layers: Mapping[str, str]) -> dict[str, str]:
+    """Merge the environment and these layers of options, of which later ones win."""
     variables = _respelled(item for item in os.environ.items() if item[0].startswith("AWS_"))
-    settled = {name: text for name, text in variables.items() if name in SPELLINGS.values()}
+    merged = {name: text for name, text in variables.items() if name in _SPELLINGS.values()}
     for layer in (_respelled(layer.items()) for layer in layers):
-        key = settled.get("aws_access_key_id")
-        if key and (layer.get("aws_access_key_id", key) != key or "aws_profile" in layer):
+        key = merged.get(_KEY_ID)
+        if key and (layer.get(_KEY_ID, key) != key or "aws_profile" in layer):
             # Another user: the token of the last one must not go with these keys.
-            settled = {name: text for name, text in settled.items() if name not in (*KEYS, EXPIRY)}
-        settled |= layer
-    is_named = "aws_access_key_id" in settled or "aws_provider_scheme" in settled
-    wants_keys = not is_named and not is_on(settled, "aws_skip_signature")
-    if not wants_keys and "aws_profile" not in settled:
-        return settled
+            merged = {name: text for name, text in merged.items() if name not in (*KEYS, EXPIRY)}
+        merged |= layer
+    is_named = _KEY_ID in merged or "aws_provider_scheme" in merged
+    wants_keys = not is_named and not _is_on(merged, "aws_skip_signature")
+    if not wants_keys and "aws_profile" not in merged:
+        return merged
     try:
-        return _with_profile(settled, wants_keys)
+        return _with_profile(merged, wants_keys)
     except RaylanceError:
         if wants_keys:
             raise
-        del settled["aws_profile"]  # as Lance does: keys that were given need no profile
-        return settled
+        del merged["aws_profile"]  # as Lance does: keys that were given need no profile
+        return merged
 
 
-def settle_base(own: Mapping[str, str]) -> dict[str, str]:
+def base_options(own: Mapping[str, str]) -> dict[str, str]:
     """The options of a base that has its own. A token in the environment is not for other keys."""
-    settled, named = settle(own), _respelled(own.items())
+    merged, named = merged_options(own), _respelled(own.items())
     is_other_user = named.get(_KEY_ID) not in (None, os.environ.get("AWS_ACCESS_KEY_ID"))
-    if is_other_user and _TOKEN in settled and _TOKEN not in named:
-        settled[_TOKEN] = ""
-    return settled
+    if is_other_user and _TOKEN in merged and _TOKEN not in named:
+        merged[_TOKEN] = ""
+    return merged
 
 
-def settle_scoped(options: dict[str, str]) -> dict[str, str]:
+def with_scoped_options(options: dict[str, str]) -> dict[str, str]:
     """Make each `base_<id>.*` option win over the shared one that Lance lays it on.
 
     Lance would prefer the shared option's longer spelling, and send the shared session token with
@@ -109,21 +109,21 @@ def settle_scoped(options: dict[str, str]) -> dict[str, str]:
     for name, text in options.items():
         if match := _SCOPED.fullmatch(name):
             scopes.setdefault(match[1], {})[match[2]] = text
-    settled, shared = dict(options), _respelled(options.items())
+    merged, shared = dict(options), _respelled(options.items())
     for prefix, given in scopes.items():
         own = _respelled(given.items())
         if "aws_profile" in own:
             own = _with_profile(own, wants_keys=_KEY_ID not in own)
         if own.get(_KEY_ID) not in (None, shared.get(_KEY_ID, os.environ.get("AWS_ACCESS_KEY_ID"))):
             own.setdefault(_TOKEN, "")
-        if EXPIRY in own:  # the lease is renewed by the first of all
-            settled[EXPIRY] = min(own[EXPIRY], settled.get(EXPIRY, own[EXPIRY]), key=float)
-        settled |= {prefix + name: text for name, text in own.items()}
-    return settled
+        if EXPIRY in own:  # all are renewed when the first expires
+            merged[EXPIRY] = min(own[EXPIRY], merged.get(EXPIRY, own[EXPIRY]), key=float)
+        merged |= {prefix + name: text for name, text in own.items()}
+    return merged
 
 
 def without_foreign_token(options: Options) -> Options:
-    """Lance would send this process's own session token along with another user's keys."""
+    """Blank the session token if Lance would send this process's own with another user's keys."""
     if "AWS_SESSION_TOKEN" not in os.environ:
         return options
     settings = _respelled(options)
@@ -133,34 +133,34 @@ def without_foreign_token(options: Options) -> Options:
 
 
 def _respelled(settings: Iterable[tuple[str, str]]) -> dict[str, str]:
-    return {SPELLINGS.get(name.lower().removeprefix("aws_"), name): v for name, v in settings}
+    return {_SPELLINGS.get(name.lower().removeprefix("aws_"), name): v for name, v in settings}
 
 
-def _with_profile(settled: dict[str, str], wants_keys: bool) -> dict[str, str]:
+def _with_profile(merged: dict[str, str], wants_keys: bool) -> dict[str, str]:
     import botocore.session  # slow to import, and keys that were given need none of it
     from botocore.exceptions import BotoCoreError, ClientError, ProfileNotFound
 
-    settled = dict(settled)
-    session = botocore.session.Session(profile=settled.pop("aws_profile", None) or None)
+    merged = dict(merged)
+    session = botocore.session.Session(profile=merged.pop("aws_profile", None) or None)
     try:
         profile = session.get_scoped_config()
         if wants_keys:
-            settled |= _profile_keys(session)
+            merged |= _profile_keys(session)
     except ProfileNotFound as error:
         raise InvalidInputError(f"There is no AWS profile {session.profile!r}.") from error
     except (BotoCoreError, ClientError, RuntimeError) as error:
-        reason = describe(error, settled)
+        reason = describe(error, merged)
         raise StorageError(f"The AWS profile gave no credentials: {reason}") from error
     # As Lance does: only a named profile gives an endpoint, and AWS's buckets tell their region.
     if session.profile and "endpoint_url" in profile:
-        settled.setdefault("aws_endpoint", profile["endpoint_url"])
-    if endpoint_of(settled) and "region" in profile:
-        settled.setdefault("aws_region", profile["region"])
-    return settled
+        merged.setdefault("aws_endpoint", profile["endpoint_url"])
+    if _endpoint_of(merged) and "region" in profile:
+        merged.setdefault("aws_region", profile["region"])
+    return merged
 
 
 def _profile_keys(session: Any) -> dict[str, str]:
-    """Nothing if there is only a machine's role, which each node has and renews for itself."""
+    """The profile's keys. Empty for a machine's role, which each node renews for itself."""
     chain = session.get_component("credential_provider")
     for role in _MACHINE_ROLES:
         chain.remove(role)
@@ -175,11 +175,11 @@ def _profile_keys(session: Any) -> dict[str, str]:
     return keys
 
 
-def endpoint_of(settings: Mapping[str, str]) -> str | None:
+def _endpoint_of(settings: Mapping[str, str]) -> str | None:
     return settings.get("aws_endpoint_url_s3") or settings.get("aws_endpoint")
 
 
-def is_on(settings: Mapping[str, str], name: str) -> bool:
+def _is_on(settings: Mapping[str, str], name: str) -> bool:
     return settings.get(name, "").lower() in ("1", "true", "on", "yes", "y")
 
 
@@ -194,7 +194,7 @@ _buckets: dict[str, _Bucket] = {}
 
 
 def copy_object(options: Options, source: str, target: str) -> bool:
-    """Whether the server made the copy. After a failure, this process asks no more of a bucket."""
+    """Have the server copy an object, and say if it did. After a failure, a bucket is skipped."""
     settings = dict(options)
     name, _, key = target.removeprefix("s3://").partition("/")
     if not settings.keys() <= _UNDERSTOOD or not (url := _bucket_url(settings, name)):
@@ -212,9 +212,9 @@ def copy_object(options: Options, source: str, target: str) -> bool:
 
 
 def _bucket_url(settings: Mapping[str, str], bucket: str) -> str | None:
-    """None where only Lance knows the host: in an unnamed region, or for S3 Express."""
-    is_virtual = is_on(settings, "aws_virtual_hosted_style_request")
-    if endpoint := endpoint_of(settings):
+    """The bucket's URL. None where only Lance knows it: in an unnamed region, or S3 Express."""
+    is_virtual = _is_on(settings, "aws_virtual_hosted_style_request")
+    if endpoint := _endpoint_of(settings):
         return endpoint.rstrip("/") + ("" if is_virtual else f"/{bucket}")
     if "aws_region" not in settings or bucket.endswith("--x-s3"):
         return None
@@ -239,7 +239,7 @@ def _signed(settings: Mapping[str, str], source: str, url: str) -> Request:
 
     headers = {header: settings[n] for n, header in _ENCRYPTION_HEADERS.items() if n in settings}
     headers["x-amz-copy-source"] = quote(source)
-    if is_on(settings, "aws_request_payer"):
+    if _is_on(settings, "aws_request_payer"):
         headers["x-amz-request-payer"] = "requester"
     keys = [settings.get(name) or None for name in KEYS]
     credentials = Credentials(*keys) if keys[0] else _machine_role()

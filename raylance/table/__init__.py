@@ -1,1 +1,1 @@
-"""Access to a Lance table: its manifest, files and our records in it."""
+"""Access to a Lance table: its manifest, files and table properties."""

@@ -10,32 +10,31 @@ import numpy as np
 import pyarrow as pa
 
 from raylance.errors import InvariantError
-from raylance.format import internals
+from raylance.format import data_files, internals
+from raylance.format.data_files import (
+    DEDICATED,
+    EXTERNAL,
+    INLINE,
+    MANAGED,
+    MANAGED_IN_A_BASE,
+    PACKED,
+    is_blob,
+    is_blob_v2,
+)
 from raylance.kernels import nested
 from raylance.kernels.arrays import U64, Array, Mask
 from raylance.storage.location import Location
 from raylance.table.scans import fetch
 from raylance.table.snapshot import Snapshot
 
-_INLINE, _PACKED, _DEDICATED, _EXTERNAL, _MANAGED, _MANAGED_IN_A_BASE = range(6)
-_EXTENSION = "lance.blob.v2"
 _DESCRIPTIONS_AT_ONCE = 1 << 16
-
-
-def _is_v2(field: pa.Field) -> bool:
-    return getattr(field.type, "extension_name", None) == _EXTENSION
-
-
-def _is_blob(field: pa.Field) -> bool:
-    """In the table's schema, or in a scan's."""
-    return _is_v2(field) or b"lance-encoding:blob" in (field.metadata or {})
 
 
 def _leaves(field: pa.Field, array: pa.Array, rows: Array) -> Iterator[tuple[pa.Array, Array]]:
     """The values of each blob field, and the row of each."""
-    if _is_blob(field):
+    if is_blob(field):
         yield array, rows
-    elif nested.holds(field, _is_blob):
+    elif nested.holds(field, is_blob):
         parts, bounds = nested.children(array)
         for child, part in zip(nested.child_fields(field.type), parts, strict=True):
             yield from _leaves(child, part, np.repeat(rows, np.diff(bounds)))
@@ -49,15 +48,14 @@ def _numbers(described: pa.StructArray, name: str) -> Array:
 def _has_kind(described: pa.StructArray, *kinds: int) -> Mask:
     is_valid: Mask = described.is_valid().to_numpy(zero_copy_only=False)
     if described.type.get_field_index("kind") < 0:  # before format 2.2, every blob is inline
-        return is_valid & (_INLINE in kinds)
+        return is_valid & (INLINE in kinds)
     return is_valid & np.isin(_numbers(described, "kind"), kinds)
 
 
-def _descriptions(file: Location, names: list[str] | None = None) -> Iterator[pa.StructArray]:
-    """Of the blobs in these top-level columns of a data file, by default in all that have any."""
-    if names is None:
-        stored = file.open_lance().metadata().schema
-        names = [field.name for field in stored if nested.holds(field, _is_blob)]
+def _descriptions(file: Location) -> Iterator[pa.StructArray]:
+    """The descriptions of all blobs in a data file."""
+    stored = file.open_lance().metadata().schema
+    names = [field.name for field in stored if nested.holds(field, is_blob)]
     if not names:
         return
     reader = file.open_lance([internals.field_path([name]) for name in names])
@@ -71,8 +69,8 @@ def sidecar_bytes(file: Location) -> tuple[int, int]:
     own = managed = 0
     for blobs in _descriptions(file):
         sizes = _numbers(blobs, "size")
-        own += int(sizes[_has_kind(blobs, _PACKED, _DEDICATED, _MANAGED_IN_A_BASE)].sum())
-        managed += int(sizes[_has_kind(blobs, _MANAGED)].sum())
+        own += int(sizes[_has_kind(blobs, PACKED, DEDICATED, MANAGED_IN_A_BASE)].sum())
+        managed += int(sizes[_has_kind(blobs, MANAGED)].sum())
     return own, managed
 
 
@@ -81,24 +79,27 @@ def managed_files(file: Location) -> set[str]:
     return {
         path
         for blobs in _descriptions(file)
-        if (is_managed := _has_kind(blobs, _MANAGED, _MANAGED_IN_A_BASE)).any()
+        if (is_managed := _has_kind(blobs, MANAGED, MANAGED_IN_A_BASE)).any()
         for path in blobs.field("blob_uri").filter(is_managed).unique().to_pylist()
     }
 
 
 @dataclass(frozen=True)
 class Blobs:
-    """A table's blobs. One that is external stays a reference, and so does one that is managed."""
+    """Reads a table's blobs for a rewrite. External and managed blobs stay references."""
 
     snapshot: Snapshot
 
     def are_in(self, field: pa.Field) -> bool:
-        """Format 0.1 accepts a blob's mark, and stores plain bytes."""
-        return nested.holds(field, _is_blob) and not self.snapshot.is_legacy
+        """Whether a column holds blobs. Format 0.1 accepts their mark, but stores plain bytes."""
+        return nested.holds(field, is_blob) and not self.snapshot.is_legacy
 
     def need_whole(self, field: pa.Field) -> bool:
-        """Lance cannot select a field of a struct that has blobs and lies in several files."""
-        if not pa.types.is_struct(field.type) or not nested.holds(field, _is_v2):
+        """Whether a column can only be read whole.
+
+        Lance cannot select a field of a struct that has blobs and lies in several files.
+        """
+        if not pa.types.is_struct(field.type) or not nested.holds(field, is_blob_v2):
             return False
         (family,) = (f.family for f in self.snapshot.fields.values() if f.names == (field.name,))
         return any(
@@ -108,20 +109,23 @@ class Blobs:
 
     @cached_property
     def _copied_kinds(self) -> list[int]:
-        """With several base paths, a managed blob's name may be relative to its data file's."""
+        """The kinds of blob that a rewrite copies.
+
+        With several base paths, a managed blob's name may be relative to its data file's.
+        """
         dataset = self.snapshot.dataset
-        is_managed = dataset.schema_metadata.get("lance.blob.managed") == "true"
+        is_managed = data_files.has_managed_blobs(dataset.schema_metadata)
         stays = is_managed and not dataset.base_paths()
-        return [_INLINE, _PACKED, _DEDICATED, _MANAGED_IN_A_BASE, *([] if stays else [_MANAGED])]
+        return [INLINE, PACKED, DEDICATED, MANAGED_IN_A_BASE, *([] if stays else [MANAGED])]
 
     @property
     def copies_managed(self) -> bool:
-        return _MANAGED in self._copied_kinds
+        return MANAGED in self._copied_kinds
 
     def fields_with_sidecars(self) -> frozenset[int]:
         """The ids of the fields whose blobs may lie outside their data file."""
         fields = self.snapshot.fields.values()
-        return frozenset(id_ for field in fields if _is_v2(field.arrow) for id_ in field.family)
+        return frozenset(id_ for field in fields if is_blob_v2(field.arrow) for id_ in field.family)
 
     def copied_bytes(self, field: pa.Field, described: pa.Array) -> Array:
         """For each row of a scanned column, the size of the blobs that a rewrite copies."""
@@ -134,27 +138,27 @@ class Blobs:
     def fetch(self, field: pa.Field, addresses: U64) -> pa.Table:
         """A top-level column as the writer takes it, for the rows at these ascending addresses."""
         path = [internals.field_path([field.name])]
-        if not nested.holds(field, _is_v2):
+        if not nested.holds(field, is_blob_v2):
             rows = fetch(self.snapshot, addresses, path, blob_handling="all_binary")
             return pa.table(rows.columns, schema=pa.schema([field]))
         described = fetch(self.snapshot, addresses, path)[0].combine_chunks()
-        way = _Way([field.name], [], self.need_whole(field))
-        field, column = self._resolve(field, described, addresses, way)
+        selection = _FieldPath([field.name], [], self.need_whole(field))
+        field, column = self._resolve(field, described, addresses, selection)
         return pa.table([column], schema=pa.schema([field]))
 
     def _resolve(
-        self, field: pa.Field, array: pa.Array, rows: U64, way: "_Way"
+        self, field: pa.Field, array: pa.Array, rows: U64, selection: "_FieldPath"
     ) -> tuple[pa.Field, pa.Array]:
-        """`rows` has the address of each value's row."""
-        if _is_v2(field):
-            data = self._data(array, rows, way)
+        """Replace descriptions with what the writer takes. `rows` has each value's address."""
+        if is_blob_v2(field):
+            data = self._data(array, rows, selection)
             return (self._logical if self.copies_managed else _described)(field, array, data)
-        if not nested.holds(field, _is_v2):
+        if not nested.holds(field, is_blob_v2):
             return field, array
         parts, bounds = nested.children(array)
         rows = np.repeat(rows, np.diff(bounds))
         resolved = [
-            self._resolve(child, part, rows, way.into(field.type, number))
+            self._resolve(child, part, rows, selection.into(field.type, number))
             for number, (child, part) in enumerate(
                 zip(nested.child_fields(field.type), parts, strict=True)
             )
@@ -162,15 +166,15 @@ class Blobs:
         array = nested.with_children(array, *zip(*resolved, strict=True))
         return field.with_type(array.type), array
 
-    def _data(self, described: pa.StructArray, rows: U64, way: "_Way") -> pa.Array:
+    def _data(self, described: pa.StructArray, rows: U64, selection: "_FieldPath") -> pa.Array:
         """The bytes of each blob that is copied, and null for the others."""
         copied = _has_kind(described, *self._copied_kinds)
         if not copied.any():
             return pa.nulls(len(described), pa.large_binary())
-        wanted, path = np.unique(rows[copied]), internals.field_path(way.names)
+        wanted, path = np.unique(rows[copied]), internals.field_path(selection.names)
         column = fetch(self.snapshot, wanted, [path], blob_handling="all_binary")[0]
         found = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-        for number in way.below:
+        for number in selection.below:
             found = nested.children(found)[0][number]
         is_fetched = np.isin(rows, wanted)
         sizes = np.zeros(len(described), np.int64)
@@ -184,8 +188,8 @@ class Blobs:
     def _logical(
         self, field: pa.Field, described: pa.StructArray, data: pa.Array
     ) -> tuple[pa.Field, pa.Array]:
-        """As users write blobs, so that Lance chooses again where each is stored."""
-        external, sizes = _has_kind(described, _EXTERNAL), _numbers(described, "size")
+        """Blobs in the form that users write, so that Lance chooses again where each is stored."""
+        external, sizes = _has_kind(described, EXTERNAL), _numbers(described, "size")
         uris = np.full(len(described), None)
         if external.any():
             uris[external] = self._uris(described.filter(external))
@@ -214,12 +218,12 @@ class Blobs:
         ]
 
     def first_files(self, file: Location, names: list[str]) -> list[Location]:
-        """Of each kind, the first blob file that was written for these columns of a data file.
+        """The first blob file of each kind that was written for these columns of a data file.
 
         A cleanup goes by age, so while these exist, all do.
         """
         schema = self.snapshot.dataset.schema
-        names = [name for name in names if nested.holds(schema.field(name), _is_v2)]
+        names = [name for name in names if nested.holds(schema.field(name), is_blob_v2)]
         if not names:
             return []
         reader = file.open_lance([internals.field_path([name]) for name in names])
@@ -227,44 +231,44 @@ class Blobs:
         for name, column in zip(names, reader.read_all().to_table().columns, strict=True):
             rows = np.arange(len(column))
             for blobs, _ in _leaves(schema.field(name), column.combine_chunks(), rows):
-                for kind in set(self._copied_kinds) - {_INLINE}:
+                for kind in set(self._copied_kinds) - {INLINE}:
                     found += blobs.filter(_has_kind(blobs, kind))[:1].to_pylist()
         return [self._file_of(blob, file) for blob in found]
 
     def _file_of(self, blob: dict[str, int | str], data_file: Location) -> Location:
         root = self.snapshot.table.root
-        if blob["kind"] == _MANAGED:
+        if blob["kind"] == MANAGED:
             return root / str(blob["blob_uri"])
-        reversed_bits = f"{blob['blob_id']:032b}"[::-1]
-        return root / data_file.path.removesuffix(".lance") / f"{reversed_bits}.blob"
+        return root / data_files.blob_file_path(data_file.path, int(blob["blob_id"]))
 
 
 @dataclass(frozen=True)
-class _Way:
-    """To a blob field. Lance selects fields of structs by name, and a list only as a whole."""
+class _FieldPath:
+    """The path to a blob field. Lance selects a struct's fields by name, but a list only whole."""
 
     names: list[str]
     below: list[int]
+    """The child to take at each level below the last name."""
     is_whole: bool = False
     """Whether the last name is selected as a whole."""
 
-    def into(self, kind: pa.DataType, number: int) -> "_Way":
+    def into(self, kind: pa.DataType, number: int) -> "_FieldPath":
         if pa.types.is_struct(kind) and not self.is_whole:
-            return _Way([*self.names, kind.field(number).name], [])
-        return _Way(self.names, [*self.below, number], is_whole=True)
+            return _FieldPath([*self.names, kind.field(number).name], [])
+        return _FieldPath(self.names, [*self.below, number], is_whole=True)
 
 
 def _described(
     field: pa.Field, described: pa.StructArray, data: pa.Array
 ) -> tuple[pa.Field, pa.Array]:
-    """In the form that Lance stores as it is."""
-    refers = _has_kind(described, _EXTERNAL, _MANAGED)
+    """Blobs in the prepared form, whose references Lance stores unchanged."""
+    refers = _has_kind(described, EXTERNAL, MANAGED)
     prepared = lance.BlobDescriptorArrayBuilder(field.name).field
     parts = [
         pa.array(_numbers(described, "kind") * refers),
         data,
         described.field("blob_uri").take(pa.array(np.arange(len(refers)), mask=~refers)),
-        pa.array(_numbers(described, "blob_id"), mask=~_has_kind(described, _EXTERNAL)),
+        pa.array(_numbers(described, "blob_id"), mask=~_has_kind(described, EXTERNAL)),
         pa.array(_numbers(described, "size"), mask=~refers),
         pa.array(_numbers(described, "position"), mask=~refers),
     ]

@@ -15,7 +15,7 @@ from raylance.runtime.memory import cached_by_bytes
 from raylance.storage.location import Location
 from raylance.table.snapshot import Snapshot
 
-_HELD_BYTES = 64 << 20
+_CACHE_BYTES = 64 << 20
 
 
 def deleted_offsets(snapshot: Snapshot, fragment_id: int) -> BitMap:
@@ -30,9 +30,9 @@ def deleted_offsets(snapshot: Snapshot, fragment_id: int) -> BitMap:
     return BitMap(offsets)
 
 
-@cached_by_bytes(_HELD_BYTES, sys.getsizeof)
+@cached_by_bytes(_CACHE_BYTES, sys.getsizeof)
 def _read(file: Location, kind: str) -> BitMap:
-    """Each step of a job asks again, and a file of that name never changes."""
+    """Read a deletion file. It is cached, since each step asks again and it never changes."""
     content = file.read()
     try:
         if kind == "bitmap":

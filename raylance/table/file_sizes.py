@@ -18,7 +18,7 @@ _CACHED_FILES = 1 << 16
 def fragment_sizes(
     snapshot: Snapshot, fragments: Sequence[lance.FragmentMetadata], copied_only: bool = True
 ) -> list[int]:
-    """The bytes of each fragment, deleted rows included. It need not be committed.
+    """The bytes of each fragment, committed or not, deleted rows included.
 
     `copied_only` leaves out the managed blobs that a rewrite only refers to. Storage is asked only
     about files that have blobs, or that an old writer recorded no size for.

@@ -1,33 +1,31 @@
 """The pages of Lance's data files, and what they tell of their rows' sizes without decoding.
 
-Nothing here decides a value: a layout that is misjudged costs memory or time, and no more. A file
-whose records point outside it is refused, as Lance could not read it either.
+Nothing here decides a value: a layout that is misjudged costs memory or time, and no more.
 """
 
-import struct
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
-from operator import add
-from typing import Any
 
 import numpy as np
-from google.protobuf.message import DecodeError
 
 from raylance.errors import StorageError
-from raylance.format import protos
+from raylance.format import data_files, protos
+from raylance.format.protos import (
+    BinaryEncoding,
+    ConstantLayout,
+    DictionaryEncoding,
+    FullZip,
+    ListEncoding,
+    MiniBlock,
+)
 from raylance.kernels.arrays import Array, run_bounds
 from raylance.storage.location import Location
 from raylance.table.snapshot import Snapshot
 
 SHORT_BYTES = 256
 """Lance packs values into small chunks only if all are shorter than this."""
-_FOOTER = struct.Struct("<QQ12xI4x4s")
-"""Where the column records and their table start, how many there are, and the magic bytes."""
-_SPAN = struct.Struct("<QQ")
-_MOST_PAGE_ROWS = 1 << 40
 _MOST_COMPRESSION = 1 << 16  # twice what zstd can reach
-_TAIL_BYTES = 64 << 10
 _LOCAL_WINDOW, _REMOTE_WINDOW = 4 << 20, 256 << 10
 _UNKNOWN_VALUE_BYTES = 256 << 10
 _MOST_ENTRY_SKEW = 1024
@@ -39,83 +37,67 @@ class Page:
     file: Location
     rows: range
     """In format 2.0, the pages below a list count its elements instead."""
-    record: Any
+    metadata: protos.Page
 
     @cached_property
-    def _encoding(self) -> tuple[str, Any]:
-        described = self.record.encoding.direct.described
-        name = str(described.type_url).rpartition(".")[2]  # bytes, if it is not UTF-8
-        if name not in ("PageLayout", "ArrayEncoding"):
-            return "unknown", None
-        try:
-            found = protos.message(name, described.value).ListFields()
-        except DecodeError:
-            return "unknown", None
-        kind, layout = (found[0][0].name, found[0][1]) if found else ("", None)
-        return (kind, layout) if self._has_buffers_for(kind, layout) else ("unknown", None)
-
-    def _has_buffers_for(self, kind: str, layout: Any) -> bool:
-        sizes = self.record.buffer_sizes
-        if kind != "mini_block":
-            return bool(sizes) or kind not in ("binary", "list")
-        if layout.HasField("dictionary") and (len(sizes) < 3 or sizes[2] < 4):
-            return False
-        return not layout.index_depth or (bool(sizes) and sizes[-1] % 8 == 0)
+    def _layout(self) -> data_files.PageLayout | None:
+        return data_files.layout_of(self.metadata)
 
     @cached_property
     def stored_bytes(self) -> int:
-        return sum(self.record.buffer_sizes)
+        return sum(self.metadata.buffer_sizes)
 
     @property
     def items(self) -> int:
-        """How many values it holds: more than its rows, in a list."""
-        kind, layout = self._encoding
-        if kind == "constant" and len(self.record.buffer_sizes) > 1:  # two bytes for each, or none
-            return int(max(layout.items, self.record.buffer_sizes[-2] // 2, len(self.rows)))
-        return int(getattr(layout, "items", 0) or len(self.rows))
+        """The number of values in the page, which in a list is more than its rows."""
+        layout = self._layout
+        sizes = self.metadata.buffer_sizes
+        if isinstance(layout, ConstantLayout) and len(sizes) > 1:  # two bytes for each, or none
+            return max(layout.items, sizes[-2] // 2, len(self.rows))
+        return getattr(layout, "items", 0) or len(self.rows)
 
     @property
     def tells_sizes(self) -> bool:
         """Whether `value_bytes` works, for a string or binary field in no list."""
-        kind, layout = self._encoding
-        if kind == "full_zip":
-            return bool(layout.values.ListFields()) and len(self.record.buffer_sizes) == 2
-        return kind == "binary" and self._has_plain_ends
+        layout = self._layout
+        if isinstance(layout, FullZip):
+            return bool(layout.values.ListFields()) and self._has_row_index
+        return isinstance(layout, BinaryEncoding) and self._has_plain_ends
 
     @property
     def has_short_values(self) -> bool:
         """Whether a string or binary field in no list has none above `SHORT_BYTES` here."""
-        kind, layout = self._encoding
-        is_plain = kind == "mini_block" and not layout.HasField("dictionary")
+        layout = self._layout
+        is_plain = isinstance(layout, MiniBlock) and not layout.HasField("dictionary")
         return is_plain and self.stored_bytes <= SHORT_BYTES * len(self.rows)
 
     def value_bytes(self, rows: range) -> Array:
-        """The decoded size of each value in some of its rows, counted from its first."""
-        kind, layout = self._encoding
+        """The decoded size of each value in these rows, counted from the page's first."""
+        layout = self._layout
         bounds = self._bounds[rows.start : rows.stop + 1]
         sizes = np.diff(bounds)
-        if kind == "full_zip" and layout.values.HasField("general"):
+        if isinstance(layout, FullZip) and layout.values.HasField("general"):
             # Each value is compressed alone, and starts with its decoded size.
             header = -(-layout.definition_bits // 8) + layout.offset_bits // 8
             present = np.flatnonzero(sizes >= header + 4)
-            places = self.record.buffer_offsets[0] + bounds[present] + header
-            sizes[present] = _numbers_at(self.file, places).clip(
+            positions = self.metadata.buffer_offsets[0] + bounds[present] + header
+            sizes[present] = _numbers_at(self.file, positions).clip(
                 max=sizes[present] * _MOST_COMPRESSION
             )
         return sizes
 
     def shares(self) -> Array:
-        """For each row, about what share of the page it has."""
-        kind, layout = self._encoding
+        """Each row's approximate share of the page's bytes."""
+        layout = self._layout
         count = len(self.rows)
-        if kind == "mini_block" and layout.index_depth:
+        if isinstance(layout, MiniBlock) and layout.index_depth:
             # For each small chunk of values, how many rows end in it.
             ends = self._buffer(-1).view("<u8")[:: layout.index_depth + 1].astype(np.int64)
             if ends.min(initial=0) < 0 or ends.max(initial=0) > count:
                 return np.full(count, 1 / count)
             bounds = np.arange(count + 1)
             sizes = np.diff(np.interp(bounds, *_rows_and_chunks(ends)))
-        elif (kind == "full_zip" and len(self.record.buffer_sizes) == 2) or self._has_plain_ends:
+        elif self._has_row_index or self._has_plain_ends:
             sizes = np.diff(self._bounds)
         else:
             sizes = np.ones(count)
@@ -123,29 +105,33 @@ class Page:
         return shares
 
     def hidden_bytes(self) -> int | None:
-        """How much one value may take decoded that it does not take stored. None: any amount."""
-        kind, layout = self._encoding
-        sizes = self.record.buffer_sizes
-        if kind == "full_zip" and layout.values.HasField("general"):
+        """The most by which decoding may enlarge one value, or None if there is no bound."""
+        layout = self._layout
+        sizes = self.metadata.buffer_sizes
+        if isinstance(layout, FullZip) and layout.values.HasField("general"):
             return None
-        if kind == "unknown":
+        if layout is None:
             return _UNKNOWN_VALUE_BYTES
-        if kind == "constant":
-            return int(sizes[0]) if len(sizes) % 2 else 0
-        if kind == "dictionary":
+        if isinstance(layout, ConstantLayout):
+            return sizes[0] if len(sizes) % 2 else 0
+        if isinstance(layout, DictionaryEncoding):
             size = sum(sizes[1:])
-        elif kind == "mini_block" and layout.HasField("dictionary"):
-            size, start = sizes[2], np.array([self.record.buffer_offsets[2]])
+        elif isinstance(layout, MiniBlock) and layout.HasField("dictionary"):
+            size, start = sizes[2], np.array([self.metadata.buffer_offsets[2]])
             if layout.dictionary.HasField("general"):
                 size = int(_numbers_at(self.file, start)[0])
         else:
             return 0
-        return int(size * _MOST_ENTRY_SKEW // max(layout.entries, _MOST_ENTRY_SKEW))
+        return size * _MOST_ENTRY_SKEW // max(layout.entries, _MOST_ENTRY_SKEW)
+
+    @property
+    def _has_row_index(self) -> bool:
+        return isinstance(self._layout, FullZip) and len(self.metadata.buffer_sizes) == 2
 
     @property
     def _has_plain_ends(self) -> bool:
-        is_format_2_0 = self._encoding[0] in ("binary", "list")
-        return is_format_2_0 and self.record.buffer_sizes[0] == 8 * len(self.rows)
+        is_format_2_0 = isinstance(self._layout, BinaryEncoding | ListEncoding)
+        return is_format_2_0 and self.metadata.buffer_sizes[0] == 8 * len(self.rows)
 
     @property
     def _bounds(self) -> Array:
@@ -153,12 +139,13 @@ class Page:
 
         They are spread evenly if the page's own offsets make no sense.
         """
-        (kind, layout), count = self._encoding, len(self.rows) + 1
-        if kind == "full_zip":
-            index, size = self._buffer(1), self.record.buffer_sizes[0]
+        layout, count = self._layout, len(self.rows) + 1
+        if isinstance(layout, FullZip):
+            index, size = self._buffer(1), self.metadata.buffer_sizes[0]
             is_whole = len(index) in (count, 2 * count, 4 * count, 8 * count)
             bounds, most = index.view(f"<u{len(index) // count}" if is_whole else "u1"), size
         else:
+            assert isinstance(layout, BinaryEncoding | ListEncoding)
             ends = self._buffer(0).view("<u8") % np.uint64(max(layout.null_adjustment, 1))
             bounds, size = np.insert(ends, 0, 0), self.stored_bytes
             most = size * _MOST_COMPRESSION
@@ -167,12 +154,15 @@ class Page:
         return np.linspace(0, size, count, dtype=np.int64)
 
     def _buffer(self, number: int) -> Array:
-        start, size = self.record.buffer_offsets[number], self.record.buffer_sizes[number]
+        start, size = self.metadata.buffer_offsets[number], self.metadata.buffer_sizes[number]
         return np.frombuffer(self.file.read(start, size), np.uint8)
 
 
 def _rows_and_chunks(rows_ending: Array) -> tuple[Array, Array]:
-    """A chunk in which no row ends goes to the first row that ends after it."""
+    """Points for interpolating the chunks used up, given how many rows end in each chunk.
+
+    A chunk in which no row ends goes to the first row that ends after it.
+    """
     last = np.flatnonzero(rows_ending)
     stops = rows_ending.cumsum()[last]
     rows = np.column_stack([stops - rows_ending[last] + 1, stops]).ravel()
@@ -180,66 +170,35 @@ def _rows_and_chunks(rows_ending: Array) -> tuple[Array, Array]:
     return np.append(0, rows), np.append(0, chunks)
 
 
-def _numbers_at(file: Location, places: Array) -> Array:
+def _numbers_at(file: Location, positions: Array) -> Array:
     """The 32-bit number at each of these ascending positions."""
 
     def read(span: tuple[int, int]) -> Array:
-        near = places[span[0] : span[1]]
+        near = positions[span[0] : span[1]]
         content = np.frombuffer(file.read(int(near[0]), int(near[-1] - near[0]) + 4), np.uint8)
         numbers: Array = content[(near - near[0])[:, None] + np.arange(4)].view("<u4").ravel()
         return numbers
 
-    spans = pairwise(run_bounds(places // (_LOCAL_WINDOW if file.is_local else _REMOTE_WINDOW)))
+    spans = pairwise(run_bounds(positions // (_LOCAL_WINDOW if file.is_local else _REMOTE_WINDOW)))
     return np.concatenate([np.empty(0, np.int64), *file.ask_each(read, spans)])
 
 
 def damaged(file: Location) -> StorageError:
-    return StorageError(f"The footer or the page records of {file.path} are damaged.")
-
-
-def _column_records(file: Location, size: int) -> list[bytes]:
-    """Usually in one request."""
-    tail = file.read(start := max(size - _TAIL_BYTES, 0), size - start)
-    if size < _FOOTER.size or len(tail) != size - start:
-        raise damaged(file)
-    first, table, count, magic = _FOOTER.unpack(tail[-_FOOTER.size :])
-    if magic != b"LANC" or table + count * _SPAN.size > size - _FOOTER.size:
-        raise damaged(file)
-    length = count * _SPAN.size
-    listed = tail.slice(table - start, length) if table >= start else file.read(table, length)
-    spans = list(_SPAN.iter_unpack(listed))
-    if not all(first <= place and place + length <= table for place, length in spans):
-        raise damaged(file)
-    if (least := min(spans, default=(start, 0))[0]) < start:
-        tail = file.read(start := least, table - least)
-    return [tail.slice(place - start, length).to_pybytes() for place, length in spans]
-
-
-def _lies_within(page: Any, size: int) -> bool:
-    starts, sizes = page.buffer_offsets, page.buffer_sizes
-    is_inside = len(starts) == len(sizes) and max(map(add, starts, sizes), default=0) <= size
-    return is_inside and bool(page.rows < _MOST_PAGE_ROWS)
+    return data_files.damaged(file.path)
 
 
 def pages_in(file: Location, size: int, first_row: int = 0) -> list[list[Page]]:
     """The pages of each column of a file in format 2.0 or later."""
     columns = []
-    for record in _column_records(file, size):
-        try:
-            pages = list(protos.message("Column", record).pages)
-        except DecodeError as error:
-            raise damaged(file) from error
-        if not all(_lies_within(page, size) for page in pages):
-            raise damaged(file)
-        spans = pairwise(accumulate((page.rows for page in pages), initial=first_row))
-        columns.append(
-            [Page(file, range(*span), page) for span, page in zip(spans, pages, strict=True)]
-        )
+    for column in data_files.read_columns(file.path, size, file.read):
+        spans = pairwise(accumulate((page.rows for page in column.pages), initial=first_row))
+        pages = zip(spans, column.pages, strict=True)
+        columns.append([Page(file, range(*span), page) for span, page in pages])
     return columns
 
 
 def pages_by_field(snapshot: Snapshot, fragment: int, first_row: int) -> dict[int, list[Page]]:
-    """Of the fields that have a column of their own. Format 0.1 has none."""
+    """A fragment's pages, for each field that has a column of its own. Format 0.1 has none."""
     found = {}
     for described in snapshot.fragments[fragment].files:
         if described.file_major_version < 2:

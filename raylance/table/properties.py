@@ -1,8 +1,7 @@
 """The table properties that raylance keeps in Lance's table config, which anybody can edit.
 
-It is a hint: a run counts while its fragments do, and a value that cannot be read counts as none.
-
-Nothing depends on a hint being there, so one that cannot be read counts as none.
+Nothing depends on a property being there, so one that cannot be read counts as absent. A sorted
+run counts only while its fragments are in the table and unchanged.
 """
 
 import json
@@ -23,32 +22,31 @@ from raylance.kernels.quantiles import UNITS
 from raylance.table.snapshot import Snapshot
 
 T = TypeVar("T", bound=Any)
-FORMAT = 2
+Updates = dict[str, str | None]
+"""Changes to the table config, in which None removes a key."""
+FORMAT_KEY, SORT_ORDER_KEY = "raylance.format", "raylance.key"
 MIXED = "*"
 """The bucket of a run that holds several."""
 ADOPTED = "adopted"
-"""The model of a run that others wrote, and that a sample showed to be in order."""
+"""The model id of a run that others wrote, and that a sample showed to be in order."""
 WITHIN = ("locality", "insertion")
-FORMAT_KEY, _KEY, _RUN = "raylance.format", "raylance.key", "raylance.run."
+_FORMAT = 2
+_RUN_PREFIX, _INDEX_PREFIX = "raylance.run.", "raylance.index."
 _BUCKETING = re.compile(r"([a-z]*\([0-9]{1,10}\))?")
-Updates = dict[str, str | None]
-_PREFIX = "raylance.index."
-
-
-def decode_hint(text: str, kind: type[T]) -> T | None:
-    """The dataclass that this JSON describes, or None. Fields that it lacks are passed over."""
-    try:
-        saved = json.loads(text)  # which, unlike msgspec, reads the NaN that `json` writes
-        hint = msgspec.convert(saved, kind)
-    except (ValueError, RecursionError, msgspec.ValidationError):
-        return None
-    known = kind.__dataclass_fields__.keys()
-    # An unknown name beside a missing one may be that one, misspelt, so its default would be wrong.
-    return hint if saved.keys() <= known or saved.keys() >= known else None
+# The JSON names of attributes, where they differ. Tables hold them, so they can never change.
+_STORED_NAMES = {
+    "model_id": "model",
+    "checksums": "marks",
+    "initial_fit": "usual",
+    "drift_signs": "seen",
+    "rows_at_retrain": "settled",
+}
 
 
 @dataclass(frozen=True)
 class SortOrderProperty:
+    """The sort order that the user named for the table."""
+
     by: list[str]
     bucket_column: str | None = None
     bucket_unit: str | None = None
@@ -77,15 +75,15 @@ class Run:
     first: int
     last: int
     fields: list[int]
-    """The ids of the key's fields."""
+    """The ids of the sort order's fields."""
     model: str
-    """A digest of the centroids that ordered it."""
+    """A digest of the centroids that ordered the rows."""
     bucketing: str = ""
-    """The unit and field id that the key's buckets come from."""
+    """The unit and field id that the buckets come from."""
     bucket: str = ""
     within: str = "locality"
     marks: list[int] = field(default_factory=list)
-    """For each fragment, a checksum of the names of the files that hold its key."""
+    """For each fragment, a checksum of the names of the files that hold its sort keys."""
 
     @property
     def is_valid(self) -> bool:
@@ -101,17 +99,17 @@ class Run:
         return frozenset([*self.fields, *bucketed])
 
     def marking(self, fragments: Iterable[lance.FragmentMetadata]) -> "Run":
-        return replace(self, marks=list(map(self._mark, fragments)))
+        return replace(self, marks=list(map(self._checksum, fragments)))
 
     def fragments(self, snapshot: Snapshot) -> FrozenBitMap:
-        """None once a partial upsert or a backfill has written keys anew, which keeps the ids."""
+        """The run's live fragments: none once an upsert or backfill has changed keys in place."""
         live = FrozenBitMap(range(self.first, self.last + 1)) & snapshot.fragment_ids
         is_changed = self.marks and any(
-            self._mark(snapshot.fragments[id_]) != self.marks[id_ - self.first] for id_ in live
+            self._checksum(snapshot.fragments[id_]) != self.marks[id_ - self.first] for id_ in live
         )
         return FrozenBitMap() if is_changed else live
 
-    def _mark(self, fragment: lance.FragmentMetadata) -> int:
+    def _checksum(self, fragment: lance.FragmentMetadata) -> int:
         paths = [f.path for f in fragment.files if not self.key_fields.isdisjoint(f.fields)]
         return zlib.crc32(" ".join(paths).encode())
 
@@ -121,42 +119,42 @@ def _config(snapshot: Snapshot) -> dict[str, str]:
     if config.get(FORMAT_KEY, "1") not in ("1", "2"):
         raise UnsupportedTableError(
             f"The table has {FORMAT_KEY}={config[FORMAT_KEY]!r}, and this raylance knows "
-            f"formats up to {FORMAT}. Upgrade raylance."
+            f"formats up to {_FORMAT}. Upgrade raylance."
         )
     return config
 
 
 def key(snapshot: Snapshot) -> SortOrderProperty | None:
-    saved = decode_hint(_config(snapshot).get(_KEY, ""), SortOrderProperty)
+    saved = _decode(_config(snapshot).get(SORT_ORDER_KEY, ""), SortOrderProperty)
     return saved if saved and saved.is_valid else None
 
 
 def has_unreadable_key(snapshot: Snapshot) -> bool:
-    return _KEY in _config(snapshot) and key(snapshot) is None
+    return SORT_ORDER_KEY in _config(snapshot) and key(snapshot) is None
 
 
 def runs(snapshot: Snapshot) -> list[Run]:
-    """In the order of their fragments, whether or not any of these are left."""
+    """The stored runs in the order of their fragments, whether or not any of these are left."""
     return sorted(filter(None, _saved_runs(snapshot).values()), key=lambda run: run.first)
 
 
 def _saved_runs(snapshot: Snapshot) -> dict[str, Run | None]:
-    """By name in the config. None stands for a value that cannot be read."""
+    """The stored runs by their config key. None stands for a value that cannot be read."""
 
     def read(name: str, text: str) -> Run | None:
-        run = decode_hint(text, Run)
-        if run is None or not run.is_valid or name != f"{_RUN}{run.first}":
+        run = _decode(text, Run)
+        if run is None or not run.is_valid or name != f"{_RUN_PREFIX}{run.first}":
             return None
-        # Ids are reserved before their run is recorded.
+        # Ids are reserved before their run is stored.
         is_used = run.last in snapshot.fragments or run.last <= snapshot.manifest.max_fragment_id
         return run if is_used else None
 
     config = _config(snapshot)
-    return {name: read(name, text) for name, text in config.items() if name.startswith(_RUN)}
+    return {name: read(name, text) for name, text in config.items() if name.startswith(_RUN_PREFIX)}
 
 
 def adding(snapshot: Snapshot, new: Sequence[Run], replaces_up_to: int) -> Updates:
-    """Record runs, which may be about to be committed, and forget dead or overlapping ones.
+    """Updates that store runs, perhaps not yet committed, and remove dead or overlapping ones.
 
     A run above `replaces_up_to` may be another job's, which is about to be committed too.
     """
@@ -168,8 +166,8 @@ def adding(snapshot: Snapshot, new: Sequence[Run], replaces_up_to: int) -> Updat
         or (old.last <= replaces_up_to and not old.fragments(snapshot))
     ]
     return {
-        **{f"{_RUN}{old.first}": None for old in dead},
-        **{f"{_RUN}{run.first}": json.dumps(asdict(run)) for run in new},
+        **{f"{_RUN_PREFIX}{old.first}": None for old in dead},
+        **{f"{_RUN_PREFIX}{run.first}": _encode(run) for run in new},
     }
 
 
@@ -178,29 +176,29 @@ def forgetting_runs(snapshot: Snapshot) -> Updates:
 
 
 def naming(snapshot: Snapshot, new: SortOrderProperty | None) -> Updates:
-    """Make this the table's key, or forget the key and its runs."""
+    """Updates that make this the table's sort order, or remove the sort order and its runs."""
     if new is None:
-        return {_KEY: None, **forgetting_runs(snapshot)}
+        return {SORT_ORDER_KEY: None, **forgetting_runs(snapshot)}
     old = key(snapshot)
     is_same = old and (old.by, old.bucket_by, old.within) == (new.by, new.bucket_by, new.within)
-    return {} if is_same else {_KEY: json.dumps(asdict(new))}
+    return {} if is_same else {SORT_ORDER_KEY: _encode(new)}
 
 
 def changes(snapshot: Snapshot, updates: Updates) -> Updates:
-    """Those of the updates that the table does not have yet, with the format that they need."""
+    """The updates that the table does not have yet, with the format number that they need."""
     config = _config(snapshot)
     due = {name: value for name, value in updates.items() if config.get(name) != value}
     if due:  # unreadable runs go with any other change
         due = {name: None for name, run in _saved_runs(snapshot).items() if run is None} | due
-    return {**due, FORMAT_KEY: str(FORMAT)} if any(due.values()) else due
+    return {**due, FORMAT_KEY: str(_FORMAT)} if any(due.values()) else due
 
 
 @dataclass(frozen=True)
 class InitialFit:
-    """As first measured for a model."""
+    """How well an IVF model fitted the rows when it was first measured."""
 
     distance: float
-    """From a row to its centroid, on average."""
+    """The mean distance from a row to its centroid."""
     error: float
     outlying: float
     """The distance that few rows exceed."""
@@ -209,8 +207,10 @@ class InitialFit:
 
 @dataclass(frozen=True)
 class IndexProperty:
+    """What drift detection remembers of a vector index."""
+
     model: str
-    """A digest of the model that it speaks of."""
+    """A digest of the IVF model that the other fields describe."""
     usual: InitialFit | None = None
     seen: list[str] = field(default_factory=list)
     """Signs of drift that new rows showed, which a sample of the whole table may miss."""
@@ -219,18 +219,34 @@ class IndexProperty:
 
 
 def read_index_property(snapshot: Snapshot, name: str, model: str) -> IndexProperty:
-    saved = decode_hint(snapshot.dataset.config().get(f"{_PREFIX}{name}", ""), IndexProperty)
+    saved = _decode(snapshot.dataset.config().get(f"{_INDEX_PREFIX}{name}", ""), IndexProperty)
     return saved if saved and saved.model == model else IndexProperty(model)
 
 
-def index_property_updates(
-    snapshot: Snapshot, name: str, hint: IndexProperty
-) -> dict[str, str | None]:
-    """Config changes that store the hint, and forget those of dropped indices."""
+def index_property_updates(snapshot: Snapshot, name: str, new: IndexProperty) -> Updates:
+    """Updates that store an index's property, and remove those of dropped indices."""
     config = snapshot.dataset.config()
-    wanted: dict[str, str | None] = {key: None for key in config if key.startswith(_PREFIX)}
+    wanted: Updates = {key: None for key in config if key.startswith(_INDEX_PREFIX)}
     for present in snapshot.indices:
-        wanted.pop(f"{_PREFIX}{present}", None)
+        wanted.pop(f"{_INDEX_PREFIX}{present}", None)
     if name in snapshot.indices:
-        wanted[f"{_PREFIX}{name}"] = json.dumps(asdict(hint))
+        wanted[f"{_INDEX_PREFIX}{name}"] = _encode(new)
     return {key: value for key, value in wanted.items() if config.get(key) != value}
+
+
+def _encode(value: SortOrderProperty | Run | IndexProperty) -> str:
+    return json.dumps({_STORED_NAMES.get(name, name): part for name, part in asdict(value).items()})
+
+
+def _decode(text: str, kind: type[T]) -> T | None:
+    """The dataclass that this JSON describes, or None. Unknown fields are ignored."""
+    known = {_STORED_NAMES.get(name, name): name for name in kind.__dataclass_fields__}
+    try:
+        saved = json.loads(text)  # which, unlike msgspec, reads the NaN that `json` writes
+        if not isinstance(saved, dict):
+            return None
+        value = msgspec.convert({known[name]: saved[name] for name in saved if name in known}, kind)
+    except (ValueError, RecursionError, msgspec.ValidationError):
+        return None
+    # An unknown name beside a missing one may be that one, misspelt, so its default would be wrong.
+    return value if saved.keys() <= known.keys() or saved.keys() >= known.keys() else None

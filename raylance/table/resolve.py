@@ -17,34 +17,19 @@ import pyarrow as pa
 from lance.commit import CommitLock
 
 from raylance.errors import InvalidInputError, StorageError, UnsupportedTableError
-from raylance.format import internals
+from raylance.format import faults, internals, manifests
 from raylance.runtime.redact import describe
 from raylance.runtime.retry import with_retries
 from raylance.storage import s3
 from raylance.storage.credentials import Fetch, renewable
 from raylance.storage.location import Location, as_root
-from raylance.table.segments import WRITE_AHEAD_LOG
 from raylance.table.snapshot import CACHE_BYTES, Snapshot, Table
 
 # Where Lance commits by a conditional put. Elsewhere one writer can overwrite another's commit.
 _SAFE_SCHEMES = ("s3", "gs", "az", "abfss", "oss", "tos", "goosefs", "file-object-store")
 # A user name, a password (which may hold slashes), or a query. Azure has `container@account`.
 _CREDENTIALS_IN_URL = re.compile(r"^(?!abfss:|az:)[^/]*//[^/]*@|^[^/]*//[^/]*:.*@|\?")
-_NO_TABLE = re.compile(r"Dataset at path .* was not found: ", re.DOTALL)
 _MOST_COLUMNS_LISTED = 20
-# Manifest feature flags by bit: deletion files, stable row ids, the v2 format, table config,
-# base paths, inline transactions, managed blobs, and one that Lance sets beside stable row ids.
-_SAFE_FLAGS = sum(1 << bit for bit in (0, 1, 2, 3, 4, 5, 14, 18))
-_FEATURES = {
-    6: "data overlay files",
-    7: "indices with covering fields",
-    8: "data files of mixed format versions",
-    9: "a fragment-reuse index beside stable row ids",
-    11: "row ids spilled to data files",
-    12: "a fragment tree",
-    13: "indices with covering fields",
-    17: "per-fragment metadata",
-}
 
 
 @runtime_checkable
@@ -57,35 +42,118 @@ class LanceDBTable(Protocol):
 TableLike: TypeAlias = str | os.PathLike[str] | lance.LanceDataset | LanceDBTable
 
 
+def locate(
+    source: TableLike | None,
+    storage_options: Mapping[str, object] | None,
+    namespace_client: Any = None,
+    table_id: str | Sequence[str] | None = None,
+    commit_lock: CommitLock | None = None,
+) -> Table:
+    """Find the table that the arguments name. Every spelling of its address gives the same URI.
+
+    As in Lance, the options that a namespace hands out win over those that were given.
+    """
+    if not isinstance(storage_options, Mapping | None):
+        raise InvalidInputError("storage_options must be a dict, like {'region': 'eu-west-1'}.")
+    if not (commit_lock is None or callable(commit_lock)):
+        raise InvalidInputError("commit_lock must be a function of a version, as for pylance.")
+    pairs = (storage_options or {}).items()
+    given = {str(key).strip(): _option_text(value) for key, value in pairs if value is not None}
+    found = _resolve(source, namespace_client, table_id)
+    return Table(found.root(_normalized(found.address), given), commit_lock=commit_lock)
+
+
+def open_latest(table: Table, cache_bytes: int | None = CACHE_BYTES) -> Snapshot:
+    """Open the latest version. With `cache_bytes=None`, it has Lance's own large caches."""
+    try:
+        return Snapshot(table, with_retries(table.open, None, cache_bytes))
+    except ValueError as error:
+        if not faults.is_missing_table(error):
+            raise
+        raise InvalidInputError(
+            f"There is no Lance table at {table.uri}. Name the folder that holds `_versions`."
+        ) from error
+
+
+def refuse_unknown_features(snapshot: Snapshot) -> None:
+    scheme, is_url, _ = snapshot.table.uri.partition("://")
+    if is_url and scheme not in _SAFE_SCHEMES:
+        raise _unsafe_scheme(scheme)
+    found = manifests.unsafe_features(snapshot.manifest)
+    if any(segment.name == manifests.WRITE_AHEAD_LOG for segment in snapshot.segments):
+        found.insert(0, f"a write-ahead log ({manifests.WRITE_AHEAD_LOG})")
+    if found:
+        raise UnsupportedTableError(
+            f"{snapshot.table.uri} has {found[0]}, which raylance has not shown to be safe. "
+            "Nothing was changed."
+        )
+
+
+def declared_clustering_key(snapshot: Snapshot) -> list[str]:
+    """The columns by which the schema says that the rows are ordered. Lance does not enforce it."""
+    declared = snapshot.dataset.lance_schema.unenforced_clustering_key()
+    return [snapshot.field_paths[field.id()] for field in declared]
+
+
+def find_field(snapshot: Snapshot, text: str, candidates: Sequence[str] | None = None) -> int:
+    """The id of the field with this path. Backquotes and case matter only if it is ambiguous.
+
+    If there is none, the error lists `candidates`, by default every column.
+    """
+    paths = snapshot.field_paths
+    unquoted = text.strip().replace("`", "")
+    for matches in (
+        [id_ for id_, path in paths.items() if path == text],
+        [id_ for id_, f in snapshot.fields.items() if ".".join(f.names) in (text, unquoted)],
+        [id_ for id_, path in paths.items() if path.replace("`", "").lower() == unquoted.lower()],
+    ):
+        if len(matches) == 1:
+            return matches[0]
+        if matches:
+            listed = ", ".join(paths[id_] for id_ in matches)
+            raise InvalidInputError(f"{text!r} could be any of these columns: {listed}.")
+    offered = list(candidates or paths.values())
+    names = set(offered)
+    types = [snapshot.fields[id_].arrow.type for id_, path in paths.items() if path in names]
+    heading = (
+        "Its vector columns" if all(map(pa.types.is_fixed_size_list, types)) else "Its columns"
+    )
+    if len(offered) > _MOST_COLUMNS_LISTED:
+        offered = get_close_matches(unquoted, offered, _MOST_COLUMNS_LISTED, cutoff=0)
+        heading += " with the nearest names"
+    raise InvalidInputError(
+        f"The table has no column {text!r}. {heading} are: {', '.join(offered)}."
+    )
+
+
 @dataclass(frozen=True)
-class TableSource:
+class _Source:
     address: str = field(repr=False)
     options: Mapping[str, str] = field(default_factory=dict, repr=False)
-    """Those that it was opened with."""
+    """The storage options that the table was opened with."""
     vend: Fetch = dict
-    """Gives the options that its namespace hands out just now."""
+    """Returns the options that the table's namespace hands out now."""
     base_store_params: Mapping[str, Mapping[str, str]] = field(default_factory=dict, repr=False)
 
     def root(self, uri: str, given: Mapping[str, str]) -> Location:
         """The table's folder, with the options of each of its stores."""
         bases = tuple(
-            (
-                path,
-                renewable(partial(s3.settle_base, own) if s3.serves(path) else partial(dict, own)),
-            )
+            (path, renewable(partial(s3.base_options, own) if s3.serves(path) else dict(own).copy))
             for path, own in self.base_store_params.items()
         )
         return Location(uri, renewable(partial(self._options, uri, given)), bases=bases)
 
     def _options(self, uri: str, given: Mapping[str, str]) -> dict[str, str]:
         layers = self.options, given, self.vend()
-        options = s3.settle(*layers) if s3.serves(uri) else {**layers[0], **given, **layers[2]}
-        return s3.settle_scoped(options)
+        options = (
+            s3.merged_options(*layers) if s3.serves(uri) else {**layers[0], **given, **layers[2]}
+        )
+        return s3.with_scoped_options(options)
 
 
-def resolve(
+def _resolve(
     source: TableLike | None, client: Any, table_id: str | Sequence[str] | None
-) -> TableSource:
+) -> _Source:
     if client is not None or table_id is not None:
         if source is not None or client is None or table_id is None:
             raise InvalidInputError(
@@ -101,10 +169,11 @@ def resolve(
             "Name the table by a URI, a path, a lance.LanceDataset or a LanceDB table, or by "
             "`namespace_client` and `table_id`."
         )
-    return TableSource(os.fspath(source))
+    return _Source(os.fspath(source))
 
 
 def dataset_of(table: LanceDBTable) -> lance.LanceDataset:
+    """The dataset behind a LanceDB table, synchronous or not."""
     try:
         try:
             return _awaited(table.to_lance())
@@ -126,15 +195,15 @@ def _awaited(result: Any) -> Any:
         return thread.submit(asyncio.run, result).result()
 
 
-def _of_dataset(dataset: lance.LanceDataset) -> TableSource:
+def _of_dataset(dataset: lance.LanceDataset) -> _Source:
     client, table_id = internals.namespace(dataset)
     vend = dict if client is None else _in_namespace(client, table_id).vend
     options, of_bases = internals.storage_options(dataset), internals.base_store_params(dataset)
-    return TableSource(_branch_address(dataset), options, vend, of_bases)
+    return _Source(_branch_address(dataset), options, vend, of_bases)
 
 
 def _branch_address(dataset: lance.LanceDataset) -> str:
-    """A dataset's `uri` stays as it was when another branch is checked out."""
+    """The address of the dataset's branch. Its `uri` does not follow the checkout of another."""
     address = str(dataset.uri).rstrip("/")
     if "/tree/" in address:
         folders = (f"/tree/{name}" for name in dataset.branches.list())
@@ -143,7 +212,7 @@ def _branch_address(dataset: lance.LanceDataset) -> str:
     return f"{address}/tree/{branch}" if branch else address
 
 
-def _in_namespace(client: Any, table_id: Any) -> TableSource:
+def _in_namespace(client: Any, table_id: Any) -> _Source:
     if not hasattr(client, "describe_table"):
         raise InvalidInputError("namespace_client must come from lance_namespace.connect(...).")
     names = list(table_id) if isinstance(table_id, Sequence) else []
@@ -163,7 +232,7 @@ def _in_namespace(client: Any, table_id: Any) -> TableSource:
         fresh = unused.pop() if unused else _describe_table(client, names)
         return dict(fresh.storage_options or {})
 
-    return TableSource(entry.location, vend=vend)
+    return _Source(entry.location, vend=vend)
 
 
 def _describe_table(client: Any, names: list[str]) -> Any:
@@ -176,27 +245,6 @@ def _describe_table(client: Any, names: list[str]) -> Any:
     except Exception as error:
         reason = describe(error, {})
         raise StorageError(f"The namespace did not describe {names}: {reason}") from error
-
-
-def locate(
-    source: TableLike | None,
-    storage_options: Mapping[str, object] | None,
-    namespace_client: Any = None,
-    table_id: str | Sequence[str] | None = None,
-    commit_lock: CommitLock | None = None,
-) -> Table:
-    """Every spelling of one table's address gives the same URI.
-
-    As in Lance, the options that a namespace hands out win over those that were given.
-    """
-    if not isinstance(storage_options, Mapping | None):
-        raise InvalidInputError("storage_options must be a dict, like {'region': 'eu-west-1'}.")
-    if not (commit_lock is None or callable(commit_lock)):
-        raise InvalidInputError("commit_lock must be a function of a version, as for pylance.")
-    pairs = (storage_options or {}).items()
-    given = {str(key).strip(): _option_text(value) for key, value in pairs if value is not None}
-    found = resolve(source, namespace_client, table_id)
-    return Table(found.root(_normalized(found.address), given), commit_lock=commit_lock)
 
 
 def _normalized(address: str) -> str:
@@ -222,69 +270,3 @@ def _unsafe_scheme(scheme: str) -> UnsupportedTableError:
 
 def _option_text(value: object) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
-
-
-def open_latest(table: Table, cache_bytes: int | None = CACHE_BYTES) -> Snapshot:
-    """With `cache_bytes=None`, its dataset has Lance's own large caches."""
-    try:
-        return Snapshot(table, with_retries(table.open, None, cache_bytes))
-    except ValueError as error:
-        if not _NO_TABLE.match(str(error)):
-            raise
-        raise InvalidInputError(
-            f"There is no Lance table at {table.uri}. Name the folder that holds `_versions`."
-        ) from error
-
-
-def refuse_unknown_features(snapshot: Snapshot) -> None:
-    scheme, is_url, _ = snapshot.table.uri.partition("://")
-    if is_url and scheme not in _SAFE_SCHEMES:
-        raise _unsafe_scheme(scheme)
-    flags = (snapshot.manifest.reader_flags | snapshot.manifest.writer_flags) & ~_SAFE_FLAGS
-    found = [
-        _FEATURES.get(bit, f"feature flag {1 << bit}") for bit in range(64) if flags >> bit & 1
-    ]
-    if any(segment.name == WRITE_AHEAD_LOG for segment in snapshot.segments):
-        found.insert(0, f"a write-ahead log ({WRITE_AHEAD_LOG})")
-    if found:
-        raise UnsupportedTableError(
-            f"{snapshot.table.uri} has {found[0]}, which raylance has not shown to be safe. "
-            "Nothing was changed."
-        )
-
-
-def declared_clustering_key(snapshot: Snapshot) -> list[str]:
-    """The columns by which the schema says that the rows are ordered. Lance does not enforce it."""
-    declared = snapshot.dataset.lance_schema.unenforced_clustering_key()
-    return [snapshot.field_paths[field.id()] for field in declared]
-
-
-def find_field(snapshot: Snapshot, text: str, candidates: Sequence[str] | None = None) -> int:
-    """The id of the field with this path. Backquotes and case matter only if it is ambiguous.
-
-    If there is none, the error lists `candidates`, by default every column.
-    """
-    paths = snapshot.field_paths
-    loose = text.strip().replace("`", "")
-    for matches in (
-        [id_ for id_, path in paths.items() if path == text],
-        [id_ for id_, f in snapshot.fields.items() if ".".join(f.names) in (text, loose)],
-        [id_ for id_, path in paths.items() if path.replace("`", "").lower() == loose.lower()],
-    ):
-        if len(matches) == 1:
-            return matches[0]
-        if matches:
-            listed = ", ".join(paths[id_] for id_ in matches)
-            raise InvalidInputError(f"{text!r} could be any of these columns: {listed}.")
-    offered = list(candidates or paths.values())
-    names = set(offered)
-    types = [snapshot.fields[id_].arrow.type for id_, path in paths.items() if path in names]
-    heading = (
-        "Its vector columns" if all(map(pa.types.is_fixed_size_list, types)) else "Its columns"
-    )
-    if len(offered) > _MOST_COLUMNS_LISTED:
-        offered = get_close_matches(loose, offered, _MOST_COLUMNS_LISTED, cutoff=0)
-        heading += " with the nearest names"
-    raise InvalidInputError(
-        f"The table has no column {text!r}. {heading} are: {', '.join(offered)}."
-    )

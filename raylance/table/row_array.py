@@ -1,13 +1,15 @@
 """One 64-bit value for each row of some fragments, kept in pieces that no process holds all of.
 
-Sort keys and the old-to-new address map are both such arrays. They are produced in some other
+Sort keys and the row address map are both such arrays. They are produced in some other
 order: each producer scatters its values by piece, and one task for each piece gathers them.
 """
 
 import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -73,35 +75,49 @@ class RowSpace:
         return numbers
 
 
-Scattered = tuple[str, list[int]]
-"""A file of (row number, value) pairs, and where each piece starts and the last one ends."""
+class Scattered(NamedTuple):
+    """A file of (row number, value) pairs, grouped by piece."""
+
+    file: str
+    bounds: list[int]
+    """The pair at which each piece starts, and the number of pairs."""
+
+
+class Share(NamedTuple):
+    """The pairs of one piece in one scattered file."""
+
+    file: str
+    start: int
+    stop: int
 
 
 def scatter(folder: Location, space: RowSpace, numbers: Array, values: U64) -> Scattered:
+    """Write the values of these row numbers to one file, grouped by piece."""
     piece = numbers // space.piece_rows
     order = stable_order(piece)
     pairs = np.empty((len(order), 2), np.uint64)
     pairs[:, 0], pairs[:, 1] = numbers[order], values[order]
     counts = np.bincount(piece, minlength=len(space.pieces))
-    return save(folder, pairs), offsets_of(counts).tolist()
+    return Scattered(save(folder, pairs), offsets_of(counts).tolist())
 
 
-def shares_of(scattered: list[Scattered], piece: int) -> list[tuple[str, int, int]]:
-    """Where the pairs of one piece lie."""
-    shares = [(name, bounds[piece], bounds[piece + 1]) for name, bounds in scattered]
-    return [(name, start, stop) for name, start, stop in shares if start < stop]
+def shares_of(scattered: list[Scattered], piece: int) -> list[Share]:
+    shares = (Share(name, bounds[piece], bounds[piece + 1]) for name, bounds in scattered)
+    return [share for share in shares if share.start < share.stop]
 
 
-def gather(folder: Location, rows: range, shares: list[tuple[str, int, int]]) -> tuple[U64, int]:
-    """A piece's values, GONE where none was given, and how many were given."""
+def gather(
+    folder: Location, rows: range, shares: Sequence[tuple[str, int, int]]
+) -> tuple[U64, int]:
+    """Gather a piece's values, with GONE where none was given, and count those given."""
     values = np.full(len(rows), GONE)
 
-    def place(share: tuple[str, int, int]) -> None:
+    def fill(share: tuple[str, int, int]) -> None:
         name, start, stop = share
         pairs = _read(folder / name, 2 * start, 2 * stop).reshape(-1, 2)
         values[pairs[:, 0].view(np.int64) - rows.start] = pairs[:, 1]
 
-    in_parallel(place, shares)
+    in_parallel(fill, shares)
     return values, sum(stop - start for _, start, stop in shares)
 
 

@@ -1,15 +1,14 @@
 """Stable row ids, and the versions at which rows were created and last updated."""
 
-import json
 from dataclasses import replace
-from typing import Any
 
 import lance
 import numpy as np
 import pyarrow as pa
 
 from raylance.format import protos
-from raylance.format.internals import RowIdMeta, RowIdSequence, RowVersionMeta
+from raylance.format.internals import RowIdSequence, encode_row_ids, row_id_meta
+from raylance.format.internals import version_meta as version_meta
 from raylance.kernels.arrays import U64, run_bounds, values_of
 from raylance.table.deletions import deleted_offsets
 from raylance.table.snapshot import Snapshot
@@ -25,7 +24,7 @@ def live_row_ids(snapshot: Snapshot, fragment_id: int) -> U64:
 
 
 def encode_lineage(ids: U64, created: U64, updated: U64) -> list[bytes]:
-    """The manifest's form of `LINEAGE_COLUMNS`."""
+    """Encode the manifest's form of `LINEAGE_COLUMNS`."""
     return [_encode_ids(ids), encode_versions(created), encode_versions(updated)]
 
 
@@ -33,14 +32,10 @@ def with_lineage(fragment: lance.FragmentMetadata, lineage: list[bytes]) -> lanc
     ids, created, updated = lineage
     return replace(
         fragment,
-        row_id_meta=RowIdMeta.from_dict({"Inline": list(ids)}),
+        row_id_meta=row_id_meta(ids),
         created_at_version_meta=version_meta(created),
         last_updated_at_version_meta=version_meta(updated),
     )
-
-
-def version_meta(encoded: bytes) -> Any:
-    return RowVersionMeta.from_json(json.dumps({"inline": list(encoded)}))
 
 
 def empty_fragment(snapshot: Snapshot, id_: int) -> lance.FragmentMetadata:
@@ -50,32 +45,29 @@ def empty_fragment(snapshot: Snapshot, id_: int) -> lance.FragmentMetadata:
 
 
 def _encode_ids(ids: U64) -> bytes:
-    """Lance has compact forms for ascending ids. Messages that are joined have all their spans."""
+    """Encode each ascending span in Lance's compact form. Joined messages read as one."""
     descents = np.flatnonzero(ids[1:] < ids[:-1]) + 1
     if len(descents) * _LEAST_ASCENDING_IDS > len(ids):
         return _encode_shuffled_ids(ids)
-    spans: Any = (RowIdSequence(pa.array(span)) for span in np.split(ids, descents))
-    return b"".join(bytes(span.to_inline_metadata().asdict()["Inline"]) for span in spans)
+    return b"".join(encode_row_ids(pa.array(span)) for span in np.split(ids, descents))
 
 
 def _encode_shuffled_ids(ids: U64) -> bytes:
-    """As offsets from the least id, in the narrowest width that the format has."""
-    sequence = protos.message("RowIds")
-    packed = sequence.segments.add().array
+    """Encode ids as offsets from the least, in the narrowest width that the format has."""
     bits = next(bits for bits in (16, 32, 64) if int(ids.max() - ids.min()) < 1 << bits)
-    offsets = getattr(packed, f"u{bits}")
+    sequence = protos.RowIds(segments=[protos.U64Segment()])
+    offsets: protos.Offsets = getattr(sequence.segments[0].array, f"u{bits}")
     if bits < 64:
         offsets.base = int(ids.min())
     offsets.offsets = (ids - np.uint64(offsets.base)).astype(f"<u{bits // 8}").tobytes()
-    return bytes(sequence.SerializeToString())
+    return sequence.SerializeToString()
 
 
 def encode_versions(versions: U64) -> bytes:
-    sequence = protos.message("RowVersions")
-    bounds = run_bounds(versions)
-    for version, length in zip(
-        versions[bounds[:-1]].tolist(), np.diff(bounds).tolist(), strict=True
-    ):
+    """Encode each row's version as runs of equal ones."""
+    sequence, bounds = protos.RowVersions(), run_bounds(versions)
+    add_run = sequence.runs.add  # type: ignore[attr-defined]  # faster than `append`, which copies
+    for version, rows in zip(versions[bounds[:-1]].tolist(), np.diff(bounds).tolist(), strict=True):
         # Lance reads only the length of a span, and one that starts at 0 is the shortest to store.
-        sequence.runs.add(version=version).span.range.end = length
-    return bytes(sequence.SerializeToString())
+        add_run(version=version).span.range.end = rows
+    return sequence.SerializeToString()

@@ -24,7 +24,7 @@ class Span:
 def scan(
     snapshot: Snapshot, span: Span, paths: Sequence[str], batch_rows: int
 ) -> pa.RecordBatchReader:
-    """Lance fetches all that a page holds of the span at once, whatever its buffer's size."""
+    """Scan a span. Lance fetches a page's part of it at once, whatever its buffer's size."""
     dataset = snapshot.dataset
     return dataset.scanner(
         columns=list(paths),
@@ -39,7 +39,7 @@ def scan(
 
 
 def fetch(snapshot: Snapshot, addresses: U64, paths: Sequence[str], **options: Any) -> pa.Table:
-    """Some columns of the live rows at these ascending addresses."""
+    """Read some columns of the live rows at these ascending addresses."""
     rows = snapshot.dataset.to_table(
         columns=[*paths, "_rowaddr"],
         filter=f"_rowaddr IN ({','.join(map(str, addresses.tolist()))})",

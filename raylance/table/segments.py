@@ -9,11 +9,8 @@ from datetime import UTC, datetime
 import lance
 from pyroaring import AbstractBitMap, BitMap, FrozenBitMap
 
-from raylance.format import protos
+from raylance.format import manifests, protos
 from raylance.storage.location import Location, in_parallel
-
-FRAGMENT_REUSE = "__lance_frag_reuse"
-WRITE_AHEAD_LOG = "__lance_mem_wal"
 
 
 @dataclass(frozen=True)
@@ -28,16 +25,16 @@ class Segment:
     built_at: int
     """The table version that it was built from."""
     coverage: FrozenBitMap
-    """The fragments that it claims, retired ones included."""
+    """The fragments that it covers, including those that have left the table."""
     folder: Location
     size: int
-    """Bytes of its files, or 0 where the manifest does not say."""
+    """The bytes of its files, or 0 where the manifest does not say."""
     metadata: bytes = field(repr=False)
-    """Lance's own serialized record of it."""
+    """Its entry in the manifest, a serialized `protos.IndexMetadata`."""
 
     @staticmethod
     def parse(metadata: bytes, indices_folder: Location) -> "Segment":
-        parsed = protos.message("IndexMetadata", metadata)
+        parsed = protos.IndexMetadata.FromString(metadata)
         name = str(uuid.UUID(bytes=parsed.uuid.value))
         bitmap = parsed.fragment_bitmap
         return Segment(
@@ -57,13 +54,17 @@ class Segment:
     @staticmethod
     def from_lance(index: lance.Index, root: Location) -> "Segment":
         """A segment that Lance has just built in the table at `root`."""
-        parsed = protos.message("IndexMetadata")
-        parsed.uuid.value = uuid.UUID(index.uuid).bytes
-        parsed.name, parsed.index_version = index.name, index.index_version
-        parsed.fields.extend(index.fields)
-        parsed.dataset_version, parsed.created_at = index.dataset_version, _now()
-        parsed.fragment_bitmap = BitMap(index.fragment_ids).serialize()
-        parsed.details.type_url, parsed.details.value = index.index_details or ("", b"")
+        type_url, details = index.index_details or ("", b"")
+        parsed = protos.IndexMetadata(
+            uuid=protos.Uuid(value=uuid.UUID(index.uuid).bytes),
+            fields=index.fields,
+            name=index.name,
+            dataset_version=index.dataset_version,
+            fragment_bitmap=BitMap(index.fragment_ids).serialize(),
+            details=protos.Details(type_url=type_url, value=details),
+            index_version=index.index_version,
+            created_at=_now_millis(),
+        )
         return Segment.parse(parsed.SerializeToString(), root / "_indices")
 
     def to_text(self) -> str:
@@ -75,47 +76,45 @@ class Segment:
 
     @property
     def kind(self) -> str:
-        """`vector`, `btree`, `bitmap`, `labellist`, `inverted`, `zonemap`, and so on."""
-        return self.type_url.rpartition(".")[2].lower().removesuffix("indexdetails")
+        return manifests.index_kind(self.type_url)
 
     def successor(self, root: Location, coverage: AbstractBitMap) -> "Segment":
         """A segment of the same index and format, whose files are still to be written."""
-        parsed = protos.message("IndexMetadata", self.metadata)
+        parsed = self._parsed()
         parsed.uuid.value = uuid.uuid4().bytes
         parsed.fragment_bitmap = coverage.serialize()
-        parsed.created_at = _now()
+        parsed.created_at = _now_millis()
         parsed.ClearField("base_id")
         parsed.ClearField("files")
         return Segment.parse(parsed.SerializeToString(), root / "_indices")
 
     def covering(self, coverage: AbstractBitMap) -> "Segment":
-        parsed = protos.message("IndexMetadata", self.metadata)
+        parsed = self._parsed()
         parsed.fragment_bitmap = coverage.serialize()
         return replace(self, coverage=FrozenBitMap(coverage), metadata=parsed.SerializeToString())
 
     def of_version(self, version: int) -> "Segment":
-        parsed = protos.message("IndexMetadata", self.metadata)
+        parsed = self._parsed()
         parsed.index_version = version
         return replace(self, version=version, metadata=parsed.SerializeToString())
 
     def with_files_listed(self) -> "Segment":
-        """With its files' names and sizes recorded, which saves every reader those requests."""
-        parsed = protos.message("IndexMetadata", self.metadata)
+        """This segment with its files' names and sizes, which saves readers those requests."""
+        parsed = self._parsed()
         parsed.ClearField("files")
         names = sorted(self.folder.files())
         sizes = in_parallel(lambda name: (self.folder / name).size(), names)
         for name, size in zip(names, sizes, strict=True):
-            parsed.files.add(path=name, size=size)
+            parsed.files.append(protos.IndexFile(path=name, size=size))
         return replace(self, size=sum(sizes), metadata=parsed.SerializeToString())
 
     @property
     def files(self) -> list[Location]:
-        """The files that its record lists."""
-        parsed = protos.message("IndexMetadata", self.metadata)
-        return [self.folder / file.path for file in parsed.files]
+        """The files that its manifest entry lists."""
+        return [self.folder / file.path for file in self._parsed().files]
 
     def to_lance(self, built_at: int | None = None) -> lance.Index:
-        parsed = protos.message("IndexMetadata", self.metadata)
+        parsed = self._parsed()
         created_at = datetime.fromtimestamp(parsed.created_at / 1000, UTC)
         return lance.Index(
             uuid=self.uuid,
@@ -130,9 +129,11 @@ class Segment:
             index_details=(self.type_url, self.details) if self.type_url else None,
         )
 
+    def _parsed(self) -> protos.IndexMetadata:
+        return protos.IndexMetadata.FromString(self.metadata)
 
-def _now() -> int:
-    """In milliseconds, as the manifest has it."""
+
+def _now_millis() -> int:
     return time.time_ns() // 1_000_000
 
 

@@ -11,21 +11,20 @@ import pyarrow as pa
 from lance.commit import CommitLock
 from pyroaring import AbstractBitMap, BitMap, FrozenBitMap
 
-from raylance.format import internals, protos
+from raylance.format import internals, manifests, protos
+from raylance.format.manifests import FRAGMENT_REUSE, WRITE_AHEAD_LOG
 from raylance.storage.location import Location
-from raylance.table import compat
-from raylance.table.segments import FRAGMENT_REUSE, WRITE_AHEAD_LOG, Segment
+from raylance.table.segments import Segment
 
 # Lance's caches default to gigabytes for each open dataset, and a job reads most things once.
 CACHE_BYTES = 32 << 20
-_HEAD_BYTES = 1 << 18
 
 
 @dataclass(frozen=True)
 class Table:
     root: Location
     call: str = field(default_factory=lambda: uuid.uuid4().hex)
-    """Keeps what a worker cached for one call from another: a table can be made anew in place."""
+    """An id that keeps the caches of two calls apart, since a table can be recreated in place."""
     commit_lock: CommitLock | None = field(default=None, compare=False, repr=False)
 
     @property
@@ -55,11 +54,11 @@ class Table:
         return _snapshot(self, version)
 
     def usual_manifest_file(self, version: int) -> Location:
-        return self.root / "_versions" / f"{2**64 - 1 - version:020}.manifest"
+        return self.root / manifests.paths(version)[0]
 
     def manifest_file(self, version: int) -> Location:
-        usual = self.usual_manifest_file(version)
-        return usual if usual.exists() else self.root / "_versions" / f"{version}.manifest"
+        usual, older = (self.root / path for path in manifests.paths(version))
+        return usual if usual.exists() else older
 
     def has_version(self, version: int) -> bool:
         return self.manifest_file(version).exists()
@@ -68,10 +67,10 @@ class Table:
 @dataclass(frozen=True)
 class Field:
     names: tuple[str, ...]
-    """Its own name, after those of its parents."""
+    """The field's own name, after those of its parents."""
     arrow: pa.Field
     family: frozenset[int]
-    """Its id and those of all fields below it."""
+    """The field's id, and the ids of all fields below it."""
 
 
 class Snapshot:
@@ -93,26 +92,26 @@ class Snapshot:
         return _Unopened, (self.table, self.version)
 
     @cached_property
-    def manifest(self) -> Any:
+    def manifest(self) -> protos.Manifest:
         return internals.manifest(self.dataset)
 
     @cached_property
     def fragments(self) -> dict[int, lance.FragmentMetadata]:
         is_trusted = not self.is_legacy or self.manifest.HasField("writer_version")
         return {
-            fragment.fragment_id: compat.counted(fragment, is_trusted)
+            fragment.fragment_id: internals.counted(fragment, is_trusted)
             for fragment in self.dataset.get_fragments()
         }
 
     @property
     def needs_migration(self) -> bool:
-        """Whether an early release wrote it, so that a commit of no change must precede others."""
-        return compat.needs_migration(self.manifest) or bool(self.segments_at_risk)
+        """Whether an early release wrote this version, so that an empty commit must come first."""
+        return manifests.needs_migration(self.manifest) or bool(self.segments_at_risk)
 
     @property
     def segments_at_risk(self) -> list[Segment]:
-        """Those that a commit hides from this version's writer, unless it lists them as here."""
-        if not compat.drops_renamed_vector_indices(self.manifest):
+        """The segments that a commit hides from this version's writer, unless it restates them."""
+        if not manifests.drops_renamed_vector_indices(self.manifest):
             return []
         return [segment for segment in self.segments if segment.kind == "vector"]
 
@@ -126,7 +125,7 @@ class Snapshot:
 
     @property
     def is_legacy(self) -> bool:
-        """Whether its files have format 0.1."""
+        """Whether the data files have format 0.1."""
         return bool(self.dataset.data_storage_version == "0.1")
 
     def live_rows(self, fragments: AbstractBitMap) -> int:
@@ -163,7 +162,7 @@ class Snapshot:
 
     @cached_property
     def segments(self) -> list[Segment]:
-        """Every segment in the manifest, Lance's own bookkeeping entries included."""
+        """Every segment in the manifest, Lance's own system indices included."""
         segments = [self._segment(entry) for entry in self._index_section()]
         if not any(segment.name == FRAGMENT_REUSE for segment in segments):
             return segments
@@ -186,7 +185,7 @@ class Snapshot:
 
     @cached_property
     def pending_remaps(self) -> list[str]:
-        """Their ids change whenever a compaction defers its index remap."""
+        """The ids of the fragment-reuse segments, which change when a compaction defers a remap."""
         return [segment.uuid for segment in self.segments if segment.name == FRAGMENT_REUSE]
 
     @property
@@ -194,41 +193,37 @@ class Snapshot:
         return bool(self.pending_remaps)
 
     def folder(self, name: str, base_id: int | None) -> Location:
-        """Where files of one kind lie. Those of a clone or branch may lie in another table."""
+        """The folder for files of one kind. A clone or branch may keep them in another table."""
         if base_id is None:
             return self.table.root / name
         base = self.dataset.base_paths()[base_id]
         root = self.table.root.base(base_id, base.path)
         return root / name if base.is_dataset_root else root
 
-    def _segment(self, entry: Any) -> Segment:
+    def _segment(self, entry: protos.IndexMetadata) -> Segment:
         folder = self.folder("_indices", entry.base_id if entry.HasField("base_id") else None)
         if not entry.details.type_url and entry.fields and entry.fields[0] in self.fields:
             files = folder / str(uuid.UUID(bytes=entry.uuid.value))
             column = self.fields[entry.fields[0]].arrow.type
-            entry.details.type_url = compat.infer_type_url(files, column)
+            entry.details.type_url = manifests.infer_type_url(files.files(), column)
         # Before release 0.8, an index covered the version that it was built from.
         is_unknown = entry.fields and not entry.fragment_bitmap
         if is_unknown and self.table.has_version(entry.dataset_version):
             entry.fragment_bitmap = self.table.at(entry.dataset_version).fragment_ids.serialize()
         segment = Segment.parse(entry.SerializeToString(), folder)
-        if segment.kind == "vector" and compat.drops_renamed_vector_indices(self.manifest):
+        if segment.kind == "vector" and manifests.drops_renamed_vector_indices(self.manifest):
             return segment.of_version(0)
         return segment
 
-    def _index_section(self) -> list[Any]:
+    def _index_section(self) -> list[protos.IndexMetadata]:
         if not self.manifest.HasField("index_section"):
             return []
-        # This is read inside a commit's window, so the usual case takes one request.
-        start = self.manifest.index_section
-        try:
-            head = (file := self.table.usual_manifest_file(self.version)).read(start, _HEAD_BYTES)
+        try:  # without first asking which of the two names the file has
+            file = self.table.usual_manifest_file(self.version)
+            return manifests.read_index_section(self.manifest, file.read)
         except (OSError, ValueError):
-            head = (file := self.table.manifest_file(self.version)).read(start, _HEAD_BYTES)
-        length = int.from_bytes(head[:4].to_pybytes(), "little")
-        is_whole = 4 + length <= len(head)
-        section = (head[4 : 4 + length] if is_whole else file.read(start + 4, length)).to_pybytes()
-        return list(protos.message("IndexSection", section).indices)
+            file = self.table.manifest_file(self.version)
+            return manifests.read_index_section(self.manifest, file.read)
 
 
 class _Unopened(Snapshot):

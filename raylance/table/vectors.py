@@ -18,7 +18,7 @@ from raylance.table.snapshot import Snapshot
 _VALUE_TYPES = (pa.float16(), pa.float32(), pa.float64(), pa.uint8())
 _TAKE_BYTES = 4 << 20
 _MOST_DRAWS = 64
-"""Rows that a sample looks at for each that it wants, where most have no vector."""
+"""The rows that a sample may read for each that it wants, where most have no vector."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class VectorColumn:
 
     @staticmethod
     def of(snapshot: Snapshot, field: int) -> "VectorColumn | None":
-        """None unless each row has one vector, of numbers that Lance can index."""
+        """The field as a vector column, or None unless each row has one indexable vector."""
         type_ = snapshot.fields[field].arrow.type
         type_ = getattr(type_, "storage_type", type_)
         if not pa.types.is_fixed_size_list(type_) or type_.value_type not in _VALUE_TYPES:
@@ -44,7 +44,7 @@ class VectorColumn:
 
     @property
     def point_bytes(self) -> int:
-        """Of one vector while it is worked on. Each bit of a binary one becomes a float32."""
+        """The bytes of one vector in computation. Each bit of a binary one becomes a float32."""
         return self.dimensions * (32 if self.dtype == np.uint8 else max(self.dtype.itemsize, 4))
 
     def spans(self, fragments: AbstractBitMap, size: int) -> list[Span]:
@@ -57,7 +57,7 @@ class VectorColumn:
         return spans
 
     def read(self, span: Span, batch_bytes: int, metric: str) -> Iterator[tuple[U64, Array]]:
-        """Row ids and vectors, as `indexable` leaves them."""
+        """Read batches of row ids and vectors, as `indexable` leaves them."""
         dataset, seen = self.snapshot.dataset, 0
         fragment_bytes = span.rows * self.point_bytes / len(span.fragments)
         scanner = dataset.scanner(
@@ -80,7 +80,7 @@ class VectorColumn:
             raise InvariantError(f"A scan of {self.path} gave {seen} of {span.rows} rows.")
 
     def sample(self, fragments: AbstractBitMap, count: int, metric: str, seed: int = 0) -> Array:
-        """Up to `count` vectors in random order, as `indexable` leaves them."""
+        """Draw up to `count` vectors in random order, as `indexable` leaves them."""
         sizes = np.array([f.num_rows for f in self.snapshot.fragments.values()], np.int64)
         chosen = np.array([id_ in fragments for id_ in self.snapshot.fragments], bool)
         starts, ends = offsets_of(sizes)[:-1][chosen], offsets_of(sizes[chosen])
@@ -108,7 +108,7 @@ class VectorColumn:
         column = getattr(column, "storage", column)
         kept = np.flatnonzero(column.is_valid().to_numpy(False))
         values = column.flatten()
-        if metric == "cosine":  # as Lance scales a vector, it takes what is stored under a null
+        if metric == "cosine":  # Lance normalizes whatever is stored under a null element
             data = [None, values.buffers()[1]]
             values = pa.Array.from_buffers(values.type, len(values), data, offset=values.offset)
         vectors = values.to_numpy(False).reshape(len(kept), self.dimensions)

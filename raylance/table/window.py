@@ -21,7 +21,7 @@ class RowSlice:
     snapshot: Snapshot
     fragments: list[int]
     rows: range
-    """Counted through all the fragments, deleted ones included."""
+    """The row numbers, counted through all the fragments, deleted ones included."""
 
     @staticmethod
     def in_space(snapshot: Snapshot, space: RowSpace, rows: range) -> "RowSlice":
@@ -41,15 +41,17 @@ class RowSlice:
     @cached_property
     def is_live(self) -> Mask:
         snapshot, starts = self.snapshot, zip(self.fragments, self._starts.tolist(), strict=False)
-        holed = {id_: start for id_, start in starts if snapshot.fragments[id_].deletion_file}
-        found = snapshot.table.root.ask_each(partial(deleted_offsets, snapshot), holed)
+        with_deletions = {
+            id_: start for id_, start in starts if snapshot.fragments[id_].deletion_file
+        }
+        found = snapshot.table.root.ask_each(partial(deleted_offsets, snapshot), with_deletions)
         live = np.ones(len(self.rows), bool)
-        if deleted := union_of(map(BitMap.shift, found, holed.values())):
+        if deleted := union_of(map(BitMap.shift, found, with_deletions.values())):
             live[values_of(deleted & FrozenBitMap(self.rows)) - self.rows.start] = False
         return live
 
     def span(self, start: int, stop: int) -> Span:
-        """The live rows between two positions in the window. Reads two deletion files at most."""
+        """The live rows between two positions in the slice. Reads two deletion files at most."""
         rows = self.rows[start:stop]
         slots, offset = spans_holding(self._starts, rows)
         ids, end = self.fragments[slots], rows.stop - int(self._starts[slots][-1])
@@ -62,9 +64,9 @@ class RowSlice:
 
     @cached_property
     def pages(self) -> dict[int, list[Page]]:
-        """By field. Their rows are counted as the window's are."""
+        """The fragments' pages by field, with their rows counted as `rows` is."""
         found = self.snapshot.table.root.ask_each(
-            lambda place: pages_by_field(self.snapshot, *place),
+            lambda pair: pages_by_field(self.snapshot, *pair),
             zip(self.fragments, self._starts.tolist(), strict=False),
         )
         joined = defaultdict[int, list[Page]](list)
@@ -75,12 +77,12 @@ class RowSlice:
 
     @property
     def stored_row_bytes(self) -> float:
-        """The mean over its whole fragments."""
+        """The mean stored bytes of a row, over the whole fragments."""
         files = (file for id_ in self.fragments for file in self.snapshot.fragments[id_].files)
         return float(sum(file.file_size_bytes or 0 for file in files) / self._starts[-1])
 
     def row_pages(self, field: int) -> list[Page]:
-        """Those of a field whose pages count rows. Arrays of their lengths will be made."""
+        """The pages of a field in no list, with lengths that are safe to allocate arrays for."""
         rows = int(self._starts[-1])
         for page in self.pages[field]:
             if page.rows.stop > rows and page.rows.stop > rows * self._elements_in_a_row(field):
@@ -88,12 +90,12 @@ class RowSlice:
         return self.pages[field]
 
     def _elements_in_a_row(self, field: int) -> int:
-        """Below a fixed-size list of structs, pages count the list's elements."""
+        """What a row counts as in a field's pages: more than 1 below a fixed-size list."""
         above = (f.arrow.type for f in self.snapshot.fields.values() if field in f.family)
         return math.prod(getattr(kind, "list_size", 1) for kind in above)
 
     def overlap(self, page: Page) -> tuple[range, slice]:
-        """The rows that it shares with the window, counted from its start and from ours."""
+        """The rows that a page shares with the slice, counted from the start of each."""
         start, stop = max(page.rows.start, self.rows.start), min(page.rows.stop, self.rows.stop)
         own = range(start - page.rows.start, stop - page.rows.start)
         return own, slice(start - self.rows.start, stop - self.rows.start)

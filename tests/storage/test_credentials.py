@@ -205,7 +205,7 @@ def test_workers_get_a_namespaces_credentials_and_their_renewal(ray_cluster, tab
     rotation.assert_seamless()
     assert_reclustered(table)
     assert_no_secret(report.to_json(), *ray_records())
-    assert "keyring" not in str(ray.util.list_named_actors(all_namespaces=True))
+    assert "credentials-" not in str(ray.util.list_named_actors(all_namespaces=True))
 
 
 def test_every_task_has_the_drivers_variables(ray_cluster, table, keys, set_variables):

@@ -1,4 +1,4 @@
-"""Damaged postings, footers, page records and deletion files give an error or a fallback."""
+"""Damaged postings, footers, page metadata and deletion files give an error or a fallback."""
 
 import struct
 import tracemalloc

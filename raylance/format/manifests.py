@@ -1,0 +1,100 @@
+"""Manifest files: their names, their feature flags, and what early releases left out of them."""
+
+from collections.abc import Callable, Collection
+from typing import TypeAlias
+
+import pyarrow as pa
+
+from raylance.format.protos import IndexMetadata, IndexSection, Manifest
+
+Read: TypeAlias = Callable[[int, int], pa.Buffer]
+"""Reads a file, given an offset and a length."""
+FOLDER = "_versions"
+SYSTEM_INDEX_PREFIX = "__lance"
+FRAGMENT_REUSE = "__lance_frag_reuse"
+WRITE_AHEAD_LOG = "__lance_mem_wal"
+_FIRST_READ_BYTES = 1 << 18
+# Feature flags by bit: deletion files, stable row ids, the v2 format, table config, base paths,
+# inline transactions, managed blobs, and one that Lance sets beside stable row ids.
+_SAFE_BITS = (0, 1, 2, 3, 4, 5, 14, 18)
+_UNSAFE_FEATURES = {
+    6: "data overlay files",
+    7: "indices with covering fields",
+    8: "data files of mixed format versions",
+    9: "a fragment-reuse index beside stable row ids",
+    11: "row ids spilled to data files",
+    12: "a fragment tree",
+    13: "indices with covering fields",
+    17: "per-fragment metadata",
+}
+_TRUSTED_SINCE = (0, 8, 15)
+"""Earlier releases could store wrong coverage, and those without a version wrong row counts."""
+
+
+def paths(version: int) -> tuple[str, str]:
+    """The two paths that a version's manifest may have: today's, and that of older tables."""
+    return f"{FOLDER}/{2**64 - 1 - version:020}.manifest", f"{FOLDER}/{version}.manifest"
+
+
+def read_index_section(manifest: Manifest, read: Read) -> list[IndexMetadata]:
+    """Read the index segments from the file of a manifest that has an `index_section`.
+
+    This happens while a commit races other writers, so the usual case takes one request.
+    """
+    start = manifest.index_section
+    head = read(start, _FIRST_READ_BYTES)
+    length = int.from_bytes(head[:4].to_pybytes(), "little")
+    section = head[4 : 4 + length] if 4 + length <= len(head) else read(start + 4, length)
+    return list(IndexSection.FromString(section.to_pybytes()).indices)
+
+
+def unsafe_features(manifest: Manifest) -> list[str]:
+    """Name the flagged features that raylance has not shown to be safe."""
+    flags = manifest.reader_flags | manifest.writer_flags
+    bits = (bit for bit in range(64) if flags >> bit & 1 and bit not in _SAFE_BITS)
+    return [_UNSAFE_FEATURES.get(bit, f"feature flag {1 << bit}") for bit in bits]
+
+
+def needs_migration(manifest: Manifest) -> bool:
+    """Whether the next commit, whatever it is, works out row counts or index coverage anew."""
+    release = _writer_release(manifest)
+    return release is not None and release < _TRUSTED_SINCE
+
+
+def drops_renamed_vector_indices(manifest: Manifest) -> bool:
+    """Whether the manifest's writer would lose vector indices of version 1 to anybody's commit.
+
+    Every commit renames their type. Releases 0.30 and 0.31 ignore a type that they do not know and
+    drop it when they write, unless its version is 0. Later ones tell the layout from the files.
+    """
+    release = _writer_release(manifest)
+    return release is not None and release[:2] in ((0, 30), (0, 31))
+
+
+def _writer_release(manifest: Manifest) -> tuple[int, ...] | None:
+    """The writer's release: empty if it is too old to say, and None if it is not Lance."""
+    writer = manifest.writer_version
+    parts = writer.version.partition("-")[0].split(".")
+    is_lance = writer.library == "lance" or not manifest.HasField("writer_version")
+    return tuple(int(part) for part in parts if part.isdigit()) if is_lance else None
+
+
+def index_kind(type_url: str) -> str:
+    """The kind that a segment's type names: `vector`, `btree`, `labellist`, and so on."""
+    return type_url.rpartition(".")[2].lower().removesuffix("indexdetails")
+
+
+def infer_type_url(files: Collection[str], column: pa.DataType) -> str:
+    """A segment's type by its file names, since releases before 0.19.3 did not store it."""
+    if "index.idx" in files:
+        kind = "Vector"
+    elif "invert.lance" in files:
+        kind = "Inverted"
+    elif "bitmap_page_lookup.lance" in files:
+        is_list = pa.types.is_list(column) or pa.types.is_large_list(column)
+        kind = "LabelList" if is_list else "Bitmap"
+    elif "page_lookup.lance" in files:
+        kind = "BTree"
+    else:
+        return ""
+    return f"/lance.table.{kind}IndexDetails"
