@@ -1,1 +1,1 @@
-"""The rules under which finished work enters a table that others are writing to."""
+"""Commits finished work to a table that others are writing to."""

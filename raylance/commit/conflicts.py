@@ -1,28 +1,38 @@
-"""What others have done to some fragments since a job read them."""
+"""Conflict validation: what others have changed since a job read the table, and what follows."""
 
 import zlib
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import lance
+import msgspec
 from pyroaring import AbstractBitMap, BitMap, FrozenBitMap
 
-from raylance.errors import ROWS_RETURNED
+from raylance.errors import ROWS_RETURNED, StaleIndexError
 from raylance.format.internals import data_file_names
+from raylance.indices.remap import holds_row_ids
 from raylance.storage.location import in_parallel
 from raylance.table.deletions import deleted_offsets, deletion_file
+from raylance.table.segments import Segment, coverage_of, one_covers
 from raylance.table.snapshot import Snapshot, Table
 
+Rebased: TypeAlias = tuple[list[Segment], FrozenBitMap]
 _MOST_MOVED = 0.05
+"""The share of a rewrite's rows that a compaction may move before they are rewritten again."""
+
+
+class DataFileState(NamedTuple):
+    path: str
+    fields: list[int]
+    column_indices: list[int]
 
 
 @dataclass(frozen=True)
 class FragmentState:
     id: int
-    files: list[list[Any]]
-    """Each data file's path, field ids and column numbers."""
+    files: list[DataFileState]
     rows: int
     deleted: int
     updates: int
@@ -31,21 +41,21 @@ class FragmentState:
 
 @dataclass(frozen=True)
 class ReadSet:
-    """A version as a job read it. It outlives the version, which a cleanup may remove."""
+    """The fragments and schema that a job read. It outlives a cleanup of that version."""
 
     version: int
     types: dict[str, str]
-    """By field id."""
+    """The type of each field, by id."""
     fragments: list[FragmentState]
     key_fields: list[int] = field(default_factory=list)
     unfilled: dict[int, BitMap] = field(default_factory=dict)
-    """After a patch, by fragment: rows that were deleted by then, so that it has no values for."""
+    """By fragment, the rows that were deleted before columns were patched in, and got no values."""
 
     @staticmethod
     def of(
         snapshot: Snapshot, ids: AbstractBitMap | None = None, key: Collection[int] = ()
     ) -> "ReadSet":
-        """Of these fragments, or of all. `key` has the fields that their copy is sorted by."""
+        """Describe these fragments, or all. `key` has the fields that their copy is sorted by."""
         chosen = (
             snapshot.fragments[id_] for id_ in (snapshot.fragment_ids if ids is None else ids)
         )
@@ -65,24 +75,28 @@ class ReadSet:
 
     @staticmethod
     def from_json(saved: dict[str, Any]) -> "ReadSet":
-        fragments = [FragmentState(**state) for state in saved["fragments"]]
-        return ReadSet(saved["version"], saved["types"], fragments, saved["key_fields"])
+        return msgspec.convert(saved, ReadSet)
 
     def patched(self, latest: Snapshot, reader: "DeletionReader") -> "ReadSet":
-        """What a copy of the rows stands for once it has the `changed_columns` of `latest`."""
-        unfilled, fragments = reader.read(latest, self.fragment_ids & latest.fragment_ids), []
-        for state in self.fragments:
-            now = latest.fragments.get(state.id)
-            fragments.append(
-                replace(state, files=_files(now), updates=_updates(now)) if now else state
-            )
-            if not now:
-                unfilled[state.id] = BitMap(range(state.rows))
+        """Return the read set of a copy that has been given the `changed_columns` of `latest`."""
+        fragments = [
+            replace(state, files=_files(now), updates=_updates(now))
+            if (now := latest.fragments.get(state.id))
+            else state
+            for state in self.fragments
+        ]
+        unfilled = self.deleted_in(latest, reader)
         return replace(self, types=_types(latest), fragments=fragments, unfilled=unfilled)
 
     @cached_property
     def fragment_ids(self) -> FrozenBitMap:
         return FrozenBitMap(state.id for state in self.fragments)
+
+    def deleted_in(self, latest: Snapshot, reader: "DeletionReader") -> dict[int, BitMap]:
+        """By fragment, the rows that `latest` no longer has: all, if the fragment is gone."""
+        deleted = reader.read(latest, self.fragment_ids & latest.fragment_ids)
+        gone = (state for state in self.fragments if state.id not in deleted)
+        return deleted | {state.id: BitMap(range(state.rows)) for state in gone}
 
     def rewritten(self, latest: Snapshot, fields: Collection[int]) -> BitMap:
         """The fragments that are still there, but whose values for these fields may differ."""
@@ -90,9 +104,7 @@ class ReadSet:
         for state in self.fragments:
             if now := latest.fragments.get(state.id):
                 files = _files(now)
-                same = files == state.files or _columns(files, fields) == _columns(
-                    state.files, fields
-                )
+                same = files == state.files or _paths(files, fields) == _paths(state.files, fields)
                 if not same or now.overlays or now.physical_rows != state.rows:
                     changed.add(state.id)
         return changed
@@ -113,11 +125,11 @@ class ReadSet:
             int(id_) for id_, now in _types(latest).items() if self.types.get(id_, now) != now
         }
         if not retyped and not self.rewritten(latest, latest.fields):
-            # A column that was added and dropped again leaves only its mark on the rows' versions.
-            # A patch of any column brings those along.
+            # Adding a column and dropping it again changes only the rows' update versions.
+            # A patch of any column copies those.
             now = latest.fragments
-            marked = any(s.id in now and _updates(now[s.id]) != s.updates for s in self.fragments)
-            return latest.dataset.schema.names[:1] if marked else []
+            updated = any(s.id in now and _updates(now[s.id]) != s.updates for s in self.fragments)
+            return latest.dataset.schema.names[:1] if updated else []
         return [
             field.names[0]
             for field in latest.fields.values()
@@ -126,6 +138,7 @@ class ReadSet:
         ]
 
     def why_patch(self, latest: Snapshot, reader: "DeletionReader") -> str | None:
+        """Why a copy of these rows needs columns patched in before its commit, if it does."""
         if columns := self.changed_columns(latest):
             return f"added or rewritten: {', '.join(columns)}"
         return ROWS_RETURNED if reader.rows_returned(self.unfilled, latest) else None
@@ -133,19 +146,136 @@ class ReadSet:
     def why_wasteful(self, latest: Snapshot) -> str | None:
         """Why committing a copy of these rows would be right, but leave much unsorted.
 
-        Rows of a fragment that is gone are marked deleted in the copy. That is right whether they
+        Rows of a fragment that is gone are updated deleted in the copy. That is right whether they
         were deleted or moved, as they then live on elsewhere.
         """
         rows = {state.id: state.rows - state.deleted for state in self.fragments}
         gone = sum(rows[id_] for id_ in self.fragment_ids - latest.fragment_ids)
         appeared = latest.live_rows(latest.fragment_ids - self.fragment_ids) if gone else 0
         is_much = min(gone, appeared) > _MOST_MOVED * sum(rows.values())
-        if is_much and may_have_happened(self.version, latest, "Rewrite", "Restore"):
+        if is_much and _may_have_happened(self.version, latest, "Rewrite", "Restore"):
             return f"a compaction or a restore moved up to {min(gone, appeared):,} rows"
         return None
 
 
-def may_have_happened(after: int, latest: Snapshot, *operations: str) -> bool:
+class IndexValidation:
+    """Rebases index segments that were built from one version, or raises StaleIndexError.
+
+    Each `rebase_*` returns the segments to remove from the latest version, and the new coverage.
+    """
+
+    def __init__(self, pinned: Snapshot, covered: AbstractBitMap) -> None:
+        covered = pinned.fragment_ids & covered
+        self._pinned, self._read_set = pinned, ReadSet.of(pinned, covered)
+        self._reader = DeletionReader()
+        self._deleted = self._reader.read(pinned, covered)
+        self._pending_remaps = pinned.pending_remaps
+
+    def rebase_first(self, segment: Segment, latest: Snapshot) -> Rebased:
+        """Rebase a column's first vector index."""
+        (field,) = segment.fields
+        if segment.name in latest.indices or vector_index_on(latest, field):
+            raise StaleIndexError("somebody else made an index meanwhile")
+        column = self._pinned.fields[field]
+        if field not in latest.fields or latest.fields[field].arrow.type != column.arrow.type:
+            raise StaleIndexError("the column was dropped or cast")
+        return [], self._valid_coverage(segment, latest, column.family)
+
+    def rebase_merged(self, segment: Segment, latest: Snapshot) -> Rebased:
+        """Rebase a segment that replaces those whose fragments it covered when it was built."""
+        name, live, pinned = segment.name, latest.fragment_ids, self._pinned
+        self._check_segments_remain(name, latest)
+        uncovered, present = pinned.fragment_ids - segment.coverage, latest.indices[name]
+        sources = {s.uuid for s in pinned.indices[name] if not s.coverage & uncovered}
+        fields = {id_ for field in segment.fields for id_ in latest.fields[field].family}
+        coverage = self._valid_coverage(segment, latest, fields)
+        replaced = [s for s in present if s.uuid in sources or s.coverage & coverage & live]
+        # Lance moves the coverage of a segment of stable row ids along with the rows. They are the
+        # rows that we indexed, with the same values, unless a restore came first.
+        moved = coverage_of(s for s in present if s.uuid in sources) & live - pinned.fragment_ids
+        if moved and holds_row_ids(pinned, segment):
+            if _may_have_happened(pinned.version, latest, "Restore"):
+                raise StaleIndexError(ROWS_RETURNED)
+            coverage |= moved
+        if (coverage_of(replaced) & live) - coverage:
+            raise StaleIndexError(f"index {name} came to cover other fragments")
+        return replaced, coverage
+
+    def rebase_retrained(self, segment: Segment, latest: Snapshot) -> Rebased:
+        """Rebase a segment that must replace all of its index.
+
+        Lance refuses to merge segments of two IVF models, and older clients crash on them.
+        """
+        replaced, coverage = self.rebase_merged(segment, latest)
+        if len(replaced) < len(latest.indices[segment.name]):
+            raise StaleIndexError(f"new rows were added to the old index {segment.name}")
+        return replaced, coverage
+
+    def check_not_superseded(self, segment: Segment, latest: Snapshot) -> None:
+        """Refuse a merge of part of an index once another segment has all its rows.
+
+        Anybody may then remove its workspace. A segment that only removes the dead entries of
+        another is exempt, since that one had all its rows from the start.
+        """
+
+        def is_covered_in(snapshot: Snapshot) -> bool:
+            rows = segment.coverage & snapshot.fragment_ids
+            return one_covers(snapshot.indices.get(segment.name, ()), rows)
+
+        if not is_covered_in(self._pinned) and is_covered_in(latest):
+            raise StaleIndexError(f"index {segment.name} came to cover the same fragments")
+
+    def _check_segments_remain(self, name: str, latest: Snapshot) -> None:
+        present = {segment.uuid for segment in latest.indices.get(name, ())}
+        if any(segment.uuid not in present for segment in self._pinned.indices[name]):
+            raise StaleIndexError(f"index {name} was merged, remapped, replaced or dropped")
+
+    def _check_no_deferred_remap(self, latest: Snapshot) -> None:
+        if latest.pending_remaps != self._pending_remaps:
+            raise StaleIndexError("a compaction deferred its index remap")
+
+    def _check_no_rows_returned(self, segment: Segment, latest: Snapshot) -> None:
+        # A merge by Lance keeps retired fragments in its coverage, though not their entries.
+        came_back = (segment.coverage & latest.fragment_ids) - self._pinned.fragment_ids
+        if came_back or self._reader.rows_returned(self._deleted, latest):
+            raise StaleIndexError(ROWS_RETURNED)
+
+    def _valid_coverage(
+        self, segment: Segment, latest: Snapshot, fields: Collection[int]
+    ) -> FrozenBitMap:
+        """Return the segment's coverage, less the fragments in which its column was rewritten."""
+        self._check_no_deferred_remap(latest)
+        self._check_no_rows_returned(segment, latest)
+        # Fragments that are gone stay in the coverage: Lance then knows to hide their entries.
+        return segment.coverage - self._read_set.rewritten(latest, fields)
+
+
+class DeletionReader:
+    """Reads deletion files in parallel, and each only once however often a commit is retried."""
+
+    def __init__(self) -> None:
+        self._read: dict[str | None, BitMap] = {None: BitMap()}
+
+    def read(self, snapshot: Snapshot, fragments: Iterable[int]) -> dict[int, BitMap]:
+        names = {id_: _deletion_name(snapshot, id_) for id_ in fragments}
+        unread = {name: id_ for id_, name in names.items() if name not in self._read}
+        offsets = in_parallel(lambda id_: deleted_offsets(snapshot, id_), unread.values())
+        self._read.update(zip(unread, offsets, strict=True))
+        return {id_: self._read[name] for id_, name in names.items()}
+
+    def rows_returned(self, deleted: Mapping[int, BitMap], latest: Snapshot) -> bool:
+        """Whether a restore brought back any of these rows, which `read` gave earlier."""
+        now = self.read(latest, [id_ for id_ in latest.fragment_ids if deleted.get(id_)])
+        return any(not deleted[id_] <= offsets for id_, offsets in now.items())
+
+
+def vector_index_on(snapshot: Snapshot, field: int) -> str | None:
+    """Return the name of the field's vector index, if it has one."""
+    on_field = (s.name for s in snapshot.segments if s.kind == "vector" and s.fields == (field,))
+    return next(on_field, None)
+
+
+def _may_have_happened(after: int, latest: Snapshot, *operations: str) -> bool:
     """Whether a later version came from one of these operations, or can no longer tell."""
     versions = range(after + 1, latest.version + 1)
     found = in_parallel(partial(_operation, latest.table), versions)
@@ -163,19 +293,20 @@ def _operation(table: Table, version: int) -> str | None:
     return type(transaction.operation).__name__ if transaction else None
 
 
-def _files(fragment: lance.FragmentMetadata) -> list[list[Any]]:
+def _files(fragment: lance.FragmentMetadata) -> list[DataFileState]:
     named = zip(data_file_names(fragment), fragment.files, strict=True)
-    return [[name, list(file.fields), list(file.column_indices)] for name, file in named]
+    return [DataFileState(name, list(f.fields), list(f.column_indices)) for name, f in named]
 
 
-def _columns(files: list[list[Any]], fields: Collection[int]) -> dict[int, str]:
+def _paths(files: list[DataFileState], fields: Collection[int]) -> dict[int, str]:
     return {id_: path for path, ids, _ in files for id_ in ids if id_ in fields}
 
 
 def _types(snapshot: Snapshot) -> dict[str, str]:
-    """A parent's type leaves its children out, so that dropping one of them changes nothing.
+    """Describe each field's type, by id.
 
-    A new field can take a dropped one's id, so a field's place belongs to its type.
+    A parent's type leaves its children out, so that dropping one of them changes nothing. A new
+    field can take a dropped one's id, so the type names the field's parent too.
     """
     ids = {field.names: id_ for id_, field in snapshot.fields.items()}
     return {
@@ -188,25 +319,6 @@ def _types(snapshot: Snapshot) -> dict[str, str]:
 def _updates(fragment: lance.FragmentMetadata) -> int:
     versions = fragment.last_updated_at_version_meta
     return zlib.crc32(versions.json().encode()) if versions else 0
-
-
-class DeletionReader:
-    """Reads deletion files side by side, and each only once however often a commit is retried."""
-
-    def __init__(self) -> None:
-        self._read: dict[str | None, BitMap] = {None: BitMap()}
-
-    def read(self, snapshot: Snapshot, fragments: Iterable[int]) -> dict[int, BitMap]:
-        names = {id_: _deletion_name(snapshot, id_) for id_ in fragments}
-        unread = {name: id_ for id_, name in names.items() if name not in self._read}
-        offsets = in_parallel(lambda id_: deleted_offsets(snapshot, id_), unread.values())
-        self._read.update(zip(unread, offsets, strict=True))
-        return {id_: self._read[name] for id_, name in names.items()}
-
-    def rows_returned(self, deleted: Mapping[int, BitMap], latest: Snapshot) -> bool:
-        """Whether a restore brought back any of these rows, which `read` gave earlier."""
-        now = self.read(latest, [id_ for id_ in latest.fragment_ids if deleted.get(id_)])
-        return any(not deleted[id_] <= offsets for id_, offsets in now.items())
 
 
 def _deletion_name(snapshot: Snapshot, fragment_id: int) -> str | None:

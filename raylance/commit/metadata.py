@@ -1,4 +1,4 @@
-"""The small commits around a rewrite, each of which may be repeated, and their parts."""
+"""Commits that add no files, each safe to repeat, and builders of Lance's operations."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,7 +15,7 @@ from raylance.table.snapshot import Snapshot, Table
 
 
 def reserve_fragment_ids(table: Table, count: int) -> int:
-    """Take `count` consecutive ids, by appending that many empty fragments, and give the first."""
+    """Reserve `count` consecutive ids by appending empty fragments, and return the first."""
 
     def prepare(latest: Snapshot) -> Operation:
         empty = replace(empty_fragment(latest, 0), files=_placeholder_files(latest))
@@ -26,9 +26,9 @@ def reserve_fragment_ids(table: Table, count: int) -> int:
 
 
 def _placeholder_files(latest: Snapshot) -> list[lance.fragment.DataFile]:
-    """Lance wants some columns listed even in an empty fragment. No real file may stand for them.
+    """Make up the data files that Lance demands even of an empty fragment, for some schemas.
 
-    Whoever follows the table's appends would read that file's rows a second time.
+    They must not be real files: whoever follows the table's appends would read their rows again.
     """
     if not latest.is_legacy and all(field.arrow.nullable for field in latest.fields.values()):
         return []
@@ -52,12 +52,65 @@ def is_reserved(latest: Snapshot, first: int, last: int) -> bool:
     return bool(latest.manifest.max_fragment_id >= last and not taken)
 
 
+def record_runs(
+    table: Table,
+    runs: list[properties.Run],
+    replaces_up_to: int,
+    key: properties.SortOrderProperty | None = None,
+) -> None:
+    """Store sorted runs in the table's properties, and `key`, if given, as its sort order."""
+
+    def updates(latest: Snapshot) -> properties.Updates:
+        added = properties.adding(latest, runs, replaces_up_to)
+        return properties.changes(latest, added | (properties.naming(latest, key) if key else {}))
+
+    _update_config(table, updates)
+
+
+def record_key(table: Table, key: properties.SortOrderProperty | None) -> None:
+    """Store the table's sort order, or with None remove it and its sorted runs."""
+    _update_config(table, lambda latest: properties.changes(latest, properties.naming(latest, key)))
+
+
+def forget_runs(table: Table) -> None:
+    _update_config(
+        table, lambda latest: properties.changes(latest, properties.forgetting_runs(latest))
+    )
+
+
+def set_index_property(table: Table, name: str, value: properties.IndexProperty) -> None:
+    _update_config(table, lambda latest: properties.index_property_updates(latest, name, value))
+
+
+def _update_config(table: Table, updates: Callable[[Snapshot], properties.Updates]) -> None:
+    def prepare(latest: Snapshot) -> Operation | None:
+        if changes := updates(latest):
+            return LanceOperation.UpdateConfig(LanceOperation.UpdateMap(changes, False))
+        return None
+
+    commit(table, prepare)
+
+
+def superseded_segments(latest: Snapshot) -> list[Segment]:
+    """List the segments that cover no rows, but that queries would still search."""
+    found = []
+    for segments in latest.indices.values():
+        dead = [s for s in segments if not s.coverage & latest.fragment_ids]
+        if len(dead) < len(segments):  # or the index itself would go
+            found += dead
+    return found
+
+
+def remove_superseded_segments(table: Table) -> int:
+    return commit(table, lambda latest: swap_segments([], superseded_segments(latest))).version
+
+
 def rewrite_groups(
     latest: Snapshot, old: AbstractBitMap, host: int, new: list[lance.FragmentMetadata]
 ) -> list[LanceOperation.RewriteGroup]:
-    """One group for each fragment, since a group may not mix those of different segments.
+    """Make a rewrite group for each old fragment, since a group may not span several segments.
 
-    The segments that cover the anchor come to cover all new fragments.
+    The segments that cover the `host` come to cover all new fragments.
     """
     return [
         LanceOperation.RewriteGroup([latest.fragments[id_]], new if id_ == host else [])
@@ -69,50 +122,3 @@ def swap_segments(added: list[Segment], removed: list[Segment]) -> Operation | N
     if not added and not removed:
         return None
     return LanceOperation.CreateIndex(*([s.to_lance() for s in some] for some in (added, removed)))
-
-
-def record_runs(
-    table: Table,
-    runs: list[properties.Run],
-    replaces_up_to: int,
-    key: properties.SortOrderProperty | None = None,
-) -> None:
-    """`key`, if given, becomes the table's."""
-    _update_record(
-        table,
-        lambda latest: (
-            properties.adding(latest, runs, replaces_up_to)
-            | (properties.naming(latest, key) if key else {})
-        ),
-    )
-
-
-def record_key(table: Table, key: properties.SortOrderProperty | None) -> None:
-    _update_record(table, lambda latest: properties.naming(latest, key))
-
-
-def forget_runs(table: Table) -> None:
-    _update_record(table, properties.forgetting_runs)
-
-
-def _update_record(table: Table, updates: Callable[[Snapshot], properties.Updates]) -> None:
-    def prepare(latest: Snapshot) -> Operation | None:
-        if not (changes := properties.changes(latest, updates(latest))):
-            return None
-        return LanceOperation.UpdateConfig(LanceOperation.UpdateMap(changes, False))
-
-    commit(table, prepare)
-
-
-def superseded_segments(latest: Snapshot) -> list[Segment]:
-    """Those that cover no rows, but that queries would still search."""
-    found = []
-    for segments in latest.indices.values():
-        dead = [s for s in segments if not s.coverage & latest.fragment_ids]
-        if len(dead) < len(segments):  # or the index itself would go
-            found += dead
-    return found
-
-
-def remove_superseded_segments(table: Table) -> int:
-    return commit(table, lambda latest: swap_segments([], superseded_segments(latest))).version

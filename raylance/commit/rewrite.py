@@ -15,7 +15,7 @@ from pyroaring import AbstractBitMap, BitMap, FrozenBitMap
 from raylance.commit.conflicts import DeletionReader, ReadSet
 from raylance.commit.metadata import is_reserved, rewrite_groups
 from raylance.commit.rollback import undo_rewrite
-from raylance.commit.transaction import Operation, commit
+from raylance.commit.transaction import Operation, Publication
 from raylance.errors import (
     FILES_GONE,
     ROWS_RETURNED,
@@ -34,7 +34,6 @@ from raylance.kernels.arrays import (
     union_of,
     values_of,
 )
-from raylance.runtime.retry import with_retries
 from raylance.storage.location import Location, in_parallel, missing
 from raylance.table.deletions import deletion_file, with_deletions
 from raylance.table.resolve import refuse_unknown_features
@@ -45,26 +44,23 @@ from raylance.table.snapshot import Snapshot, Table
 
 @dataclass(frozen=True)
 class SegmentSwap:
-    """A segment with entries for all new fragments, to take the place of one old segment."""
+    """A segment with entries for all new fragments, which replaces one old segment."""
 
     replaced: str
+    """The uuid of the old segment."""
     replaced_coverage: FrozenBitMap
-    """The heir's live fragments. The new segment also speaks for those outside the rewrite."""
+    """The old segment's live fragments. The new one also covers those outside the rewrite."""
     segment: Segment
     deleted: dict[int, BitMap]
     """For each fragment that it was made from, the rows that it may have no entries for."""
     has_tombstones: bool
 
     def is_current(self, latest: Snapshot, old: AbstractBitMap, reader: DeletionReader) -> bool:
-        replaced_segments = [
-            s for s in latest.indices.get(self.segment.name, ()) if s.uuid == self.replaced
-        ]
-        live = latest.fragment_ids
+        """Whether the swap is still right for a rewrite of the `old` fragments on `latest`."""
+        live, present = latest.fragment_ids, latest.indices.get(self.segment.name, ())
+        coverages = [s.coverage & live for s in present if s.uuid == self.replaced]
         return (
-            any(
-                replaced.coverage & live == self.replaced_coverage & live
-                for replaced in replaced_segments
-            )
+            self.replaced_coverage & live in coverages
             and all(id_ in self.deleted for id_ in old & live)
             and not reader.rows_returned(self.deleted, latest)
         )
@@ -91,24 +87,23 @@ class SegmentSwap:
 
 @dataclass(frozen=True)
 class Rewrite:
+    """New fragments and index segments, written and ready to replace those of a read set."""
+
     table: Table
     read_set: ReadSet
     address_map: RowAddressMap
     fragments: list[lance.FragmentMetadata]
-    """With their reserved ids."""
+    """The new fragments, with their reserved ids."""
     swaps: list[SegmentSwap]
     may_be_wasteful: bool
     blob_files: Sequence[Location] = ()
-    """A cleanup can remove one of these and spare the data file that names it."""
+    """Listed apart, since a cleanup can remove one and keep the data file that names it."""
 
     @property
     def files(self) -> list[Location]:
         data = [self.table.root / "data" / file.path for f in self.fragments for file in f.files]
-        return [
-            *data,
-            *self.blob_files,
-            *(file for swap in self.swaps for file in swap.segment.files),
-        ]
+        indices = [file for swap in self.swaps for file in swap.segment.files]
+        return [*data, *self.blob_files, *indices]
 
     def fragments_in(self, snapshot: Snapshot) -> list[lance.FragmentMetadata]:
         """The new fragments that this version has. They identify the commit."""
@@ -116,19 +111,9 @@ class Rewrite:
         found = [snapshot.fragments[id_] for id_ in ours if id_ in snapshot.fragment_ids]
         return [f for f in found if any(file.path in ours[f.id] for file in f.files)]
 
-    def files_in(self, snapshot: Snapshot) -> list[Location]:
-        fragments = self.fragments_in(snapshot)
-        listed = {segment.uuid for segment in snapshot.segments}
-        swaps = [swap for swap in self.swaps if swap.segment.uuid in listed]
-        deletions = [deletion_file(snapshot, f) for f in fragments if f.deletion_file]
-        blobs = self.blob_files if len(fragments) == len(self.fragments) else ()
-        return [
-            *replace(self, fragments=fragments, swaps=swaps, blob_files=blobs).files,
-            *deletions,
-        ]
-
 
 def check_rows(read_set: ReadSet, latest: Snapshot, may_be_wasteful: bool) -> None:
+    """Raise StaleRowsError if the rows must be rewritten again."""
     refuse_unknown_features(latest)
     if reason := read_set.why_void(latest) or (
         not may_be_wasteful and read_set.why_wasteful(latest)
@@ -139,40 +124,37 @@ def check_rows(read_set: ReadSet, latest: Snapshot, may_be_wasteful: bool) -> No
 def publish(rewrite: Rewrite, track: Callable[[list[Location]], None]) -> int:
     """Commit the rewrite, rebased on whatever others have done, and return its version.
 
-    `track` is told of the deletion files, since those of attempts that lost must be deleted later.
+    `track` is told of the deletion files, since those of lost attempts must be deleted later.
     """
     rebase = _Rebase(rewrite)
-
-    def undo(landed: Snapshot) -> None:
-        if rebase.before is None:  # an earlier run of this step committed
-            raise files_lost(landed.version)
-        old = rewrite.read_set.fragment_ids & rebase.before.fragment_ids
-        swapped = {swap.segment.name for swap in rewrite.swaps}
-        undo_rewrite(rebase.before, landed, old, rewrite.fragments_in(landed), swapped)
-
     try:
-        landed = commit(rewrite.table, rebase.prepare, rehearse=True, undo=undo)
-        if with_retries(lambda: missing(rewrite.files_in(landed))):
-            undo(landed)
-            raise StaleRowsError(FILES_GONE)
+        version, lost = rebase.publish(rewrite.table)
     finally:
         with suppress(OSError):  # an orphan is better than hiding how the commit ended
             track(rebase.deletions.files)
-    return landed.version
+    if lost:
+        raise StaleRowsError(FILES_GONE)
+    return version
 
 
-class _Rebase:
+def follows_rewrite(snapshot: Snapshot, segments: tuple[Segment, ...], old: AbstractBitMap) -> bool:
+    """Whether one segment has the stable ids of all these rows, and so needs no new files."""
+    return any(holds_row_ids(snapshot, s) and old <= s.coverage for s in segments)
+
+
+class _Rebase(Publication):
+    """A rewrite on its way into the table, with what its commit attempts have read and written."""
+
     def __init__(self, rewrite: Rewrite) -> None:
         self.rewrite, self.reader = rewrite, DeletionReader()
-        self.deletions = RemappedDeletions(
-            rewrite.read_set, rewrite.address_map, rewrite.fragments, self.reader
-        )
+        self.deletions = _RemappedDeletions(rewrite, self.reader)
         self.before: Snapshot | None = None
+        """The version that the last attempt was based on."""
 
     def prepare(self, latest: Snapshot) -> Operation | None:
         rewrite, address_map = self.rewrite, self.rewrite.address_map
         if rewrite.fragments_in(latest):
-            self.before = None  # we no longer know which version it was made from
+            self.before = None  # we no longer know which version it was based on
             return None
         old = address_map.old_fragments & latest.fragment_ids
         # The two reads that the checks need, in one round trip.
@@ -190,26 +172,45 @@ class _Rebase:
             replace(f, files=[file for file in f.files if latest.fields.keys() & file.fields])
             for f in fragments
         ]
-        has_tombstones = any(swap.has_tombstones for swap in swaps)
-        tombstone = [empty_fragment(latest, address_map.tombstone)] if has_tombstones else []
-        groups = rewrite_groups(latest, old, host, [*fragments, *tombstone])
+        if any(swap.has_tombstones for swap in swaps):
+            fragments.append(empty_fragment(latest, address_map.tombstone))
+        groups = rewrite_groups(latest, old, host, fragments)
         outside, unaffected = _guarded(latest, old, swaps)
         groups += [LanceOperation.RewriteGroup([fragment], [fragment]) for fragment in outside]
         indices = [_rewritten_index(swap.replaced, swap.segment) for swap in swaps]
         indices += [_rewritten_index(segment.uuid, segment) for segment in unaffected]
         return LanceOperation.Rewrite(groups, indices)
 
+    def files_in(self, landed: Snapshot) -> list[Location]:
+        rewrite, listed = self.rewrite, {segment.uuid for segment in landed.segments}
+        fragments = rewrite.fragments_in(landed)
+        swaps = [swap for swap in rewrite.swaps if swap.segment.uuid in listed]
+        blobs = rewrite.blob_files if len(fragments) == len(rewrite.fragments) else ()
+        committed = replace(rewrite, fragments=fragments, swaps=swaps, blob_files=blobs)
+        return committed.files + [deletion_file(landed, f) for f in fragments if f.deletion_file]
+
+    def undo(self, landed: Snapshot, lost: list[Location]) -> None:
+        if self.before is None:
+            raise files_lost(landed.version)
+        old = self.rewrite.read_set.fragment_ids & self.before.fragment_ids
+        swapped = {swap.segment.name for swap in self.rewrite.swaps}
+        undo_rewrite(self.before, landed, old, self.rewrite.fragments_in(landed), swapped)
+
+    def undo_row_count(self, before: Snapshot, landed: Snapshot) -> None:
+        self.undo(landed, [])
+
     def _match_indices(self, latest: Snapshot, old: FrozenBitMap) -> tuple[list[SegmentSwap], int]:
-        """The swaps that keep every index whole, and a fragment that all their heirs cover."""
+        """Return the swaps that keep every index's coverage, and the host fragment.
+
+        The host is an old fragment that all replaced segments cover.
+        """
         ours = {swap.segment.name: swap for swap in self.rewrite.swaps}
-        swaps, hosts = [], old
+        swaps, hosts, rewritten = [], old, self.rewrite.address_map.old_fragments
         for name, segments in latest.indices.items():
             if not coverage_of(segments) & old or follows_rewrite(latest, segments, old):
                 continue
             swap = ours.get(name)
-            if not swap or not swap.is_current(
-                latest, self.rewrite.address_map.old_fragments, self.reader
-            ):
+            if not swap or not swap.is_current(latest, rewritten, self.reader):
                 raise StaleIndexError(f"index {name} was built, merged or replaced")
             swaps.append(swap)
             hosts &= swap.replaced_coverage
@@ -218,18 +219,14 @@ class _Rebase:
         return swaps, hosts.min()
 
 
-def follows_rewrite(snapshot: Snapshot, segments: tuple[Segment, ...], old: AbstractBitMap) -> bool:
-    """Whether one segment has the stable ids of all these rows, and so needs no new files."""
-    return any(holds_row_ids(snapshot, s) and old <= s.coverage for s in segments)
-
-
 def _guarded(
     latest: Snapshot, old: FrozenBitMap, swaps: list[SegmentSwap]
 ) -> tuple[list[lance.FragmentMetadata], list[Segment]]:
-    """The heirs' other fragments, which are named so that a compaction of them is a conflict.
+    """Return the fragments and segments that the commit names without changing them.
 
-    With stable row ids, Lance takes a named fragment from each segment of addresses that is not
-    swapped. So those come second, to be swapped for themselves.
+    Naming the other fragments of the replaced segments makes a compaction of them a conflict. With
+    stable row ids, Lance then removes those fragments from each segment of addresses that is not
+    swapped, so such segments are swapped for themselves.
     """
     outside = union_of(swap.replaced_coverage for swap in swaps) & latest.fragment_ids
     outside -= old | FrozenBitMap([0])  # Lance would give fragment 0 another id
@@ -249,18 +246,15 @@ def _rewritten_index(replaced: str, new: Segment) -> LanceOperation.RewrittenInd
     return LanceOperation.RewrittenIndex(replaced, new.uuid, new.type_url, new.details, new.version)
 
 
-class RemappedDeletions:
-    """Each call does only what is new since the last, which keeps a commit's window short."""
+class _RemappedDeletions:
+    """Remaps deletions from the old fragments to the new ones, and writes their deletion files.
 
-    def __init__(
-        self,
-        read_set: ReadSet,
-        address_map: RowAddressMap,
-        fragments: list[lance.FragmentMetadata],
-        reader: DeletionReader,
-    ) -> None:
-        self._read_set, self._address_map, self._reader = read_set, address_map, reader
-        self._written = fragments
+    Each call does only what is new since the last, which keeps a commit's window short.
+    """
+
+    def __init__(self, rewrite: Rewrite, reader: DeletionReader) -> None:
+        self._read_set, self._address_map = rewrite.read_set, rewrite.address_map
+        self._written, self._reader = rewrite.fragments, reader
         self.files: list[Location] = []
         """Every deletion file that was written, superseded ones included."""
         self._start_over()
@@ -274,13 +268,10 @@ class RemappedDeletions:
 
     def apply(self, latest: Snapshot) -> list[lance.FragmentMetadata]:
         """The new fragments, less the rows that `latest` no longer has at their old addresses."""
-        deleted = self._reader.read(latest, self._read_set.fragment_ids & latest.fragment_ids)
-        for state in self._read_set.fragments:
-            if state.id not in deleted:
-                deleted[state.id] = BitMap(range(state.rows))
+        deleted = self._read_set.deleted_in(latest, self._reader)
         if any(not seen <= deleted[id_] for id_, seen in self._old_offsets.items()):
             self._start_over()
-        self._translate(deleted)
+        self._remap(deleted)
         if self._never_copied != sum(state.deleted for state in self._read_set.fragments):
             raise StaleRowsError(ROWS_RETURNED)
         for fragment in in_parallel(lambda id_: self._save(latest, id_), self._unsaved):
@@ -288,7 +279,7 @@ class RemappedDeletions:
         self._unsaved.clear()
         return list(self._fragments.values())
 
-    def _translate(self, deleted: dict[int, BitMap]) -> None:
+    def _remap(self, deleted: dict[int, BitMap]) -> None:
         for id_, offsets in deleted.items():
             if not (fresh := offsets - self._old_offsets[id_]):
                 continue

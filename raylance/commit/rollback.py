@@ -1,7 +1,6 @@
-"""Takes back a rewrite whose files a cleanup removed just as it was committed.
+"""Undoes a committed rewrite that lost its files to a cleanup, or changed the row count.
 
-Lance commits files without looking for them. A restore would be simpler than this, but it would
-drop whatever others have written since.
+A restore would be simpler, but it would drop whatever others have written since.
 """
 
 from collections.abc import Collection
@@ -35,7 +34,7 @@ def undo_rewrite(
         fragments[0] = _renumbered(before)
 
     def release_ids(latest: Snapshot) -> Operation | None:
-        """Lance gives no fragment an id that a segment still names."""
+        """Remove the segments that name old fragments, or Lance would not reuse those ids."""
         return swap_segments(
             [], [s for s in latest.segments if s.name in indices and s.coverage & old]
         )
@@ -62,7 +61,10 @@ def undo_rewrite(
 
 
 def _renumbered(before: Snapshot) -> lance.FragmentMetadata:
-    """Lance takes id 0 for "none yet", and would then look for deletions under the id it gave."""
+    """Give fragment 0 a reserved id, with its deletion file under that id.
+
+    Lance takes 0 for "no id yet", and would look for the deletions under the id that it assigns.
+    """
     fragment = replace(before.fragments[0], id=reserve_fragment_ids(before.table, 1))
     deleted = deleted_offsets(before, 0)
     return with_deletions(before, fragment, deleted) if deleted else fragment

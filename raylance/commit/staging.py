@@ -20,25 +20,26 @@ def stage(
     fragments: list[lance.FragmentMetadata],
     scratch: Location,
 ) -> Snapshot:
+    """Return a clone in which the new fragments have replaced the old ones."""
     clone, base = _clone(snapshot, scratch)
     borrowed = [replace(f, files=list(map(copy.copy, f.files))) for f in fragments]
     for file in (file for fragment in borrowed for file in fragment.files):
         file.base_id = base
     old = address_map.old_fragments & clone.fragment_ids
     operation = LanceOperation.Rewrite(rewrite_groups(clone, old, old.min(), borrowed), [])
-    return _after(clone, operation)
+    return _commit_to(clone, operation)
 
 
 def stage_segment(snapshot: Snapshot, segment: Segment, scratch: Location) -> Snapshot:
-    """A clone in which the segment, whose files lie in the table, is all of its index."""
+    """Return a clone in which the segment, whose files lie in the table, is all of its index."""
     clone, base = _clone(snapshot, scratch)
     added = replace(segment.to_lance(clone.version), base_id=base)
     removed = [old.to_lance() for old in clone.indices[segment.name]]
-    return _after(clone, LanceOperation.CreateIndex([added], removed))
+    return _commit_to(clone, LanceOperation.CreateIndex([added], removed))
 
 
 def _clone(snapshot: Snapshot, scratch: Location) -> tuple[Snapshot, int]:
-    """The clone, and the id by which it knows the table's folder.
+    """Return a clone, and the base id by which it knows the table's folder.
 
     A detached commit would do too, but tables with the older manifest names cannot have one.
     """
@@ -50,7 +51,7 @@ def _clone(snapshot: Snapshot, scratch: Location) -> tuple[Snapshot, int]:
     return Snapshot(Table(root, source.call), cloned), base
 
 
-def _after(clone: Snapshot, operation: LanceOperation.BaseOperation) -> Snapshot:
+def _commit_to(clone: Snapshot, operation: LanceOperation.BaseOperation) -> Snapshot:
     options = clone.table.storage_options
     staged = lance.LanceDataset.commit(
         clone.dataset, operation, clone.version, storage_options=options

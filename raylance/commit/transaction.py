@@ -1,9 +1,14 @@
-"""The one place that commits: it rebases until it wins, and tells failure from not knowing."""
+"""The commit loop, and the protocol that publishes files with it.
+
+A commit is rebased until it lands. A certain failure and an unknown outcome are different errors,
+because callers delete the commit's files after the first and must keep them after the second.
+"""
 
 import logging
 import random
 import time
 import uuid
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
@@ -21,20 +26,54 @@ from raylance.errors import (
 )
 from raylance.runtime.redact import describe
 from raylance.runtime.retry import is_panic, is_transient, with_retries
+from raylance.storage.location import Location, missing
 from raylance.table.snapshot import Snapshot, Table
 
-Operation: TypeAlias = lance.LanceOperation.BaseOperation
+Operation: TypeAlias = LanceOperation.BaseOperation
 MOST_CONFLICTS = 60
 _MOST_LOST_REPLIES = 5
 _MOST_LOCK_PAUSE = 0.5
-_NO_CHANGE = lance.LanceOperation.UpdateConfig(lance.LanceOperation.UpdateMap({}, False))
+_NO_CHANGE = LanceOperation.UpdateConfig(LanceOperation.UpdateMap({}, False))
+
+
+class Publication(ABC):
+    """A change that makes the table refer to data or index files that were written beforehand.
+
+    Lance commits files without looking for them, and a cleanup may remove them up to that moment.
+    """
+
+    def publish(self, table: Table) -> tuple[int, list[Location]]:
+        """Commit, and undo it if files are gone by then. Return the version and those files."""
+        landed = commit(table, self.prepare, rehearse=True, undo=self.undo_row_count)
+        if lost := with_retries(lambda: missing(self.files_in(landed))):
+            self.undo(landed, lost)
+        return landed.version, lost
+
+    @abstractmethod
+    def prepare(self, latest: Snapshot) -> Operation | None:
+        """Check for conflicts, and return the operation as rebased on `latest`. See `commit`."""
+
+    @abstractmethod
+    def files_in(self, landed: Snapshot) -> list[Location]:
+        """List the new files that must exist for this version to be readable."""
+
+    @abstractmethod
+    def undo(self, landed: Snapshot, lost: list[Location]) -> None:
+        """Put back what the lost files replaced, and keep what others have written since.
+
+        Raises `files_lost` if an earlier run of the step committed, as only that one knew.
+        """
+
+    def undo_row_count(self, before: Snapshot, landed: Snapshot) -> None:
+        """Undo a commit that changed the number of live rows."""
+        _drop_added_fragments(before, landed)
 
 
 def commit(
     table: Table,
     prepare: Callable[[Snapshot], Operation | None],
     rehearse: bool = False,
-    undo: Callable[[Snapshot], None] | None = None,
+    undo: Callable[[Snapshot, Snapshot], None] | None = None,
     corrects_count: bool = False,
 ) -> Snapshot:
     """Commit what `prepare` makes of the latest version, and return the version that has it.
@@ -43,20 +82,22 @@ def commit(
     returns None if there is nothing left to do, as when its own commit is there already. With
     `rehearse`, its slow first pass is outside the window in which another writer can get in first.
 
-    No commit may change the number of live rows, unless it `corrects_count`. If Lance
-    lands one that does, `undo` takes it back; by default, the fragments that it added are dropped.
+    No commit may change the number of live rows, unless it `corrects_count`. If Lance lands one
+    that does, `undo` is given the versions before and after. By default, added fragments go.
     """
-    unanswered: dict[str, int] = {}  # the identity and read version of commits that may yet land
+    unanswered: dict[str, int] = {}  # the uuid and read version of commits that may yet land
 
     def checked(latest: Snapshot) -> Operation | None:
-        return keeping_row_count(prepare(latest))
+        operation = prepare(latest)
+        _check_keeps_row_count(operation)
+        return operation
 
     try:
-        read, landed = _until_won(
+        read, landed = _until_landed(
             table, prepare if corrects_count else checked, rehearse, unanswered
         )
-        before = None if corrects_count or not read else with_retries(version_before, read, landed)
-        if not before or with_retries(have_same_row_count, before, landed):
+        before = None if corrects_count or not read else with_retries(_version_before, read, landed)
+        if not before or with_retries(_have_same_row_count, before, landed):
             return landed
     except BaseException as error:
         # Whatever else went wrong: on a certain failure, callers delete the commit's files.
@@ -66,34 +107,31 @@ def commit(
                 "either way, and no file was deleted. Run the same call again."
             ) from (None if is_panic(error) else error)  # a panic cannot be pickled
         raise
-    if undo:
-        undo(landed)
-    else:
-        commit(table, partial(drop_added_fragments, before, landed), corrects_count=True)
+    (undo or _drop_added_fragments)(before, landed)
     raise InvariantError(
         f"Version {landed.version} did not have as many rows as the one before, so it was taken "
         "back. Please report this."
     )
 
 
-def _until_won(
+def _until_landed(
     table: Table,
     prepare: Callable[[Snapshot], Operation | None],
     rehearse: bool,
     unanswered: dict[str, int],
 ) -> tuple[Snapshot | None, Snapshot]:
-    """The version that the commit was made from, if there was a commit, and the one that has it."""
-    rival: Exception | None = None
+    """Return the version that the commit was based on, if any was made, and the one that has it."""
+    last_error: Exception | None = None
     for attempt in range(MOST_CONFLICTS):
         latest = with_retries(table.latest)
-        if landed := with_retries(_find, table, unanswered, latest.version):
+        if landed := with_retries(_find_landed, table, unanswered, latest.version):
             return latest, landed
         try:
             operation = with_retries(prepare, latest)
         except (OSError, ValueError) as error:
             if table.has_version(latest.version):
                 raise
-            rival = error
+            last_error = error
             continue
         if operation is None:
             return None, latest
@@ -107,20 +145,24 @@ def _until_won(
             send = partial(_send, latest, operation, identity, unanswered)
             return latest, _under_lock(table, send)
         except CommitConflictError as error:
-            rival = error
+            last_error = error
         except (OSError, ValueError, RuntimeError) as error:
-            if landed := _after_error(latest, identity, unanswered, rival := error):
+            if landed := _after_error(latest, identity, unanswered, last_error := error):
                 return latest, landed
     raise ConflictError(
-        f"Other writers got in first {MOST_CONFLICTS} times running, the last time thus: {rival} "
-        "Finished files are kept: run the same call again when the table is quieter."
-    ) from rival
+        f"Other writers got in first {MOST_CONFLICTS} times running, the last time with: "
+        f"{last_error} Finished files are kept: run the same call again when the table is "
+        "quieter."
+    ) from last_error
 
 
 def _migration(latest: Snapshot) -> Operation | None:
-    """The first commit on an early manifest recounts all rows and coverage, also what it adds."""
+    """Return a commit of no change, which must come first on a manifest of an early release.
+
+    Lance recounts all rows and index coverage in that commit, including whatever it adds.
+    """
     if at_risk := [segment.to_lance() for segment in latest.segments_at_risk]:
-        return lance.LanceOperation.CreateIndex(at_risk, at_risk)
+        return LanceOperation.CreateIndex(at_risk, at_risk)
     return _NO_CHANGE if latest.needs_migration else None
 
 
@@ -140,7 +182,7 @@ def _send(
 
 
 def _under_lock(table: Table, send: Callable[[], Snapshot]) -> Snapshot:
-    """Given to Lance, the writers' lock would take the place of the conditional put."""
+    """Send under the `commit_lock`. If given the lock, Lance would skip its conditional put."""
     if table.commit_lock is None:
         return send()
     version = table.latest().version + 1
@@ -169,9 +211,9 @@ def _under_lock(table: Table, send: Callable[[], Snapshot]) -> Snapshot:
 def _after_error(
     read: Snapshot, identity: str, unanswered: dict[str, int], error: Exception
 ) -> Snapshot | None:
-    """The version that has our commit all the same, or None if another attempt may help."""
+    """Return the version that has our commit despite the error, or None if a retry may help."""
     now = with_retries(read.table.latest).version
-    if landed := with_retries(_find, read.table, unanswered, now):
+    if landed := with_retries(_find_landed, read.table, unanswered, now):
         return landed
     if is_transient(error):
         if len(unanswered) >= _MOST_LOST_REPLIES:
@@ -187,8 +229,11 @@ def _after_error(
     raise CommitFailedError(f"The commit was refused, and is not in the table: {error}") from error
 
 
-def _find(table: Table, unanswered: dict[str, int], latest: int) -> Snapshot | None:
-    """If a cleanup has removed the version, it is for `prepare` to see that its work is done."""
+def _find_landed(table: Table, unanswered: dict[str, int], latest: int) -> Snapshot | None:
+    """Find the version that has an unanswered commit.
+
+    If a cleanup has removed that version, `prepare` must see that its work is done.
+    """
     for version in range(min(unanswered.values(), default=latest) + 1, latest + 1):
         if table.has_version(version):
             snapshot = Snapshot(table, table.open(version))
@@ -198,10 +243,8 @@ def _find(table: Table, unanswered: dict[str, int], latest: int) -> Snapshot | N
     return None
 
 
-def keeping_row_count(
-    operation: LanceOperation.BaseOperation | None,
-) -> LanceOperation.BaseOperation | None:
-    """Return the operation, unless its own fragments show that it adds or removes rows."""
+def _check_keeps_row_count(operation: Operation | None) -> None:
+    """Refuse an operation whose own fragments show that it adds or removes rows."""
     old, new = [], []
     if isinstance(operation, LanceOperation.Append):
         new = operation.fragments
@@ -213,11 +256,10 @@ def keeping_row_count(
         raise InvariantError(
             f"A commit would replace {removed:,} rows with {added:,}, so it was not made."
         )
-    return operation
 
 
-def version_before(read: Snapshot, landed: Snapshot) -> Snapshot | None:
-    """The version just before ours, which Lance may have rebased on. None if it is cleaned up."""
+def _version_before(read: Snapshot, landed: Snapshot) -> Snapshot | None:
+    """Open the version before ours, which Lance may have rebased on, unless it is cleaned up."""
     if read.version == landed.version - 1:
         return read
     try:
@@ -228,13 +270,14 @@ def version_before(read: Snapshot, landed: Snapshot) -> Snapshot | None:
         return None
 
 
-def have_same_row_count(before: Snapshot, after: Snapshot) -> bool:
-    """By Lance's own count: it may recount the fragments of a commit."""
+def _have_same_row_count(before: Snapshot, after: Snapshot) -> bool:
+    """Compare Lance's own row counts, since it may recount the fragments of a commit."""
     return bool(before.dataset.count_rows() == after.dataset.count_rows())
 
 
-def drop_added_fragments(
-    before: Snapshot, landed: Snapshot, latest: Snapshot
-) -> LanceOperation.BaseOperation | None:
-    added = (landed.fragment_ids - before.fragment_ids) & latest.fragment_ids
-    return LanceOperation.Delete([], list(added), "false") if added else None
+def _drop_added_fragments(before: Snapshot, landed: Snapshot) -> None:
+    def prepare(latest: Snapshot) -> Operation | None:
+        added = (landed.fragment_ids - before.fragment_ids) & latest.fragment_ids
+        return LanceOperation.Delete([], list(added), "false") if added else None
+
+    commit(landed.table, prepare, corrects_count=True)

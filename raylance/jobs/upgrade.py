@@ -1,14 +1,15 @@
-"""The upgrade job: build indices anew in today's format, where their own cannot be kept up."""
+"""The upgrade job: rebuilds indices in the current format, where their own cannot be maintained."""
 
 from collections.abc import Collection
 from dataclasses import replace
-from functools import partial
 
 from raylance.commit.create_index import publish_retrained
+from raylance.errors import StaleIndexError
 from raylance.indices.formats import build_upgraded, upgradable_indices
 from raylance.indices.lance_builder import SegmentBuilder
 from raylance.indices.segment_writer import segment_bytes
-from raylance.jobs.train.runner import private_workspace, until_not_stale
+from raylance.jobs.attempts import until_not_stale
+from raylance.jobs.train.runner import private_workspace
 from raylance.report import Action, Report
 from raylance.runtime.job import Job
 from raylance.table.snapshot import Snapshot, Table
@@ -24,13 +25,12 @@ def preview_upgrades(snapshot: Snapshot, names: Collection[str]) -> list[Action]
 def upgrade_indices(
     table: Table, names: Collection[str], memory_budget: int, job: Job
 ) -> list[Action]:
-    attempts = {name: partial(_attempt, job, table, name, memory_budget) for name in sorted(names)}
-    sizes = {name: until_not_stale(job, f"index {name}", attempts[name]) for name in attempts}
+    sizes = {name: _upgrade(job, table, name, memory_budget) for name in sorted(names)}
     return [replace(_action(name, size), done=True) for name, size in sizes.items() if size]
 
 
 def with_upgrades(report: Report, before: Snapshot, upgrades: list[Action]) -> Report:
-    """The report of a call that upgraded some indices first."""
+    """Add the upgrades that a call made first to its report."""
     return replace(
         report,
         version_before=before.version,
@@ -39,19 +39,23 @@ def with_upgrades(report: Report, before: Snapshot, upgrades: list[Action]) -> R
     )
 
 
-def _attempt(job: Job, table: Table, name: str, memory_budget: int) -> int:
-    """The bytes written; none if somebody else has upgraded or dropped the index."""
-    snapshot = table.latest()
-    if name not in upgradable_indices(snapshot):
-        return 0
-    with private_workspace(job, snapshot) as workspace, job.phase(UPGRADE):
-        builder = SegmentBuilder(
-            job.engine, snapshot, lambda built: workspace.track([built.folder]), memory_budget
-        )
-        segment = build_upgraded(builder, name).with_files_listed()
-        built = replace(segment, built_at=snapshot.version)
-        job.engine.commit(table.uri, publish_retrained, snapshot, built)
-    return segment.size
+def _upgrade(job: Job, table: Table, name: str, memory_budget: int) -> int:
+    """Rebuild one index and return its size, or 0 if somebody else has upgraded or dropped it."""
+
+    def attempt(_: bool) -> int:
+        snapshot = table.latest()
+        if name not in upgradable_indices(snapshot):
+            return 0
+        with private_workspace(job, snapshot) as workspace, job.phase(UPGRADE):
+            builder = SegmentBuilder(
+                job.engine, snapshot, lambda built: workspace.track([built.folder]), memory_budget
+            )
+            segment = build_upgraded(builder, name).with_files_listed()
+            built = replace(segment, built_at=snapshot.version)
+            job.engine.commit(table.uri, publish_retrained, snapshot, built)
+        return segment.size
+
+    return until_not_stale(job, attempt, {StaleIndexError: f"index {name}"})
 
 
 def _action(name: str, size: int) -> Action:

@@ -8,7 +8,7 @@ import tables
 from lance.commit import CommitConflictError
 
 import raylance
-from raylance.commit import create_index, transaction
+from raylance.commit import conflicts, transaction
 
 Panic = type("PanicException", (BaseException,), {})
 
@@ -33,7 +33,7 @@ def test_an_index_whose_commit_lands_late_still_has_its_files(tmp_path, monkeypa
     def lose_the_reply(base, sent, **_):
         held.append(sent)
         if then == "stale":
-            monkeypatch.setattr(create_index, "vector_index_on", lambda *_: "theirs")
+            monkeypatch.setattr(conflicts, "vector_index_on", lambda *_: "theirs")
         elif then in faults:
             monkeypatch.setattr(lance.LanceDataset, "commit", raising(faults[then]))
         else:

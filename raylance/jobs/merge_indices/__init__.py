@@ -1,1 +1,1 @@
-"""The merge job."""
+"""Merges index segments, and indexes unindexed rows."""

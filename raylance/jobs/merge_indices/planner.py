@@ -5,9 +5,7 @@ from dataclasses import dataclass, field
 
 from pyroaring import FrozenBitMap
 
-from raylance.errors import (
-    InvalidInputError,
-)
+from raylance.errors import InvalidInputError
 from raylance.indices.dead_entries import outdated_segments, why_too_many_dead
 from raylance.indices.formats import refused_indices
 from raylance.indices.segment_writer import segment_bytes, size_of
@@ -21,21 +19,22 @@ from raylance.table.snapshot import Snapshot
 class MergePlan:
     snapshot: Snapshot
     names: list[str]
-    """The indices that have several segments, or a tail."""
+    """The indices to merge: they have several segments, unindexed rows or many dead entries."""
     skipped: tuple[str, ...]
     memory_budget: int
     scopes: Mapping[str, FrozenBitMap] | None = None
     """By index, the fragments that one segment is to cover. By default, all."""
     refused: Mapping[str, str] = field(default_factory=dict)
-    """The indices that are due, but cannot be kept up in their format, and why."""
+    """The indices that are due, but cannot be maintained in their format, and why."""
     precedes_rewrite: bool = False
 
     def scope(self, name: str) -> FrozenBitMap:
-        """With all that the segments cover which it replaces."""
+        """The live fragments that the new segment covers, with all those of its `sources`."""
         live = self.snapshot.fragment_ids
         return live & (coverage_of(self.sources(name)) | self.scopes[name]) if self.scopes else live
 
     def sources(self, name: str) -> list[Segment]:
+        """The segments that the new one replaces."""
         live, segments = self.snapshot.fragment_ids, self.snapshot.indices[name]
         return [s for s in segments if not self.scopes or s.coverage & live & self.scopes[name]]
 
@@ -53,7 +52,10 @@ def plan_merge(
     memory_budget: int,
     upgraded: Collection[str] = (),
 ) -> MergePlan:
-    """For a dry run, `upgraded` are the indices that an upgrade will leave in one segment."""
+    """Plan to give each of these indices, or each of the table's, one segment for all rows.
+
+    For a dry run, `upgraded` are the indices that an upgrade will leave in one segment.
+    """
     refuse_unknown_features(snapshot)
     due, skipped, refused = [], [], refused_indices(snapshot)
     for name in snapshot.indices if names is None else names:
@@ -78,6 +80,7 @@ def plan_scoped_merge(
     memory_budget: int,
     precedes_rewrite: bool = False,
 ) -> MergePlan:
+    """Plan to give each index in `scopes` one segment that covers at least those fragments."""
     refuse_unknown_features(snapshot)
     live, refused = snapshot.fragment_ids, refused_indices(snapshot)
     scopes = {
@@ -111,7 +114,7 @@ def with_dead_entries(
 
 
 def inseparable(snapshot: Snapshot, name: str) -> FrozenBitMap:
-    """What a new segment must take in, because the table's clients may be too old for a second.
+    """The fragments that a new segment must cover too, as old clients need a single segment.
 
     Clients that write file formats before 2.2 may search only the first segment of a full-text
     index, and panic when they update a scalar index that has several.
@@ -122,13 +125,14 @@ def inseparable(snapshot: Snapshot, name: str) -> FrozenBitMap:
 
 
 def why_untrained(snapshot: Snapshot, name: str) -> str | None:
-    """A vector index that was made with `train=False` has no model to index rows with."""
+    """Why rows cannot be added to a vector index, if it was made with `train=False`."""
     if any(s.kind != "vector" or s.coverage or size_of(s) for s in snapshot.indices[name]):
         return None
     return f"Vector index {name} is untrained. Build it with create_index(..., replace=True)."
 
 
 def find_indices(snapshot: Snapshot, names: str | Sequence[str] | None) -> list[str] | None:
+    """List the given index names once each, and refuse any that the table lacks."""
     if names is None:
         return None
     listed = list(dict.fromkeys([names] if isinstance(names, str) else names))
@@ -140,6 +144,7 @@ def find_indices(snapshot: Snapshot, names: str | Sequence[str] | None) -> list[
 
 
 def preview_merge(plan: MergePlan) -> Report:
+    """Report what the plan would do, with estimated sizes."""
     snapshot, outcomes, size = plan.snapshot, [], 0
     for name in plan.names:
         segments = snapshot.indices[name]

@@ -1,4 +1,4 @@
-"""Compares two vector indices of the same rows: stock queries against an exact search."""
+"""Compares two vector indices of the same rows: stock queries aimprovedt an exact search."""
 
 from dataclasses import dataclass
 
@@ -31,9 +31,9 @@ class _Queries:
 def compare_recall(
     engine: Engine, old: VectorIndex, new: VectorIndex, memory_budget: int
 ) -> tuple[float, float]:
-    """The recall of each, for rows of the table as queries, when both scan as many entries.
+    """Measure the recall of each index, with rows as queries, when both scan as many entries.
 
-    In whole points: the sample tells no more, and a stray miss is not to decide.
+    It is rounded to whole points: the sample is no more exact, and a stray miss must not decide.
     """
     column, metric = old.column, old.files.metric
     sample = engine.run(VectorColumn.sample, column, old.coverage, _QUERIES, metric, 1)
@@ -46,14 +46,14 @@ def compare_recall(
     for found in engine.map(_nearest, scans):
         nearest = _least(nearest, found)
     costs = [_costs(index, queries) for index in (old, new)]
-    usual = min(int(_PROBED_SHARE * costs[0].shape[1]), _MOST_PROBES - 1)
-    allowed = max(costs[0][:, usual].sum(), costs[1][:, 0].sum())
+    default_probes = min(int(_PROBED_SHARE * costs[0].shape[1]), _MOST_PROBES - 1)
+    allowed = max(costs[0][:, default_probes].sum(), costs[1][:, 0].sum())
     shares = spans_of(len(nearest), -(-len(nearest) // engine.cpus))
 
     def recall(index: VectorIndex, cost: Array) -> float:
         probes = _probes(cost, allowed)
         calls = ((index.column, queries, rows, probes, nearest, memory_budget) for rows in shares)
-        return round(sum(engine.map(_hits, calls)) / int(np.isfinite(nearest).sum()), 2)
+        return round(sum(engine.map(_count_correct, calls)) / int(np.isfinite(nearest).sum()), 2)
 
     return recall(old, costs[0]), recall(new, costs[1])
 
@@ -63,19 +63,19 @@ def _least(nearest: Array, more: Array) -> Array:
 
 
 def _nearest(column: VectorColumn, span: Span, queries: _Queries, budget: int) -> Array:
-    """Each query's least distances to the rows of a span."""
+    """Find each query's least distances to the rows of a span, by exact search."""
     nearest = np.full((len(queries.vectors), NEIGHBOURS), np.inf, np.float32)
     batch_bytes = min(_BATCH_BYTES, budget // 32) * min(column.point_bytes, 1024) // 1024
     with one_blas_thread(), np.errstate(all="ignore"):
         for _, vectors in column.read(span, max(batch_bytes, 1), queries.metric):
             found = queries.distances(vectors)
-            gains = np.flatnonzero(np.fmin.reduce(found) < nearest.max(axis=1))
-            nearest[gains] = _least(nearest[gains], found[:, gains].T)
+            improved = np.flatnonzero(np.fmin.reduce(found) < nearest.max(axis=1))
+            nearest[improved] = _least(nearest[improved], found[:, improved].T)
     return nearest
 
 
 def _costs(index: VectorIndex, queries: _Queries) -> Array:
-    """The entries that each query scans with one probe, with two, and so on."""
+    """Count the entries that each query scans with one probe, with two, and so on."""
     segments = [files for s in index.segments if (files := open_files(s.folder))]
     sizes = np.zeros((len(queries.vectors), max(len(s.centroids) for s in segments)), np.int64)
     for files in segments:
@@ -87,33 +87,33 @@ def _costs(index: VectorIndex, queries: _Queries) -> Array:
 
 
 def _probes(costs: Array, allowed: int) -> Array:
-    """The same for every query, and one more for some, so that what is allowed is used up."""
+    """Choose each query's `nprobes`, at most one apart, so that all scan `allowed` entries."""
     steps = np.diff(costs, prepend=0).T.ravel()
     taken = max(int(np.searchsorted(steps.cumsum(), allowed, "right")), len(costs))
     probes: Array = taken // len(costs) + (np.arange(len(costs)) < taken % len(costs))
     return probes
 
 
-def _hits(
+def _count_correct(
     column: VectorColumn, queries: _Queries, rows: range, probes: Array, nearest: Array, budget: int
 ) -> int:
-    """Judged by distance, since a row that ties with a true neighbour is as good."""
-    snapshot, hits = column.snapshot, 0
+    """Run stock queries, and count the results that are as near as a true neighbour."""
+    snapshot, correct = column.snapshot, 0
     dataset = snapshot.table.open(snapshot.version, budget // 2)
     limits = np.where(np.isfinite(nearest), nearest, -np.inf).max(axis=1)
     limits += 1e-4 * np.abs(limits) + 1e-6 * np.abs(limits).mean()
     # Lance answers a batch with a column of this name, and refuses it if the table has one.
     at_once = 1 if _QUERY in dataset.schema.names else _QUERIES_AT_ONCE
     for count in np.unique(probes[rows]).tolist():
-        alike = rows.start + np.flatnonzero(probes[rows] == count)
-        for asked in np.array_split(alike, -(-len(alike) // at_once)):
-            vectors = queries.vectors[asked if at_once > 1 else asked[0]]
+        same_probes = rows.start + np.flatnonzero(probes[rows] == count)
+        for batch in np.array_split(same_probes, -(-len(same_probes) // at_once)):
+            vectors = queries.vectors[batch if at_once > 1 else batch[0]]
             search = {"column": column.path, "q": vectors, "metric": queries.metric}
             search |= {"k": NEIGHBOURS, "nprobes": count}
             found = dataset.to_table([column.path, "_distance"], nearest=search, fast_search=True)
             kept, vectors = column.indexable(found.columns[-2].combine_chunks(), queries.metric)
-            owners = asked[found[_QUERY].to_numpy()[kept] if at_once > 1 else 0 * kept]
+            owners = batch[found[_QUERY].to_numpy()[kept] if at_once > 1 else 0 * kept]
             with one_blas_thread(), np.errstate(all="ignore"):
                 own = queries.distances(vectors)[np.arange(len(kept)), owners]
-            hits += int((own <= limits[owners]).sum())
-    return hits
+            correct += int((own <= limits[owners]).sum())
+    return correct

@@ -1,21 +1,19 @@
-"""The training jobs: a column's first vector index, or a new model for a drifted one."""
+"""The training jobs: a column's first vector index, or a retrained one after drift."""
 
 import uuid
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 import numpy as np
 from pyroaring import AbstractBitMap, BitMap
 
-from raylance.commit.conflicts import ReadSet
-from raylance.commit.create_index import publish_index, publish_retrained, vector_index_on
+from raylance.commit.conflicts import ReadSet, vector_index_on
+from raylance.commit.create_index import publish_index, publish_retrained
+from raylance.commit.metadata import set_index_property
 from raylance.commit.staging import stage_segment
 from raylance.errors import (
-    FILES_GONE,
-    VERSION_GONE,
     CommitOutcomeUnknownError,
     ConflictError,
     InvalidInputError,
@@ -29,11 +27,12 @@ from raylance.indices.ivf.index import VectorIndex
 from raylance.indices.ivf.options import IndexOptions
 from raylance.indices.ivf.training import Training
 from raylance.indices.lance_builder import SegmentBuilder
+from raylance.jobs.attempts import stale_if_cleaned_up, until_not_stale
 from raylance.jobs.checkpoints import Workspace
 from raylance.jobs.merge_indices.planner import plan_merge
 from raylance.jobs.merge_indices.runner import merge_indices
 from raylance.jobs.sort_order.spec import stored_sort_order
-from raylance.jobs.train.drift import DriftSample, record_hint
+from raylance.jobs.train.drift import measure_initial_fit
 from raylance.jobs.train.recall import compare_recall
 from raylance.runtime.job import Job
 from raylance.runtime.retry import with_retries
@@ -43,16 +42,23 @@ from raylance.table.segments import Segment
 from raylance.table.snapshot import Snapshot, Table
 from raylance.table.vectors import VectorColumn
 
-T = TypeVar("T")
-_ATTEMPTS = 4
+
+@dataclass(frozen=True)
+class Retrained:
+    kept: bool
+    recall_before: float
+    recall_after: float
+    """Recall of the top 10, when a query scans as many entries as before."""
+    bytes_written: int
+    """The size of the new index, whether or not it was kept."""
 
 
 def check_trainable(snapshot: Snapshot, field_id: int, options: IndexOptions) -> IndexOptions:
-    """The options with every default filled in, or an error that says why there can be no index."""
+    """Return the options with every default filled in, or raise if there can be no such index."""
     refuse_unknown_features(snapshot)
     column = _column(snapshot, field_id)
     if options.metric is None and column.dtype != np.uint8:
-        options = replace(options, metric=replaced_metric(snapshot))
+        options = replace(options, metric=_replaced_metric(snapshot))
     filled = options.for_column(column, snapshot.live_rows(snapshot.fragment_ids))
     if filled.name in snapshot.indices:
         raise InvalidInputError(
@@ -64,9 +70,9 @@ def check_trainable(snapshot: Snapshot, field_id: int, options: IndexOptions) ->
 def create_index(
     job: Job, table: Table, field_id: int, options: IndexOptions, memory_budget: int
 ) -> str:
-    """The name of the column's index. If somebody else makes one first, theirs stands."""
+    """Build a vector index and return its name. If somebody else makes one first, theirs stands."""
 
-    def attempt() -> str:
+    def attempt(_: bool) -> str:
         snapshot = table.latest()
         if name := vector_index_on(snapshot, field_id):
             return name
@@ -75,57 +81,49 @@ def create_index(
         training = Training(_column(snapshot, field_id), filled, memory_budget, version)
         training.sample_rows()  # refuses a budget that is too small, before anything is written
         with private_workspace(job, snapshot) as workspace:
-            model = train_model(job, training, workspace)
-            segment = index_rows(job, training, workspace, model, snapshot.fragment_ids)
+            model = _train_model(job, training, workspace)
+            segment = _index_rows(job, training, workspace, model, snapshot.fragment_ids)
             with job.phase("commit"):
                 job.engine.commit(table.uri, publish_index, snapshot, segment)
         return segment.name
 
-    return until_not_stale(job, "the new index", attempt)
+    return until_not_stale(job, attempt, {StaleIndexError: "the new index"})
 
 
-def until_not_stale(job: Job, what: str, attempt: Callable[[], T]) -> T:
-    for _ in range(_ATTEMPTS):
-        try:
-            return with_retries(attempt)
-        except StaleIndexError as error:
-            job.redone.append(f"{what}: {error}")
-    raise ConflictError(
-        f"Others kept changing the table, which spoilt {job.redone[-1]}. Run the same call again "
-        "when it is quieter."
+def retrain(job: Job, table: Table, name: str, memory_budget: int) -> Retrained:
+    """Train a vector index again, and keep the new one if its recall is no lower."""
+    outcome = until_not_stale(
+        job, lambda _: _retrain(job, table, name, memory_budget), {StaleIndexError: f"index {name}"}
     )
+    with_retries(_note_retrain, job, table, name)
+    return outcome
 
 
 @contextmanager
 def private_workspace(job: Job, snapshot: Snapshot) -> Iterator[Workspace]:
-    """Never shared, so that it can be removed as soon as no commit can be under way."""
+    """Make a workspace for one attempt, and remove it unless a commit may still be under way."""
     table = snapshot.table
     workspace = Workspace.create(ReadSet.of(snapshot), table, f"train-{uuid.uuid4().hex}")
     try:
-        yield workspace
+        with stale_if_cleaned_up(StaleIndexError, workspace, snapshot):
+            yield workspace
     except CommitOutcomeUnknownError:
         raise
-    except Exception as error:
+    except Exception:
         job.engine.abandon_tasks()
-        is_void = workspace.read_set() is None
         workspace.remove(with_retries(table.latest))
-        if not isinstance(error, RaylanceError):
-            if not table.has_version(snapshot.version):
-                raise StaleIndexError(VERSION_GONE) from error
-            if is_void:  # another job has rewritten every fragment, and tidied up after us
-                raise StaleIndexError(FILES_GONE) from error
         raise
     workspace.remove(with_retries(table.latest))
 
 
-def train_model(job: Job, training: Training, workspace: Workspace) -> Segment:
+def _train_model(job: Job, training: Training, workspace: Workspace) -> Segment:
     folder = workspace.table.root / "_indices" / str(uuid.uuid4())
     workspace.track([folder])
     with job.phase("train"):
         return training.run(job.engine, folder)
 
 
-def index_rows(
+def _index_rows(
     job: Job, training: Training, workspace: Workspace, model: Segment, fragments: AbstractBitMap
 ) -> Segment:
     snapshot, budget = training.column.snapshot, training.memory_budget
@@ -150,31 +148,13 @@ def _column(snapshot: Snapshot, field_id: int) -> VectorColumn:
     )
 
 
-@dataclass(frozen=True)
-class Retrained:
-    kept: bool
-    recall_before: float
-    recall_after: float
-    """Of the top 10, when a query scans as many entries as before."""
-    bytes_written: int
-    """Of the new index, kept or not."""
-
-
-def retrain(job: Job, table: Table, name: str, memory_budget: int) -> Retrained:
-    outcome = until_not_stale(
-        job, f"index {name}", lambda: _attempt(job, table, name, memory_budget)
-    )
-    with_retries(_settle, job, table, name)
-    return outcome
-
-
-def _attempt(job: Job, table: Table, name: str, memory_budget: int) -> Retrained:
-    old = _with_all_rows_indexed(job, _find(table, name), memory_budget)
-    training = _like(old, memory_budget)
+def _retrain(job: Job, table: Table, name: str, memory_budget: int) -> Retrained:
+    old = _with_all_rows_indexed(job, _find_index(table, name), memory_budget)
+    training = _training_like(old, memory_budget)
     with private_workspace(job, old.snapshot) as workspace:
-        model = train_model(job, training, workspace)
+        model = _train_model(job, training, workspace)
         _check_format(old.reference, model)
-        segment = index_rows(job, training, workspace, model, old.coverage)
+        segment = _index_rows(job, training, workspace, model, old.coverage)
         with job.phase("recall"):
             staged = job.engine.run(stage_segment, old.snapshot, segment, workspace.scratch)
             new = VectorIndex.find(staged, name)
@@ -187,7 +167,7 @@ def _attempt(job: Job, table: Table, name: str, memory_budget: int) -> Retrained
     return Retrained(after >= before, before, after, segment.size)
 
 
-def _find(table: Table, name: str) -> VectorIndex:
+def _find_index(table: Table, name: str) -> VectorIndex:
     snapshot = table.latest()
     refuse_unknown_features(snapshot)
     if name in snapshot.indices and (index := VectorIndex.find(snapshot, name)):
@@ -198,17 +178,17 @@ def _find(table: Table, name: str) -> VectorIndex:
 
 
 def _with_all_rows_indexed(job: Job, index: VectorIndex, memory_budget: int) -> VectorIndex:
-    """Or the old model would not be judged on the rows that it suits least."""
+    """Index new rows with the old IVF model first, so that the recall comparison includes them."""
     name = index.reference.name
     if index.coverage == index.snapshot.fragment_ids:
         return index
     for outcome in merge_indices(job, plan_merge(index.snapshot, [name], memory_budget)).indices:
         if outcome.error:
-            raise RaylanceError(f"Index {name} cannot take in the new rows: {outcome.error}")
-    return _find(index.snapshot.table, name)
+            raise RaylanceError(f"New rows cannot be added to index {name}: {outcome.error}")
+    return _find_index(index.snapshot.table, name)
 
 
-def _like(old: VectorIndex, memory_budget: int) -> Training:
+def _training_like(old: VectorIndex, memory_budget: int) -> Training:
     options = replace(old.options, num_partitions=min(old.partitions_due, old.rows))
     filled = options.for_column(old.column, old.rows)
     filled = replace(filled, target_partition_size=options.target_partition_size)
@@ -228,17 +208,20 @@ def _newer_format(name: str) -> UnsupportedTableError:
     )
 
 
-def _settle(job: Job, table: Table, name: str) -> None:
-    """Note the table as it is, so that the next call does not try the same again."""
+def _note_retrain(job: Job, table: Table, name: str) -> None:
+    """Store the index's present fit and sizes, so that the next call does not retrain it again."""
     latest = table.latest()
     if name in latest.indices and (index := VectorIndex.find(latest, name)):
-        usual = job.engine.run(DriftSample.usual_of, index, BitMap())
-        hint = replace(index.hint, usual=usual, seen=[], settled=index.outline)
-        job.engine.commit(table.uri, record_hint, table, name, hint)
+        fit = job.engine.run(measure_initial_fit, index, BitMap())
+        value = replace(index.hint, usual=fit, seen=[], settled=index.outline)
+        job.engine.commit(table.uri, set_index_property, table, name, value)
 
 
-def replaced_metric(snapshot: Snapshot) -> str | None:
-    """For a column of floats. If the key's index is gone, it is sought in earlier versions."""
+def _replaced_metric(snapshot: Snapshot) -> str | None:
+    """Return the metric of the stored sort order's index, as the default for a column of floats.
+
+    If that index is gone, it is sought in earlier versions.
+    """
     saved, table = properties.key(snapshot), snapshot.table
     if saved is None:
         return None
