@@ -1,1 +1,1 @@
-"""All that knows Ray: the engine, the coordinator actor, the commit actor and the metrics."""
+"""The code that uses Ray: the engine, the actors and the metrics."""

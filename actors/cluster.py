@@ -1,4 +1,4 @@
-"""What a job asks of a Ray cluster: results of calls, nodes that fit, and a shared path."""
+"""Asks a Ray cluster for results, for nodes that fit a task, and whether they share a path."""
 
 import logging
 import os
@@ -13,28 +13,29 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raylance.errors import InvalidInputError, RaylanceError
-from raylance.runtime.retry import mark_spent
+from raylance.runtime.retry import mark_exhausted
 from raylance.units import format_bytes
 
+Resources = Mapping[str, float]
 POLL_SECONDS = 0.2
 """How soon a wait notices that its job was stopped."""
-Resources = Mapping[str, float]
+VERSIONS_FOLDER = "_versions"
+"""Every table has it."""
 _FIRST_WARNING_SECONDS, _NEXT_WARNING_SECONDS = 5, 60
 _GIVE_UP_SECONDS = 30 * 60
 _log = logging.getLogger("raylance.actors.nodes")
-IN_EVERY_TABLE = "_versions"
 _SELECTORS = {"accelerator_type", "label_selector", "placement_group"}
 
 
 def result_of(reference: Any) -> Any:
-    """As `ray.get`, but raising the very error that the task raised."""
+    """Return a task's result, or raise the task's own error and not Ray's wrapper."""
     try:
         return ray.get(reference)
     except RayTaskError as error:
         cause: BaseException = error
         while isinstance(cause, RayTaskError):
             cause = cause.cause
-        mark_spent(cause)  # again, as some classes are pickled without their attributes
+        mark_exhausted(cause)  # again, as some classes are pickled without their attributes
         raise cause from error
 
 
@@ -45,7 +46,7 @@ def still_running(references: list[Any]) -> list[Any]:
 
 
 def cancel(references: list[Any]) -> list[Any]:
-    """Returns those that had not ended."""
+    """Cancel the tasks that have not ended, and return them."""
     running = still_running(references)
     for reference in running:
         with suppress(RayError):
@@ -54,15 +55,15 @@ def cancel(references: list[Any]) -> list[Any]:
 
 
 def demand_of(options: Mapping[str, Any]) -> dict[str, float]:
-    """What a task with these Ray options needs of a node."""
+    """Return the resources that a task with these Ray options needs."""
     cpus = options.get("num_cpus")
     named = {"GPU": options.get("num_gpus"), "memory": options.get("memory")}
     wanted = {"CPU": 1 if cpus is None else cpus, **named, **(options.get("resources") or {})}
     return {name: amount for name, amount in wanted.items() if amount}
 
 
-def fitting(demand: Resources) -> dict[str, Resources]:
-    """The resources of each live node that could meet the demand if it were idle, by node id."""
+def fitting_nodes(demand: Resources) -> dict[str, Resources]:
+    """Return the resources of each live node that is large enough for the demand, by node id."""
     return {
         node["NodeID"]: node["Resources"]
         for node in ray.nodes()
@@ -72,7 +73,10 @@ def fitting(demand: Resources) -> dict[str, Resources]:
 
 
 class Shortage:
-    """Ray holds a task that fits no node for ever, as an autoscaler may yet bring one."""
+    """Times how long a task has fitted no node.
+
+    Ray would queue the task for ever, as an autoscaler may yet add such a node.
+    """
 
     def __init__(self) -> None:
         self._since: float | None = None
@@ -82,7 +86,7 @@ class Shortage:
         self._since = None
 
     def note(self, demand: Resources) -> None:
-        """Say now and then what no node has, and in the end give up."""
+        """Log the unmet demand now and then, and in the end raise an error."""
         if self._since is None:
             self._since, self._warn_after = time.monotonic(), _FIRST_WARNING_SECONDS
         waited = time.monotonic() - self._since
@@ -118,12 +122,12 @@ def refuse_unshared(
     task_options: dict[str, Any],
     get: Callable[[Any], Any],
 ) -> None:
-    """Have other nodes look for the table. The workers that do so serve tasks later."""
-    places = _places(nodes, task_options)
-    if not places:
+    """Raise unless the other nodes see the table's folder. Their workers serve tasks later."""
+    placements = _probe_options(nodes, task_options)
+    if not placements:
         return
-    with _landmark(folder, writes) as name:
-        probes = [_probe.options(**place).remote(folder, name) for place in places]
+    with _marker_file(folder, writes) as name:
+        probes = [_probe.options(**options).remote(folder, name) for options in placements]
         try:
             for probe in probes:
                 get(probe)
@@ -131,7 +135,8 @@ def refuse_unshared(
             cancel(probes)
 
 
-def _places(nodes: Iterable[str], options: dict[str, Any]) -> list[dict[str, Any]]:
+def _probe_options(nodes: Iterable[str], options: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return the Ray options of one probe for each node other than this one."""
     if options.keys() & _SELECTORS or not isinstance(options["scheduling_strategy"], str):
         return [options]  # only Ray knows which nodes these are
     pinned = (
@@ -143,10 +148,13 @@ def _places(nodes: Iterable[str], options: dict[str, Any]) -> list[dict[str, Any
 
 
 @contextmanager
-def _landmark(folder: str, writes: bool) -> Iterator[str]:
-    """A node may hold a copy at the same path. Only a new file tells that from the table."""
+def _marker_file(folder: str, writes: bool) -> Iterator[str]:
+    """Yield a name that a node finds in the folder if it shares it.
+
+    A node may hold a copy at the same path, and only a new file tells a copy from the table.
+    """
     if writes:
         with tempfile.NamedTemporaryFile(dir=folder, prefix=".raylance-") as file:
             yield os.path.basename(file.name)
     else:
-        yield IN_EVERY_TABLE
+        yield VERSIONS_FOLDER

@@ -10,7 +10,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raylance.actors.cluster import result_of
 from raylance.errors import CommitOutcomeUnknownError
-from raylance.runtime.engine import one_at_a_time
+from raylance.runtime.engine import commit_serially
 
 NAMESPACE = "raylance"
 _ATTEMPTS = 4
@@ -19,14 +19,20 @@ _lock = threading.Lock()
 
 
 class Committer:
-    """One serves all tables, one commit at a time for each: a new actor takes seconds to start."""
+    """Runs one commit at a time for each table.
+
+    One actor serves all tables, because a new one takes seconds to start.
+    """
 
     def run(self, uri: str, step: Callable[..., Any], *args: Any) -> Any:
-        return one_at_a_time(uri, step, *args)
+        return commit_serially(uri, step, *args)
 
 
-def beside_this_process() -> dict[str, Any]:
-    """Options for an actor that must not sit on a node that may be taken away, or keep one."""
+def on_this_node() -> dict[str, Any]:
+    """Return Ray options that pin an actor to the caller's node.
+
+    Another node might be taken away, or be kept running by the actor.
+    """
     node = ray.get_runtime_context().get_node_id()
     # Not soft: Ray then places an actor that asks for no resources on any node, at random.
     return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)}
@@ -39,11 +45,12 @@ def get_or_start_committer() -> Any:
     `commit_lock` may come from any. Lance's conditional put orders their commits.
     """
     named = {"name": f"commit-{ray.get_runtime_context().get_job_id()}", "namespace": NAMESPACE}
-    options = {"get_if_exists": True, "max_concurrency": 64, **named, **beside_this_process()}
+    options = {"get_if_exists": True, "max_concurrency": 64, **named, **on_this_node()}
     return ray.remote(Committer).options(**options).remote()
 
 
 def committer() -> Any:
+    """Return the commit actor, and keep it alive for as long as this process lives."""
     with _lock:
         if "handle" not in _kept_alive:
             _kept_alive["handle"] = get_or_start_committer()
@@ -51,6 +58,7 @@ def committer() -> Any:
 
 
 def commit_on_actor(uri: str, step: Callable[..., Any], *args: Any) -> Any:
+    """Run a commit step on the commit actor, which is started again if it dies."""
     for _ in range(_ATTEMPTS):
         actor = committer()
         try:
@@ -61,5 +69,5 @@ def commit_on_actor(uri: str, step: Callable[..., Any], *args: Any) -> Any:
             death = error
     raise CommitOutcomeUnknownError(
         f"The commit actor died {_ATTEMPTS} times, so the commit may or may not have landed. The "
-        "table is right either way, and no file was deleted. Run the same call again."
+        "table is valid either way, and no file was deleted. Run the same call again."
     ) from death

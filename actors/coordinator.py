@@ -1,4 +1,4 @@
-"""The coordinator actor, which runs job flows."""
+"""The coordinator actor, which runs jobs and owns the results of their tasks."""
 
 import queue
 import threading
@@ -10,19 +10,19 @@ from raylance.actors.cluster import POLL_SECONDS
 from raylance.actors.committer import committer
 from raylance.actors.ray_engine import RayEngine
 from raylance.report import Progress
-from raylance.runtime.engine import TaskSettings
-from raylance.runtime.job import Job
+from raylance.runtime.engine import Job, TaskSettings
 
 T = TypeVar("T")
 
 
 @dataclass
-class _Running:
+class _ActiveJob:
     engine: RayEngine
     events: "queue.Queue[Progress | None]" = field(default_factory=queue.Queue)
     seen: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(0))
 
-    def tell(self, progress: Progress) -> None:
+    def send_progress(self, progress: Progress) -> None:
+        """Queue an event for the driver, and wait until its callback has handled it."""
         self.events.put(progress)
         while not self.seen.acquire(timeout=POLL_SECONDS):
             self.engine.raise_if_cancelled()
@@ -32,24 +32,24 @@ class Coordinator:
     """Runs each job on a thread. It serves one driver's calls, and dies with that driver."""
 
     def __init__(self) -> None:
-        self._jobs: dict[str, _Running] = {}
+        self._jobs: dict[str, _ActiveJob] = {}
 
     def open(self, job: str, settings: TaskSettings) -> None:
-        self._jobs[job] = _Running(RayEngine(settings))
+        self._jobs[job] = _ActiveJob(RayEngine(settings))
 
     def run(self, job: str, flow: Callable[[Job], T], commits: bool, reports: bool) -> T:
-        running = self._jobs[job]
+        active = self._jobs[job]
         try:
             if commits:
                 committer()  # if the driver has not started it, it starts while the tasks run
-            running.engine.prepare(commits)
-            return flow(Job(running.engine, running.tell if reports else None))
+            active.engine.prepare(commits)
+            return flow(Job(active.engine, active.send_progress if reports else None))
         finally:
-            running.engine.abandon_tasks()
-            running.events.put(None)
+            active.engine.abandon_tasks()
+            active.events.put(None)
 
     def next_event(self, job: str, seen_one: bool) -> Progress | None:
-        """Let the flow go on past the last event, and wait for the next. None at the job's end."""
+        """Let the job go on past the last event, and return the next, or None at the job's end."""
         if seen_one:
             self._jobs[job].seen.release()
         return self._jobs[job].events.get()

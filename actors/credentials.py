@@ -1,7 +1,7 @@
-"""Takes renewed credentials from the driver, which alone may be able to get them, to the workers.
+"""Passes renewed credentials to the workers from the driver, which alone may be able to get them.
 
-Tasks carry the credentials that they start with. The actor that holds newer ones starts at the
-first renewal, so a job that is shorter than its credentials has none, and it ends with the job.
+Each task is sent with the credentials of the moment. An actor holds newer ones, from the first
+renewal until the job ends. So a job that ends before its credentials expire needs no actor.
 """
 
 import asyncio
@@ -15,15 +15,15 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from raylance.actors.committer import NAMESPACE, beside_this_process
+from raylance.actors.cluster import POLL_SECONDS
+from raylance.actors.committer import NAMESPACE, on_this_node
 from raylance.storage.credentials import CredentialProvider, Fetch, Options, renewal_channel
 
-_POLL_SECONDS = 0.2
 _REPLY_SECONDS = 30
 
 
 class CredentialStore:
-    """It is made empty, since Ray keeps the arguments that an actor was made with."""
+    """Holds the latest credentials. It starts empty, as Ray keeps an actor's arguments."""
 
     def __init__(self) -> None:
         self._options: Options = ()
@@ -46,9 +46,9 @@ def renewed_credentials() -> Iterator[None]:
 
     def send(provider: CredentialProvider) -> Fetch:
         if provider not in fetches:
-            name = f"keyring-{uuid.uuid4().hex}"
-            fetches[provider] = partial(_ask, name)
-            work = partial(_publish, provider, provider.current(), name, done)
+            name = f"credentials-{uuid.uuid4().hex}"
+            fetches[provider] = partial(_fetch_renewed, name)
+            work = partial(_publish_renewals, provider, provider.current(), name, done)
             threads.append(threading.Thread(target=work, daemon=True))
             threads[-1].start()
         return fetches[provider]
@@ -63,21 +63,23 @@ def renewed_credentials() -> Iterator[None]:
             thread.join()
 
 
-def _publish(provider: CredentialProvider, sent: Options, name: str, done: threading.Event) -> None:
+def _publish_renewals(
+    provider: CredentialProvider, sent: Options, name: str, done: threading.Event
+) -> None:
     store: Any = None
-    while not done.wait(_POLL_SECONDS):
+    while not done.wait(POLL_SECONDS):
         if (options := provider.current()) == sent:
             continue
         sent = options
         if store is None:
-            placed = {"name": name, "namespace": NAMESPACE, **beside_this_process()}
+            placed = {"name": name, "namespace": NAMESPACE, **on_this_node()}
             store = ray.remote(CredentialStore).options(**placed).remote()
         store.put.remote(options)
     if store is not None:
         ray.kill(store)
 
 
-def _ask(name: str) -> dict[str, str]:
+def _fetch_renewed(name: str) -> dict[str, str]:
     with suppress(ValueError, RayError):  # there is nothing newer yet, or the job is over
         reply: Any = ray.get_actor(name, NAMESPACE).get.remote()
         return dict(ray.get(reply, timeout=_REPLY_SECONDS))

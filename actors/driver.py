@@ -1,4 +1,4 @@
-"""The caller's side of a job on Ray: it connects, starts the coordinator, and follows it."""
+"""The caller's side of a job on Ray: it connects, starts the coordinator, and relays progress."""
 
 import atexit
 import gc
@@ -16,15 +16,14 @@ from ray import cloudpickle
 from ray.exceptions import RayActorError, RayError
 
 from raylance.actors.cluster import POLL_SECONDS, result_of
-from raylance.actors.committer import beside_this_process, get_or_start_committer
+from raylance.actors.committer import get_or_start_committer, on_this_node
 from raylance.actors.coordinator import Coordinator
 from raylance.actors.credentials import renewed_credentials
-from raylance.actors.ray_engine import task_options, workers_called
+from raylance.actors.ray_engine import prestarted_workers, task_options
 from raylance.errors import InvalidInputError, RaylanceError
 from raylance.report import Progress
 from raylance.runtime.cancel import keeping_sigterm_handler, raise_if_set, stop_request
-from raylance.runtime.engine import TaskSettings
-from raylance.runtime.job import Job
+from raylance.runtime.engine import Job, TaskSettings
 from raylance.runtime.memory import Container
 
 T = TypeVar("T")
@@ -60,7 +59,10 @@ def connect(settings: TaskSettings) -> None:
 
 @contextmanager
 def _sized_to_container() -> Iterator[None]:
-    """Limit a Ray that starts here. `ray.init` would refuse `num_cpus` if it found a cluster."""
+    """Limit the CPUs of a Ray that starts here to the container's.
+
+    It is done through the environment, as `ray.init` refuses `num_cpus` if it finds a cluster.
+    """
     if _NODE_RESOURCES in os.environ:
         yield
         return
@@ -85,7 +87,7 @@ def refuse_unsendable(commit_lock: object) -> None:
 
 
 def release_actors() -> None:
-    """They end as soon as no call uses them, and the next call starts others."""
+    """Drop the actors' handles, so that they end when idle. The next call starts others."""
     if _actors:
         _actors.clear()
         gc.collect()  # an error's traceback may hold a handle
@@ -99,33 +101,35 @@ def run_on_ray(
     settings: TaskSettings,
     on_progress: Callable[[Progress], None] | None,
 ) -> T:
-    """Run a flow. If the coordinator dies, another takes the job up from its checkpoints."""
+    """Run a job on Ray. If the coordinator dies, another resumes it from its checkpoints."""
     connect(settings)
     context = ray.get_runtime_context()
     session = context.get_node_id(), context.get_job_id()
-    with workers_called(settings, work_bytes, cold=session not in _actors):
+    with prestarted_workers(settings, work_bytes, cold=session not in _actors):
         for _ in range(_ATTEMPTS):
             try:
-                return _follow(_coordinator(session, commits), flow, commits, settings, on_progress)
+                return _run_on_coordinator(
+                    _coordinator(session, commits), flow, commits, settings, on_progress
+                )
             except RayActorError as error:
                 _actors.pop(session, None)
                 death = error
     raise RaylanceError(
-        f"The coordinator died {_ATTEMPTS} times. The table is whole, and finished work is kept."
+        f"The coordinator died {_ATTEMPTS} times. The table is intact, and finished work is kept."
     ) from death
 
 
 def _coordinator(session: tuple[str, str], commits: bool) -> Any:
     with _lock:
         if (actors := _actors.get(session)) is None:
-            options = {"max_concurrency": 256, **beside_this_process()}
+            options = {"max_concurrency": 256, **on_this_node()}
             actors = _actors[session] = [ray.remote(Coordinator).options(**options).remote()]
             if commits:  # side by side, as a small job would otherwise wait for it
                 actors.append(get_or_start_committer())
         return actors[0]
 
 
-def _follow(
+def _run_on_coordinator(
     coordinator: Any,
     flow: Callable[[Job], T],
     commits: bool,

@@ -19,7 +19,7 @@ class Metrics:
         self._success = Gauge("raylance_last_success", "In seconds since 1970.", by_table)
 
     def record(self, uri: str, report: Report | None, seconds: float) -> None:
-        """Without a report, the turn raised an error."""
+        """Count one call of `optimize`. Without a report, it raised an error."""
         table = {"table": quote(uri, safe=string.punctuation)}  # Ray takes only ASCII
         ok = report is not None and report.ok
         self._turns.inc(1, table | {"outcome": "ok" if ok else "failed"})

@@ -21,24 +21,25 @@ T = TypeVar("T")
 _TASK_OPTIONS = {"max_retries": 8, "scheduling_strategy": "SPREAD"}
 # With a heap for each of Lance's threads, and Arrow's own, freed memory doubles a worker's size.
 _WORKER_VARIABLES = {"MALLOC_ARENA_MAX": "1", "ARROW_DEFAULT_MEMORY_POOL": "system"}
-_LEAST_WINDOW = 32  # queued tasks are what makes an autoscaler add nodes
+_LEAST_PENDING = 32  # queued tasks are what makes an autoscaler add nodes
 _OBJECT_STORE_SHARE = 0.5
-_SURVEY_SECONDS = 1
-_BYTES_PER_CALLED_CPU, _LEAST_CALLED_CPUS, _MOST_CALLED_CPUS = 1 << 30, 2, 256
+_REFRESH_SECONDS = 1
+_BYTES_PER_WORKER, _LEAST_WORKERS, _MOST_WORKERS = 1 << 30, 2, 256
 
 
 @ray.remote
 def _run(local_folder: str | None, task: Callable[..., Any], *args: Any) -> Any:
     if local_folder:  # this node may have joined after the job began
-        cluster.require_visible(local_folder, cluster.IN_EVERY_TABLE)
+        cluster.require_visible(local_folder, cluster.VERSIONS_FOLDER)
     return with_retries(task, *args)
 
 
 def _start_worker() -> None:
-    """By the time this runs, a worker has started and imported raylance."""
+    """Do nothing. By the time this runs, a worker has started and imported raylance."""
 
 
 def task_options(settings: TaskSettings) -> dict[str, Any]:
+    """Return the Ray options of a job's tasks, or raise if Ray refuses the user's."""
     try:
         environment = dict(settings.remote_args.get("runtime_env") or {})
         environment["env_vars"] = _WORKER_VARIABLES | environment.get("env_vars", {})
@@ -50,12 +51,12 @@ def task_options(settings: TaskSettings) -> dict[str, Any]:
 
 
 @contextmanager
-def workers_called(settings: TaskSettings, work_bytes: int, cold: bool) -> Iterator[None]:
-    """Start workers beside the actors, and show an autoscaler the job's size before it plans."""
+def prestarted_workers(settings: TaskSettings, work_bytes: int, cold: bool) -> Iterator[None]:
+    """Start workers while the actors start, so that an autoscaler sees the job's size early."""
     options = task_options(settings)
-    count = min(max(work_bytes // _BYTES_PER_CALLED_CPU, _LEAST_CALLED_CPUS), _MOST_CALLED_CPUS)
+    count = min(max(work_bytes // _BYTES_PER_WORKER, _LEAST_WORKERS), _MOST_WORKERS)
     count = min(count, settings.max_concurrency or count)
-    needed = cold or not cluster.fitting(cluster.demand_of(options))
+    needed = cold or not cluster.fitting_nodes(cluster.demand_of(options))
     remote = _run.options(**options | {"name": "start_worker", "num_returns": 1})
     calls = [remote.remote(None, _start_worker) for _ in range(count * needed)]
     try:
@@ -65,7 +66,7 @@ def workers_called(settings: TaskSettings, work_bytes: int, cold: bool) -> Itera
 
 
 class RayEngine(Engine):
-    """Its `cpus`, `window` and default budget follow the nodes as they come and go."""
+    """Runs tasks on Ray. Its `cpus`, `max_pending` and default budget follow the live nodes."""
 
     name = "ray"
 
@@ -76,32 +77,32 @@ class RayEngine(Engine):
         self._remote = cache(lambda **own: _run.options(**options | own))
         self._demand = cluster.demand_of(options)
         self._unfinished: dict[Handle, int] = {}
-        """The memory that each asked for."""
+        """The memory that each unfinished task asked for."""
         self._lock = threading.Lock()
         self._admitted: list[Handle] = []
-        self._turnstile = threading.Lock()
+        self._submit_lock = threading.Lock()
         self._shortage = cluster.Shortage()
-        self._survey()
+        self._refresh_nodes()
 
     def prepare(self, writes: bool) -> None:
-        """Wait for a node, since a plan is sized by them, and see that all of them can work."""
+        """Wait for a node, since nodes size the plan, and check that all of them see the table."""
         if not self._nodes:
             self.run(_start_worker)
-            self._survey()
+            self._refresh_nodes()
         if folder := self._settings.local_folder:
             cluster.refuse_unshared(folder, writes, self._nodes, self._options, self.get)
 
     def submit(
         self, task: Callable[..., Any], *args: Any, returns: int = 1, memory: int = 0
     ) -> list[Handle]:
-        self._look_around()
+        self._check_cluster()
         # A task that wants more than any node has gets the largest to itself.
         memory = min(memory, self._most_memory or memory)
         name = task.__name__.lstrip("_")
         request = self._demand.get("memory", memory) or None  # the user's own comes first
         remote = self._remote(name=name, num_returns=returns, memory=request)
-        with self._turnstile:
-            self._wait_for_a_turn()
+        with self._submit_lock:
+            self._wait_for_slot()
             submitted = remote.remote(self._settings.local_folder, task, *args)
             handles: list[Handle] = submitted if returns > 1 else [submitted]
             if self._settings.max_concurrency:
@@ -112,7 +113,7 @@ class RayEngine(Engine):
 
     def get(self, handle: Handle) -> Any:
         while not ray.wait([handle], timeout=POLL_SECONDS)[0]:
-            self._look_around()
+            self._check_cluster()
         with self._lock:
             self._unfinished.pop(handle, None)
         return result_of(handle)
@@ -128,18 +129,22 @@ class RayEngine(Engine):
         running = cancel(handles)
         ray.wait(running, num_returns=len(running), timeout=60, fetch_local=False)
 
-    def _wait_for_a_turn(self) -> None:
-        """A task depends only on earlier ones, so those that were admitted end without it."""
+    def _wait_for_slot(self) -> None:
+        """Wait until fewer than `max_concurrency` tasks are unfinished.
+
+        This cannot deadlock, since a task depends only on earlier ones.
+        """
         while len(self._admitted) == self._settings.max_concurrency:
             _, self._admitted = ray.wait(self._admitted, timeout=POLL_SECONDS, fetch_local=False)
-            self._look_around()
+            self._check_cluster()
 
-    def _look_around(self) -> None:
+    def _check_cluster(self) -> None:
+        """Stop if cancelled. Now and then, refresh the nodes and report tasks that fit none."""
         self.raise_if_cancelled()
         with self._lock:
-            if time.monotonic() - self._surveyed < _SURVEY_SECONDS:
+            if time.monotonic() - self._refreshed_at < _REFRESH_SECONDS:
                 return
-            self._survey()
+            self._refresh_nodes()
             large = [task for task, size in self._unfinished.items() if size > self._most_memory]
             memory = max((self._unfinished[task] for task in still_running(large)), default=0)
             if memory or not self._nodes:
@@ -147,15 +152,15 @@ class RayEngine(Engine):
             else:
                 self._shortage.clear()
 
-    def _survey(self) -> None:
-        self._nodes, self._surveyed = cluster.fitting(self._demand), time.monotonic()
+    def _refresh_nodes(self) -> None:
+        self._nodes, self._refreshed_at = cluster.fitting_nodes(self._demand), time.monotonic()
         cores, memory, store = (
             [node.get(resource, 0) for node in self._nodes.values()]
             for resource in ("CPU", "memory", "object_store_memory")
         )
         cpus = max(int(sum(cores) / self._demand.get("CPU", 1)), 1)
         self.cpus = min(cpus, self._settings.max_concurrency or cpus)
-        self.window = max(4 * self.cpus, _LEAST_WINDOW)
+        self.max_pending = max(4 * self.cpus, _LEAST_PENDING)
         budget = int(sum(store) * _OBJECT_STORE_SHARE)
         self.default_shuffle_budget = budget or SHUFFLE_BUDGET
         self._most_memory = int(max(memory, default=0))

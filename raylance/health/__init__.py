@@ -1,1 +1,1 @@
-"""What a table's layout costs its readers, told from metadata and index files."""
+"""Estimates what a table's layout costs its readers, from metadata and index files."""

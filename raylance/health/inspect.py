@@ -8,11 +8,11 @@ from dataclasses import replace
 import numpy as np
 
 from raylance.errors import InvalidInputError, UnsupportedTableError
-from raylance.health import picture
+from raylance.health import render
 from raylance.health.io_cost import Files
 from raylance.health.partitions import Partitions
 from raylance.health.render import Advice, Health, IndexHealth, PartitionHealth, RunHealth
-from raylance.health.topk_cost import Order, predict_searches, present_order
+from raylance.health.topk_cost import BucketedOrder, predict_searches, stored_order
 from raylance.indices.formats import upgradable_indices
 from raylance.indices.segment_writer import size_of
 from raylance.jobs.optimize.planner import Settings, plan_upkeep
@@ -34,19 +34,19 @@ _BYTES_LIKE_A_READ = 256 << 10
 
 
 def inspect(snapshot: Snapshot) -> Health:
-    files, order = Files.of(snapshot), present_order(snapshot)
+    files, order = Files.of(snapshot), stored_order(snapshot)
     indices = tuple(_index(snapshot, name, files, order) for name in snapshot.indices)
     fragments = snapshot.fragments.values()
     rows = snapshot.live_rows(snapshot.fragment_ids)
     stored_rows = sum(fragment.physical_rows for fragment in fragments)
     data_bytes = sum(fragment_sizes(snapshot, list(fragments), copied_only=False))
-    key = order.key.recorded(snapshot) or properties.SortOrderProperty([])
-    runs = order.key.runs_in(snapshot) if key.by else []
-    notes = [_unread(index) for index in indices if rows and index.kind == "VECTOR"]
+    key = order.sort_order.recorded(snapshot) or properties.SortOrderProperty([])
+    runs = order.sort_order.runs_in(snapshot) if key.by else []
+    notes = [_unreadable_note(index) for index in indices if rows and index.kind == "VECTOR"]
     try:
         refuse_unknown_features(snapshot)
         stored_sort_order(snapshot)
-        steps = next_steps(snapshot, indices, key)
+        steps = _advice(snapshot, indices, key)
     except (InvalidInputError, UnsupportedTableError) as obstacle:
         steps, notes = (), [str(obstacle), *notes]
     return Health(
@@ -72,12 +72,12 @@ def _run(snapshot: Snapshot, run: properties.Run) -> RunHealth:
     return RunHealth(len(fragments), snapshot.live_rows(fragments), run.bucket)
 
 
-def _index(snapshot: Snapshot, name: str, files: Files | None, order: Order) -> IndexHealth:
+def _index(snapshot: Snapshot, name: str, files: Files | None, order: BucketedOrder) -> IndexHealth:
     segments = snapshot.indices[name]
     index = Partitions.of(snapshot, name, files.space) if files else None
     return IndexHealth(
         name=name,
-        kind=index.model.index_type if index else segments[0].kind.upper() or "unknown",
+        kind=index.reference.index_type if index else segments[0].kind.upper() or "unknown",
         columns=_paths(snapshot, segments[0].fields),
         segments=len(segments),
         bytes=sum(in_parallel(size_of, segments)),
@@ -87,60 +87,60 @@ def _index(snapshot: Snapshot, name: str, files: Files | None, order: Order) -> 
     )
 
 
-def _partitions(index: Partitions, files: Files, now: Order) -> PartitionHealth:
-    chosen = index.evenly_spaced(picture.LINES * picture.PARTITIONS_IN_A_LINE).tolist()
+def _partitions(index: Partitions, files: Files, now: BucketedOrder) -> PartitionHealth:
+    chosen = index.evenly_spaced(render.PICTURE_LINES * render.PARTITIONS_IN_A_LINE).tolist()
     samples = index.sample(chosen)
     drawn = [samples[partition] for partition in chosen]
-    slots = (np.searchsorted(files.space.starts, sample.rows, "right") for sample in drawn)
-    pieces = statistics.fmean(sample.piece_count for sample in drawn)
-    after = _best_order(index, now, pieces)
+    fragments = (np.searchsorted(files.space.starts, sample.rows, "right") for sample in drawn)
+    ranges = statistics.fmean(sample.range_count for sample in drawn)
+    after = _best_order(index, now, ranges)
     return PartitionHealth(
         count=len(index.sizes),
         empty=int(np.count_nonzero(index.sizes == 0)),
         smallest=int(index.sizes.min()),
         median=int(np.median(index.sizes)),
         largest=int(index.sizes.max()),
-        pieces=round(pieces, 1),
-        fragments=round(statistics.fmean(len(np.unique(some)) for some in slots), 1),
-        picture=picture.draw([sample.rows for sample in drawn], files.space.size),
+        pieces=round(ranges, 1),
+        fragments=round(statistics.fmean(len(np.unique(some)) for some in fragments), 1),
+        picture=render.draw_picture([sample.rows for sample in drawn], files.space.size),
         top_k=predict_searches(index, files, now, after) if after else (),
         after_by=_paths(index.snapshot, after.fields if after else []),
     )
 
 
-def _best_order(index: Partitions, now: Order, pieces: float) -> Order | None:
-    """The table's own, with this column added. None if that cannot be a key."""
+def _best_order(index: Partitions, now: BucketedOrder, ranges: float) -> BucketedOrder | None:
+    """Return the table's sort order with the index's column added, or None if that is invalid."""
     snapshot, by = index.snapshot, list(dict.fromkeys([*now.fields, index.field]))
     try:
-        key = parse_sort_order(snapshot, _paths(snapshot, by), None, now.key.within)
+        key = parse_sort_order(snapshot, _paths(snapshot, by), None, now.sort_order.within)
     except (InvalidInputError, UnsupportedTableError):
         return None
-    # Small buckets share a run, so the record does not count them. Each makes a piece.
-    runs = now.key.runs_in(snapshot) if index.field in now.fields else []
+    # Small buckets share a run, so the table properties do not count them. Each makes a range.
+    runs = now.sort_order.runs_in(snapshot) if index.field in now.fields else []
     is_pooled = any(run.bucket == properties.MIXED for run in runs)
-    buckets = max(now.buckets, round(pieces)) if is_pooled else now.buckets
-    return Order(replace(key, bucketing=now.key.bucketing), buckets)
+    buckets = max(now.buckets, round(ranges)) if is_pooled else now.buckets
+    return BucketedOrder(replace(key, bucketing=now.sort_order.bucketing), buckets)
 
 
 def _paths(snapshot: Snapshot, fields: Iterable[int]) -> tuple[str, ...]:
     return tuple(snapshot.field_paths.get(id_, f"field {id_}") for id_ in fields)
 
 
-def _unread(index: IndexHealth) -> str:
+def _unreadable_note(index: IndexHealth) -> str:
     return f"Index {index.name} has no entries, or a layout that raylance does not know."
 
 
-def next_steps(
+def _advice(
     snapshot: Snapshot, indices: Sequence[IndexHealth], key: SortOrderProperty
 ) -> tuple[Advice, ...]:
     every = snapshot.fragment_ids
-    rewrite = stored_bytes(snapshot, every) + remapped_index_bytes(snapshot, every)
+    rewrite_bytes = stored_bytes(snapshot, every) + remapped_index_bytes(snapshot, every)
     agenda = plan_upkeep(snapshot, Settings())
     optimize = _command(snapshot, "optimize")
     return (
-        *_reclustering(snapshot, indices, key, rewrite),
+        *_recluster_advice(snapshot, indices, key, rewrite_bytes),
         *(Advice(optimize, f"{a.kind}: {a.reason}", a.bytes) for a in agenda.actions),
-        *_retraining(snapshot, indices, key, rewrite),
+        *_retrain_advice(snapshot, indices, key, rewrite_bytes),
         *(
             Advice(f"{optimize} --upgrade-indices", agenda.refused[index.name], index.bytes)
             for index in indices
@@ -149,14 +149,16 @@ def next_steps(
     )
 
 
-def _reclustering(
-    snapshot: Snapshot, indices: Sequence[IndexHealth], key: SortOrderProperty, rewrite: int
+def _recluster_advice(
+    snapshot: Snapshot, indices: Sequence[IndexHealth], key: SortOrderProperty, rewrite_bytes: int
 ) -> Iterator[Advice]:
-    """For each vector column that the key lacks, and whose queries would gain enough."""
+    """Advise a recluster by each vector column outside the sort order, if queries gain enough."""
     for index in indices:
         column = index.columns[0]
         tops = index.partitions.top_k if index.partitions and column not in key.by else ()
-        worthwhile = [top for top in tops if _effort(top.now) - _effort(top.after) >= _LEAST_SAVED]
+        worthwhile = [
+            top for top in tops if _in_reads(top.now) - _in_reads(top.after) >= _LEAST_SAVED
+        ]
         best = max(worthwhile, key=_gain, default=None)
         if best and _gain(best) >= _LEAST_GAIN:
             gain = f"a top-{best.k:,} query on {column} would go from {best.now} to {best.after}"
@@ -164,25 +166,27 @@ def _reclustering(
             options += [f"--bucket-by={key.bucket_by}"] if key.bucket_by else []
             options += ["--within=insertion"] if key.within == "insertion" else []
             command = _command(snapshot, "recluster", *options, "--dry-run")
-            yield Advice(command, f"{gain}; the dry run shows what would get dearer", rewrite)
+            yield Advice(
+                command, f"{gain}; the dry run shows which reads would cost more", rewrite_bytes
+            )
 
 
-def _effort(cost: Cost) -> float:
-    """In reads. Narrow rows are fetched in few requests, but those span the whole table."""
+def _in_reads(cost: Cost) -> float:
+    """Convert a cost to reads, counting bytes too: narrow rows take few but long requests."""
     return cost.reads + cost.bytes / _BYTES_LIKE_A_READ
 
 
 def _gain(top: TopK) -> float:
-    return _effort(top.now) / max(_effort(top.after), 1)
+    return _in_reads(top.now) / max(_in_reads(top.after), 1)
 
 
-def _retraining(
-    snapshot: Snapshot, indices: Sequence[IndexHealth], key: SortOrderProperty, rewrite: int
+def _retrain_advice(
+    snapshot: Snapshot, indices: Sequence[IndexHealth], key: SortOrderProperty, rewrite_bytes: int
 ) -> Iterator[Advice]:
     for index in indices:
         if index.drift:
             reason = f"{index.name} shows signs of drift, and training it anew may help"
-            written = rewrite if index.columns[0] in key.by else index.bytes
+            written = rewrite_bytes if index.columns[0] in key.by else index.bytes
             yield Advice(_command(snapshot, "optimize", "--retrain"), reason, written)
 
 

@@ -1,4 +1,4 @@
-"""The requests that stock Lance makes to fetch given rows, from the shape of the data files."""
+"""Estimates the requests that stock Lance makes to fetch given rows from the data files."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -22,16 +22,16 @@ _MERGED_COLUMNS_BYTES = 1 << 20  # a request that spans columns grows to about t
 
 
 @dataclass(frozen=True)
-class Stream:
+class _Buffer:
     """One buffer of a column, through all its pages."""
 
     row_bytes: float
     chunk_rows: float
     """Rows that can only be read together."""
 
-    def rounded(self) -> "Stream":
-        """To within 5%, so that a thousand columns are a few dozen kinds of stream."""
-        return Stream(*2 ** (np.round(np.log2([self.row_bytes, self.chunk_rows]) * 8) / 8))
+    def rounded(self) -> "_Buffer":
+        """Round the sizes to within 5%, so that a thousand columns have a few dozen shapes."""
+        return _Buffer(*2 ** (np.round(np.log2([self.row_bytes, self.chunk_rows]) * 8) / 8))
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,55 +39,59 @@ class Files:
     """A table's data files. Rows are numbered through all fragments, deleted ones included."""
 
     space: RowSpace
-    streams: tuple[tuple[str, int, Stream], ...]
+    buffers: tuple[tuple[str, int, _Buffer], ...]
     """Each with its file's name and its field's id, in the order in which they are stored."""
 
     @staticmethod
     def of(snapshot: Snapshot) -> "Files | None":
-        """The largest fragment stands for all. None without rows, or in the legacy format."""
+        """Read the largest fragment's footers, which stand for all.
+
+        Return None for a table without rows, or in the legacy format.
+        """
         if not snapshot.live_rows(snapshot.fragment_ids) or snapshot.is_legacy:
             return None
         space = RowSpace.of(snapshot, snapshot.fragment_ids)
         files = snapshot.fragments[int(space.fragments[space.lengths.argmax()])].files
-        streams = in_parallel(lambda file: list(_streams(snapshot, file)), files)
-        return Files(space, tuple(s for some in streams for s in some))
+        buffers = in_parallel(lambda file: list(_buffers_of(snapshot, file)), files)
+        return Files(space, tuple(s for some in buffers for s in some))
 
     def rewritten(self, rows: int) -> "Files":
+        """Return the files as they would be after a rewrite into full fragments."""
         lengths = np.diff([*range(0, rows, FRAGMENT_ROWS), rows])
         return replace(self, space=RowSpace(np.arange(len(lengths)), lengths))
 
     def only(self, fields: frozenset[int]) -> "Files":
-        return replace(self, streams=tuple(own for own in self.streams if own[1] in fields))
+        return replace(self, buffers=tuple(own for own in self.buffers if own[1] in fields))
 
     def row_bytes_by_field(self) -> defaultdict[int, float]:
         widths: defaultdict[int, float] = defaultdict(float)
-        for _, field, stream in self.streams:
-            widths[field] += stream.row_bytes
+        for _, field, buffer in self.buffers:
+            widths[field] += buffer.row_bytes
         return widths
 
     @cached_property
-    def _kinds(self) -> Counter[Stream]:
-        return Counter(stream for _, _, stream in self.streams)
+    def _buffer_counts(self) -> Counter[_Buffer]:
+        return Counter(buffer for _, _, buffer in self.buffers)
 
     @cached_property
-    def _neighbours(self) -> Counter[tuple[Stream, Stream]]:
-        return Counter((a[2], b[2]) for a, b in pairwise(self.streams) if a[0] == b[0])
+    def _neighbours(self) -> Counter[tuple[_Buffer, _Buffer]]:
+        return Counter((a[2], b[2]) for a, b in pairwise(self.buffers) if a[0] == b[0])
 
     def take(self, rows: Array) -> Array:
-        """The reads and bytes of fetching these rows in one batch."""
+        """Return the reads and bytes of fetching these rows in one batch."""
         if not len(rows):
             return np.zeros(2)
         rows = np.sort(rows)
         fragments = np.searchsorted(self.space.starts, rows, "right") - 1
         offsets, bounds = rows - self.space.starts[fragments], run_bounds(fragments)
         lengths = self.space.lengths[fragments[bounds[:-1]]]
-        taken = {stream: _take(stream, offsets, bounds, lengths) for stream in self._kinds}
-        reads = sum(count * taken[stream].reads for stream, count in self._kinds.items())
-        size = sum(count * taken[stream].size for stream, count in self._kinds.items())
+        taken = {buffer: _take(buffer, offsets, bounds, lengths) for buffer in self._buffer_counts}
+        reads = sum(count * taken[buffer].reads for buffer, count in self._buffer_counts.items())
+        size = sum(count * taken[buffer].size for buffer, count in self._buffer_counts.items())
         # In each fragment, a column's last request may merge with the next column's first.
         merges, merged_bytes = np.zeros((2, len(lengths)))
         for (first, second), count in self._neighbours.items():
-            gaps = taken[first].tails + taken[second].heads
+            gaps = taken[first].gaps_after + taken[second].gaps_before
             merging = count * (gaps <= _MERGED_GAP)
             merges += merging
             added = gaps + taken[second].size / taken[second].reads
@@ -97,40 +101,40 @@ class Files:
         return np.array([reads - saved, size])
 
     def scan(self, lengths: Array) -> Array:
-        """The reads and bytes of scanning whole fragments of these lengths."""
+        """Return the reads and bytes of scanning whole fragments of these lengths."""
         total = np.zeros(2)
-        for stream, count in self._kinds.items():
-            sizes = lengths * stream.row_bytes
+        for buffer, count in self._buffer_counts.items():
+            sizes = lengths * buffer.row_bytes
             total += count * np.array([np.ceil(sizes / _PAGE_BYTES).sum(), sizes.sum()])
         return total
 
 
-class _Taken(NamedTuple):
+class _BufferReads(NamedTuple):
     reads: int
     size: float
-    heads: Array
+    gaps_before: Array
     """For each fragment, the unread bytes before the first request."""
-    tails: Array
+    gaps_after: Array
 
 
-def _take(stream: Stream, offsets: Array, bounds: Array, lengths: Array) -> _Taken:
-    """`bounds` cut the rows' `offsets` by fragment, and `lengths` are those fragments' rows."""
-    chunk = stream.chunk_rows * stream.row_bytes
-    starts = np.floor(offsets / stream.chunk_rows) * chunk
+def _take(buffer: _Buffer, offsets: Array, bounds: Array, lengths: Array) -> _BufferReads:
+    """Return one buffer's requests. `bounds` cut `offsets` into fragments of `lengths` rows."""
+    chunk = buffer.chunk_rows * buffer.row_bytes
+    starts = np.floor(offsets / buffer.chunk_rows) * chunk
     steps = np.diff(starts)
     merged = (steps - chunk <= _MERGED_GAP) & (np.diff(np.floor(starts / _PAGE_BYTES)) == 0)
     merged[bounds[1:-1] - 1] = False
     reads = len(offsets) - int(np.count_nonzero(merged))
-    tails = lengths * stream.row_bytes - starts[bounds[1:] - 1] - chunk
-    size = reads * chunk + steps[merged].sum() + np.minimum(tails, 0).sum()
-    return _Taken(reads, size, starts[bounds[:-1]], np.maximum(tails, 0))
+    gaps_after = lengths * buffer.row_bytes - starts[bounds[1:] - 1] - chunk
+    size = reads * chunk + steps[merged].sum() + np.minimum(gaps_after, 0).sum()
+    return _BufferReads(reads, size, starts[bounds[:-1]], np.maximum(gaps_after, 0))
 
 
 def as_cost(reads_and_bytes: Array) -> Cost:
     return Cost(*(round(float(figure)) for figure in reads_and_bytes))
 
 
-def _streams(snapshot: Snapshot, file: Any) -> Iterator[tuple[str, int, Stream]]:
+def _buffers_of(snapshot: Snapshot, file: Any) -> Iterator[tuple[str, int, _Buffer]]:
     footer = (snapshot.folder("data", file.base_id) / file.path).open_lance().metadata()
     columns, rows = footer.columns, footer.num_rows
     chunk_entry_bytes = 4 if (file.file_major_version, file.file_minor_version) >= (2, 2) else 2
@@ -140,11 +144,11 @@ def _streams(snapshot: Snapshot, file: Any) -> Iterator[tuple[str, int, Stream]]
         sizes: Counter[int] = Counter()
         chunks = 0
         for page in columns[number].pages:
-            buffers = [buffer.size for buffer in page.buffers]
+            in_page = [buffer.size for buffer in page.buffers]
             if "MiniBlock" in page.encoding[:100]:  # a reader caches all buffers but the second
-                chunks += buffers[0] // chunk_entry_bytes
-                buffers = buffers[1:2]
-            sizes.update(dict(enumerate(buffers)))
+                chunks += in_page[0] // chunk_entry_bytes
+                in_page = in_page[1:2]
+            sizes.update(dict(enumerate(in_page)))
         chunk_rows = max(rows / chunks, 1) if chunks else 1
         for size in filter(None, sizes.values()):
-            yield file.path, field, Stream(size / rows, chunk_rows).rounded()
+            yield file.path, field, _Buffer(size / rows, chunk_rows).rounded()

@@ -1,4 +1,4 @@
-"""Where the rows of a vector index's partitions lie, from the row ids in the index."""
+"""Finds where the rows of a vector index's partitions lie, from the row ids in the index."""
 
 import statistics
 from collections.abc import Iterable
@@ -23,56 +23,56 @@ from raylance.table.segments import Segment
 from raylance.table.snapshot import Snapshot
 
 _MOST_SAMPLED_ROWS = 1 << 14  # of one partition
-_WINDOW_ENTRIES = 1 << 17  # what one request holds
-_LONGEST_GAP = 4  # rows of other partitions that do not end a piece
-_PARTITIONS, _ENTRIES = 8, 32
+_REQUEST_ENTRIES = 1 << 17  # what one request holds
+_LONGEST_GAP = 4  # rows of other partitions that do not end a range of adjacent rows
+_RADIUS_PARTITIONS, _RADIUS_ENTRIES = 8, 32
 _RQ_NORM_PER_SCALE = 0.2  # half of the expected inner product of a unit vector and its ±1/2 signs
 
 
 @dataclass(frozen=True, eq=False)
-class Sample:
-    """One of each `stride` rows of a partition."""
+class PartitionSample:
+    """One in every `stride` rows of a partition."""
 
     rows: Array
     """Row numbers, ascending."""
     stride: int
 
     @cached_property
-    def pieces(self) -> Array:
-        """Where each stretch of adjacent rows starts in `rows`, and where the last one ends."""
+    def range_bounds(self) -> Array:
+        """Where each range of adjacent rows starts in `rows`, and where the last one ends."""
         gaps = np.diff(self.rows, prepend=self.rows[:1]) > _LONGEST_GAP * self.stride
         return run_bounds(np.cumsum(gaps))
 
     @property
-    def piece_count(self) -> int:
-        """A sampled row that stands alone stands for `stride` such rows."""
-        lengths = np.diff(self.pieces)
+    def range_count(self) -> int:
+        """The partition's ranges. A sampled row with no neighbour stands for `stride` of them."""
+        lengths = np.diff(self.range_bounds)
         return len(lengths) + (self.stride - 1) * int(np.count_nonzero(lengths == 1))
 
-    def rows_at(self, places: Array) -> Array:
-        """The rows at fractional places in `rows`, unsampled ones included."""
-        whole = places.astype(np.int64)
+    def rows_at(self, positions: Array) -> Array:
+        """Return the rows at fractional positions in `rows`, unsampled ones included."""
+        whole = positions.astype(np.int64)
         before, after = (self.rows[np.clip(whole + s, 0, len(self.rows) - 1)] for s in (-1, 1))
         spacing = np.minimum(self.rows[whole] - before, after - self.rows[whole])
-        beyond = (places - whole) * spacing if self.stride > 1 else np.zeros(len(whole))
+        beyond = (positions - whole) * spacing if self.stride > 1 else np.zeros(len(whole))
         rows: Array = self.rows[whole] + beyond.astype(np.int64)
         return rows
 
 
 class Partitions:
-    """The partitions of the segments that share the largest one's model."""
+    """A vector index's partitions, over the segments that share the largest one's IVF model."""
 
     def __init__(self, snapshot: Snapshot, inputs: SegmentInputs, space: RowSpace) -> None:
         self.snapshot, self.inputs, self.space = snapshot, inputs, space
-        self.model: VectorFiles = known_files(inputs.reference.folder)
+        self.reference: VectorFiles = known_files(inputs.reference.folder)
         self._files = {segment: known_files(segment.folder) for segment in inputs.shares}
         self.sizes: Array = np.sum([np.diff(f.bounds) for f in self._files.values()], axis=0)
-        """Entries, those of deleted rows included."""
-        self._samples: dict[int, Sample] = {}
+        """The entries of each partition, those of deleted rows included."""
+        self._samples: dict[int, PartitionSample] = {}
 
     @staticmethod
     def of(snapshot: Snapshot, name: str, space: RowSpace) -> "Partitions | None":
-        """None for an index of another kind, of an unknown layout, or with no entries."""
+        """Open a vector index. Return None if it is of another kind or layout, or is empty."""
         if snapshot.indices[name][0].kind != "vector":
             return None
         inputs = SegmentInputs.choose(snapshot, name, snapshot.fragment_ids)
@@ -88,16 +88,16 @@ class Partitions:
     @cached_property
     def points(self) -> Array:
         """The centroids, in the space and the units of `squared_radius`."""
-        metric = self.model.metric.replace("cosine", "l2")  # they are means of unit vectors already
-        return np.nan_to_num(as_points(self.model.centroids, metric))
+        metric = self.reference.metric.replace("cosine", "l2")  # they are means of unit vectors
+        return np.nan_to_num(as_points(self.reference.centroids, metric))
 
     @cached_property
     def squared_radius(self) -> float:
-        return squared_radius(max(self._files.values(), key=lambda files: files.bounds[-1]))
+        return _squared_radius(max(self._files.values(), key=lambda files: files.bounds[-1]))
 
     @cached_property
     def ranks(self) -> Array:
-        return rank_partitions(self.model.folder)[:-1]
+        return rank_partitions(self.reference.folder)[:-1]
 
     @cached_property
     def order(self) -> Array:
@@ -116,29 +116,29 @@ class Partitions:
         return before.take(self.ranks.astype(np.int64))
 
     def evenly_spaced(self, count: int) -> Array:
-        """The partitions of `count` rows that are evenly spaced in `order`."""
+        """Return the partitions of `count` rows that are evenly spaced in `order`."""
         ends = np.cumsum(self.shares[self.order])
         return self.order.take(np.searchsorted(ends, (np.arange(count) + 0.5) / count))
 
-    def sample(self, partitions: Iterable[int]) -> dict[int, Sample]:
+    def sample(self, partitions: Iterable[int]) -> dict[int, PartitionSample]:
         wanted = sorted(set(partitions))
         new = [partition for partition in wanted if partition not in self._samples]
         strides = np.maximum(-(-self.sizes[new] // _MOST_SAMPLED_ROWS), 1)
         found = [self._read(segment, new, strides) for segment in self._files] if new else []
         for partition, stride, *rows in zip(new, strides.tolist(), *found, strict=True):
-            self._samples[partition] = Sample(np.unique(np.concatenate(rows)), stride)
+            self._samples[partition] = PartitionSample(np.unique(np.concatenate(rows)), stride)
         return {partition: self._samples[partition] for partition in wanted}
 
     def _read(self, segment: Segment, partitions: list[int], strides: Array) -> list[Array]:
-        """For each partition, the numbers of the sampled rows that this segment speaks for."""
+        """Return, for each partition, the numbers of the sampled rows that this segment covers."""
         files = self._files[segment]
         chosen = [
             np.arange(files.bounds[partition], files.bounds[partition + 1], stride)
             for partition, stride in zip(partitions, strides, strict=True)
         ]
         entries = np.concatenate(chosen)
-        windows = [entries[a:b] for a, b in pairwise(run_bounds(entries // _WINDOW_ENTRIES))]
-        ids = np.concatenate([np.empty(0, np.uint64), *in_parallel(partial(_ids, files), windows)])
+        requests = [entries[a:b] for a, b in pairwise(run_bounds(entries // _REQUEST_ENTRIES))]
+        ids = np.concatenate([np.empty(0, np.uint64), *in_parallel(partial(_ids, files), requests)])
         addresses = _addresses(self.snapshot, segment, ids, self.inputs.shares[segment])
         return [
             self.space.numbers(some[some != GONE])
@@ -152,7 +152,10 @@ def _ids(files: VectorFiles, entries: Array) -> U64:
 
 
 def _addresses(snapshot: Snapshot, segment: Segment, ids: U64, fragments: FrozenBitMap) -> U64:
-    """GONE outside `fragments`. Unlike `Moves`, this loads no deletion file and no set of rows."""
+    """Map a segment's row ids to current addresses, or to GONE outside `fragments`.
+
+    Unlike a `RowRemapper`, this loads no deletion file and no set of rows.
+    """
     if holds_row_ids(snapshot, segment):
         ids = snapshot.dataset.get_row_addresses(pa.array(ids)).fill_null(pa.scalar(GONE))
     elif snapshot.has_pending_remap:
@@ -161,21 +164,23 @@ def _addresses(snapshot: Snapshot, segment: Segment, ids: U64, fragments: Frozen
     return np.where(np.isin(high_halves(addresses), list(fragments)), addresses, GONE)
 
 
-def squared_radius(files: VectorFiles) -> float:
-    """The mean squared distance of a row from its partition's middle."""
+def _squared_radius(files: VectorFiles) -> float:
+    """Estimate the mean squared distance of a row from its partition's centre."""
     quantizer, dimensions = files.compression, files.centroids.shape[1]
     if quantizer == "PQ":  # its codewords stand for the rows' offsets from their centroids
         radius = np.square(_codebook(files), dtype=np.float64).mean() * dimensions
     elif quantizer == "RQ":
-        scales = np.concatenate(_samples(files, "__scale_factors"))
+        scales = np.concatenate(_first_entries(files, "__scale_factors"))
         norms = scales * _RQ_NORM_PER_SCALE * (2 if files.metric == "dot" else 1)
         radius = np.square(norms).mean() * dimensions
     elif quantizer == "SQ":
         bounds = files.quantizer["bounds"]
         step = (bounds["end"] - bounds["start"]) / 255
-        radius = _variance([codes * step for codes in _samples(files, "__sq_code")])
+        radius = _variance([codes * step for codes in _first_entries(files, "__sq_code")])
     else:
-        radius = _variance([as_points(rows, files.metric) for rows in _samples(files, "flat")])
+        radius = _variance(
+            [as_points(rows, files.metric) for rows in _first_entries(files, "flat")]
+        )
     # Under dot, centroids have unit length. Longer vectors then count as having no clusters.
     return float(np.nan_to_num(min(radius, 1) if files.metric == "dot" else radius))
 
@@ -185,12 +190,12 @@ def _codebook(files: VectorFiles) -> Array:
     return tensor_values(protos.message("Tensor", stored[0]))
 
 
-def _samples(files: VectorFiles, column: str) -> list[Array]:
-    """The first entries of some partitions, which are drawn by their sizes."""
-    entries = np.linspace(0, files.bounds[-1] - 1, _PARTITIONS)
+def _first_entries(files: VectorFiles, column: str) -> list[Array]:
+    """Read the first entries of some partitions, which are drawn by their sizes."""
+    entries = np.linspace(0, files.bounds[-1] - 1, _RADIUS_PARTITIONS)
     samples = []
     for partition in np.unique(np.searchsorted(files.bounds, entries, "right") - 1):
-        span = range(*files.bounds[partition : partition + 2])[:_ENTRIES]
+        span = range(*files.bounds[partition : partition + 2])[:_RADIUS_ENTRIES]
         samples.append(np.stack(files.read(span, [column])[column].to_numpy()))
     return samples
 

@@ -1,19 +1,27 @@
-"""What `inspect` finds, and its rendering for a terminal and a browser."""
+"""The report that `inspect` returns, and its rendering for a terminal and a browser."""
 
 import json
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from itertools import groupby
 
-from raylance.health import picture
+import numpy as np
+
+from raylance.kernels.arrays import Array
 from raylance.report import TopK, printable
 from raylance.units import format_bytes
 
-Facts = Iterator[tuple[str, str]]
+_Facts = Iterator[tuple[str, str]]
 _MOST_LISTED_RUNS = 6
-ASSUMPTIONS = (
+_ASSUMPTIONS = (
     "Reads are estimates for a stock query with nprobes=20 that returns every column, on object "
     "storage, with the index cached."
 )
+PICTURE_LINES, _PICTURE_COLUMNS = 48, 72
+PARTITIONS_IN_A_LINE = 5
+_LINES_IN_A_CHARACTER = 4
+_SHADES = " ░░░░▒▒▓██"
+_LEAST_SHARE = 1 / (8 * _PICTURE_COLUMNS)  # what a cell must have of its line's rows to show
 
 
 @dataclass(frozen=True)
@@ -26,7 +34,7 @@ class PartitionHealth:
     median: int
     largest: int
     pieces: float
-    """How many separate stretches of the table a partition lies in: 1 is best. From a sample."""
+    """How many separate row ranges a partition lies in: 1 is best. From a sample."""
     fragments: float
     """How many fragments a partition lies in. From a sample."""
     picture: tuple[str, ...]
@@ -52,7 +60,7 @@ class IndexHealth:
 
 @dataclass(frozen=True)
 class RunHealth:
-    """Fragments that are sorted as one."""
+    """A sorted run: fragments that were sorted together."""
 
     fragments: int
     rows: int
@@ -87,7 +95,7 @@ class Health:
 
     @property
     def ok(self) -> bool:
-        """Always: a layout can be dear, but not wrong. `verify` looks for wrong answers."""
+        """Always True: a layout can be slow, but not wrong. `verify` looks for wrong answers."""
         return True
 
     @property
@@ -98,18 +106,14 @@ class Health:
         return json.dumps(asdict(self), indent=2)
 
     def to_html(self) -> str:
-        """One page, which loads nothing and runs no script."""
-        return as_html(self)
+        """Render the report as one page, which loads nothing and runs no script."""
+        return _as_html(self)
 
     def __str__(self) -> str:
-        return as_text(self)
+        return "\n".join(printable(line) for line in _lines(self))
 
 
-def as_text(health: "Health") -> str:
-    return "\n".join(printable(line) for line in _lines(health))
-
-
-def as_html(health: "Health") -> str:
+def _as_html(health: Health) -> str:
     import jinja2  # slow to import, so only where it runs
 
     pages = jinja2.Environment(
@@ -122,16 +126,17 @@ def as_html(health: "Health") -> str:
     )
     return pages.get_template("page.html.jinja").render(
         health=health,
-        picture=picture,
+        picture_size=f"{_PICTURE_COLUMNS} {PICTURE_LINES}",
+        svg_paths=_svg_paths,
         table_facts=_table_facts,
         index_facts=_index_facts,
         title_of=_title,
         size=format_bytes,
-        assumptions=ASSUMPTIONS,
+        assumptions=_ASSUMPTIONS,
     )
 
 
-def _lines(health: "Health") -> Iterator[str]:
+def _lines(health: Health) -> Iterator[str]:
     yield f"inspect {health.uri}: version {health.version}"
     yield from _labelled(_table_facts(health))
     for index in health.indices:
@@ -139,7 +144,7 @@ def _lines(health: "Health") -> Iterator[str]:
         yield from _labelled(_index_facts(index))
         if index.partitions:
             yield from _labelled(_search_facts(index.partitions))
-            yield from (f"  {line}" for line in picture.for_terminal(index.partitions.picture))
+            yield from (f"  {line}" for line in _picture_lines(index.partitions.picture))
     yield from ("", "next" if health.advice else "next: nothing to do")
     for number, advice in enumerate(health.advice):
         if not number or advice.command != health.advice[number - 1].command:
@@ -147,15 +152,15 @@ def _lines(health: "Health") -> Iterator[str]:
         cost = f" (writes about {format_bytes(advice.bytes)})" if advice.bytes else ""
         yield f"    {advice.reason}{cost}"
     has_estimates = any(index.partitions for index in health.indices)
-    notes = [*health.notes, *([ASSUMPTIONS] if has_estimates else [])]
+    notes = [*health.notes, *([_ASSUMPTIONS] if has_estimates else [])]
     yield from ("", *(f"note: {note}" for note in notes)) if notes else ()
 
 
-def _labelled(facts: Facts) -> Iterator[str]:
+def _labelled(facts: _Facts) -> Iterator[str]:
     return (f"  {label:<14}{text}" for label, text in facts)
 
 
-def _table_facts(health: "Health") -> Facts:
+def _table_facts(health: Health) -> _Facts:
     stable = ", with stable row ids" if health.stable_row_ids else ""
     yield "rows", f"{health.rows:,} ({format_bytes(health.data_bytes)}){stable}"
     if health.deleted_rows:
@@ -170,29 +175,62 @@ def _table_facts(health: "Health") -> Facts:
         listed = " + ".join(f"{rows:,}" for rows in sizes[:_MOST_LISTED_RUNS])
         more = " + ..." if len(sizes) > _MOST_LISTED_RUNS else ""
         yield "sorted runs", f"{len(sizes):,}, of {listed}{more} rows" if sizes else "none"
-        yield "in no run", f"{health.unsorted_rows:,} rows"
+        yield "unsorted", f"{health.unsorted_rows:,} rows"
     if not health.indices:
         yield "indices", "none"
 
 
-def _title(index: "IndexHealth") -> str:
+def _title(index: IndexHealth) -> str:
     return f"{index.kind} on {', '.join(index.columns)}"
 
 
-def _index_facts(index: "IndexHealth") -> Facts:
+def _index_facts(index: IndexHealth) -> _Facts:
     yield "segments", f"{index.segments:,} ({format_bytes(index.bytes)})"
     yield "unindexed", f"{index.unindexed_rows:,} rows"
     if found := index.partitions:
         empty = f"; {found.empty:,} empty" if found.empty else ""
         sizes = f"{found.smallest:,} to {found.largest:,} rows (median {found.median:,}{empty})"
         yield "partitions", f"{found.count:,}, of {sizes}"
-        pieces = f"{found.pieces:,.1f} pieces a partition"
-        yield "scatter", f"{pieces}, in {found.fragments:,.1f} fragments"
+        ranges = f"{found.pieces:,.1f} row ranges per partition"
+        yield "scatter", f"{ranges}, in {found.fragments:,.1f} fragments"
     yield from (("drift", sign) for sign in index.drift)
 
 
-def _search_facts(found: "PartitionHealth") -> Facts:
+def _search_facts(found: PartitionHealth) -> _Facts:
     if found.top_k:
         yield "query", f"{'now':<28}after reclustering by {', '.join(found.after_by)}"
     for top in found.top_k:
         yield f"top {top.k:,}", f"{top.now!s:<28}{top.after}"
+
+
+def draw_picture(partitions: list[Array], rows: int) -> tuple[str, ...]:
+    """Draw partitions against file position: noise if unsorted, a diagonal for each sorted run.
+
+    Each partition is given as its ascending row numbers, in a table of `rows`.
+    """
+    edges = np.linspace(0, rows, _PICTURE_COLUMNS + 1)
+    each = [np.diff(np.searchsorted(some, edges)) / max(len(some), 1) for some in partitions]
+    shares = np.reshape(each, (PICTURE_LINES, PARTITIONS_IN_A_LINE, _PICTURE_COLUMNS)).mean(axis=1)
+    darkness = np.log(np.maximum(shares, _LEAST_SHARE) / _LEAST_SHARE) / -np.log(_LEAST_SHARE)
+    return tuple("".join(map(str, line)) for line in np.ceil(9 * darkness - 1e-9).astype(int))
+
+
+def _picture_lines(picture: tuple[str, ...]) -> Iterator[str]:
+    yield f"┌{' file position → ':─<{_PICTURE_COLUMNS}}┐"
+    for start in range(0, len(picture), _LINES_IN_A_CHARACTER):
+        cells = zip(*picture[start : start + _LINES_IN_A_CHARACTER], strict=True)
+        yield f"│{''.join(_SHADES[int(max(cell))] for cell in cells)}│"
+    yield f"└{' partitions ↓ ':─<{_PICTURE_COLUMNS}}┘"
+
+
+def _svg_paths(picture: tuple[str, ...]) -> dict[float, str]:
+    """Return an SVG path for each opacity. A cell is one unit wide and high."""
+    paths: dict[float, str] = {}
+    for y, line in enumerate(picture):
+        x = 0
+        for digit, cells in groupby(line):
+            width, opacity = len(list(cells)), round((int(digit) / 9) ** 1.2, 2)
+            if opacity:
+                paths[opacity] = f"{paths.get(opacity, '')}M{x} {y}h{width}v1h-{width}z"
+            x += width
+    return dict(sorted(paths.items()))

@@ -1,9 +1,9 @@
-"""Simulates top-k queries, to tell what they cost now and in another order.
+"""Simulates top-k queries, to estimate what they cost now and in another sort order.
 
 A query is a row of the table. Another row's log-odds of being near it fall with the distance
 between their centroids, and differ between the halves, quarters and so on that a recluster cuts a
-partition into. The weights are fitted to the mixture and noise tables of scripts/bench_inspect.py,
-which holds them against other tables too.
+partition into. The constants are fitted to the mixture and noise tables of the inspect benchmark,
+which checks them on other tables too.
 """
 
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from pyroaring import AbstractBitMap
 
 from raylance.errors import InvalidInputError, UnsupportedTableError
 from raylance.health.io_cost import Files, as_cost
-from raylance.health.partitions import Partitions, Sample
+from raylance.health.partitions import Partitions, PartitionSample
 from raylance.jobs.sort_order.spec import SortOrder, stored_sort_order
 from raylance.kernels.arrays import Array, spans_of
 from raylance.kernels.locality import hilbert_index, least_ordered_rows
@@ -21,28 +21,28 @@ from raylance.report import TopK
 from raylance.table.segments import coverage_of
 from raylance.table.snapshot import Snapshot
 
-PROBES = 20
+_PROBES = 20
 _DISTANCE_WEIGHT, _DISTANCE_POWER, _PARTITION_SPREAD, _HALF_SPREAD = 5.0, 0.65, 0.15, 0.5
 _FARTHEST = 30  # in squared radii; rows beyond it are found only when nearer ones run out
 _MOST_LEVELS = 12
-KS = (100, 1_000, 10_000)
+_KS = (100, 1_000, 10_000)
 _QUERIES = 24
 _BATCH_ROWS = 8192  # stock Lance fetches its results this many at a time, nearest first
 
 
 @dataclass(frozen=True, eq=False)
-class Hits:
+class _Neighbours:
     """The rows that one query finds, nearest first."""
 
     partitions: Array
-    places: Array
+    positions: Array
     """From 0 to 1: where each would lie in its partition, in order of locality."""
 
 
-def draw_hits(index: Partitions, home: int, k: int, rng: np.random.Generator) -> Hits:
-    """About `k` hits for a query from partition `home`, or all rows of the probed partitions."""
+def _draw_neighbours(index: Partitions, home: int, k: int, rng: np.random.Generator) -> _Neighbours:
+    """Draw about `k` results of a query from partition `home`, or all probed rows if fewer."""
     distances = np.square(index.points - index.points[home], dtype=np.float64).sum(axis=1)
-    probed = np.lexsort((np.arange(len(distances)) != home, distances))[:PROBES]
+    probed = np.lexsort((np.arange(len(distances)) != home, distances))[:_PROBES]
     apart = np.minimum(distances[probed] / max(index.squared_radius, 1e-30), _FARTHEST)
     nearness = -_DISTANCE_WEIGHT * apart**_DISTANCE_POWER
     nearness *= rng.lognormal(0, _PARTITION_SPREAD, len(probed))
@@ -57,10 +57,13 @@ def draw_hits(index: Partitions, home: int, k: int, rng: np.random.Generator) ->
     draws = rng.random(len(found)) * chances[found]
     found = found[np.argsort(np.log(draws / (1 - draws)) - odds[found])][:k]
     leaf = found - (np.cumsum(counts) - counts)[owners[found]]
-    return Hits(probed[owners[found]], (leaf + rng.random(len(found))) / counts[owners[found]])
+    return _Neighbours(
+        probed[owners[found]], (leaf + rng.random(len(found))) / counts[owners[found]]
+    )
 
 
 def _leaf_odds(leaves: float, rng: np.random.Generator) -> Array:
+    """Draw the log-odds of each leaf that a recluster halves a partition into."""
     odds = np.zeros(1)
     for _ in range(min(int(np.log2(max(leaves, 1))), _MOST_LEVELS)):
         odds = (odds[:, None] + np.array([-1, 1]) * rng.normal(0, _HALF_SPREAD)).ravel()
@@ -68,7 +71,7 @@ def _leaf_odds(leaves: float, rng: np.random.Generator) -> Array:
 
 
 def _chances(odds: Array, rows: Array, wanted: float) -> Array:
-    """Shift the log-odds, by bisection, until `wanted` rows are expected."""
+    """Return each leaf's chance, after shifting the log-odds until `wanted` rows are expected."""
     shift = -float(odds.max() + odds.min()) / 2
     step = float(np.ptp(odds)) / 2 + 30
     for _ in range(16):
@@ -79,94 +82,116 @@ def _chances(odds: Array, rows: Array, wanted: float) -> Array:
 
 
 @dataclass(frozen=True)
-class Order:
-    key: SortOrder
+class BucketedOrder:
+    """A sort order, and the number of buckets that it cuts the table into."""
+
+    sort_order: SortOrder
     buckets: int = 1
 
     @property
     def fields(self) -> list[int]:
-        return [part.field for part in self.key.parts]
+        return [part.field for part in self.sort_order.parts]
 
     def has_locality(self, field: int) -> bool:
-        """Whether this vector orders the rows within a partition too."""
-        return self.key.by_locality is not None and self.key.by_locality.field == field
+        """Whether this vector field also orders the rows within a partition."""
+        return (
+            self.sort_order.by_locality is not None and self.sort_order.by_locality.field == field
+        )
 
-    def places(self, index: Partitions, hits: Hits, rng: np.random.Generator) -> Array:
-        """How far along the table each hit would lie, from 0 to 1."""
-        count = len(hits.partitions)
-        within = hits.places if self.has_locality(index.field) else rng.random(count)
+    def positions(
+        self, index: Partitions, neighbours: _Neighbours, rng: np.random.Generator
+    ) -> Array:
+        """Return how far along the table each neighbour would lie, from 0 to 1."""
+        count = len(neighbours.partitions)
+        within = neighbours.positions if self.has_locality(index.field) else rng.random(count)
         if index.field not in self.fields:
             return rng.random(count)
         if len(self.fields) == 1:
-            places = index.starts[hits.partitions] + within * index.shares[hits.partitions]
+            positions = (
+                index.starts[neighbours.partitions] + within * index.shares[neighbours.partitions]
+            )
         else:
-            along = (index.ranks[hits.partitions] + within) / len(index.ranks)
-            places = self._on_curve(index.field, along, rng)
-        bucketed: Array = (rng.integers(self.buckets, size=count) + places) / self.buckets
+            along = (index.ranks[neighbours.partitions] + within) / len(index.ranks)
+            positions = self._on_curve(index.field, along, rng)
+        bucketed: Array = (rng.integers(self.buckets, size=count) + positions) / self.buckets
         return bucketed
 
     def _on_curve(self, field: int, along: Array, rng: np.random.Generator) -> Array:
-        """The curve has as many cells on each axis as the coarsest index has partitions."""
-        coarsest = min(vector.partitions for vector in self.key.vectors if vector.partitions)
+        """Map positions on one field's axis to the Hilbert curve, at random on the other axes.
+
+        The curve has as many cells on each axis as the coarsest index has partitions.
+        """
+        coarsest = min(vector.partitions for vector in self.sort_order.vectors if vector.partitions)
         bits = int(np.clip(round(np.log2(coarsest)), 1, 48 // len(self.fields)))
         cells, within = np.divmod(along * (1 << bits), 1)
         axes = [
             cells if id_ == field else rng.integers(1 << bits, size=len(cells))
             for id_ in self.fields
         ]
-        places: Array = (hilbert_index(axes, bits) + within) / (1 << bits * len(axes))
-        return places
+        positions: Array = (hilbert_index(axes, bits) + within) / (1 << bits * len(axes))
+        return positions
 
 
-def present_order(snapshot: Snapshot) -> Order:
-    """The recorded one. A key that the table's columns or indices no longer suit counts as none."""
+def stored_order(snapshot: Snapshot) -> BucketedOrder:
+    """Return the table's sort order. One that its columns or indices no longer suit is none."""
     try:
-        key = stored_sort_order(snapshot) or SortOrder()
+        sort_order = stored_sort_order(snapshot) or SortOrder()
     except (InvalidInputError, UnsupportedTableError):
-        return Order(SortOrder())
-    return Order(key, len({run.bucket for run in key.runs_in(snapshot)}) or 1)
+        return BucketedOrder(SortOrder())
+    return BucketedOrder(sort_order, len({run.bucket for run in sort_order.runs_in(snapshot)}) or 1)
 
 
-def predict_searches(index: Partitions, files: Files, now: Order, after: Order) -> tuple[TopK, ...]:
-    """`now` is the order that the table has recorded."""
+def predict_searches(
+    index: Partitions, files: Files, now: BucketedOrder, after: BucketedOrder
+) -> tuple[TopK, ...]:
+    """Estimate the cost of top-k queries for several k, in the order `now` and `after`."""
     rng = np.random.default_rng(0)
     snapshot = index.snapshot
     rows = snapshot.live_rows(snapshot.fragment_ids)
-    ks = [k for k in KS if k <= rows] or [rows]
-    queries = [draw_hits(index, home, ks[-1], rng) for home in index.evenly_spaced(_QUERIES)]
+    ks = [k for k in _KS if k <= rows] or [rows]
+    queries = [_draw_neighbours(index, home, ks[-1], rng) for home in index.evenly_spaced(_QUERIES)]
     samples = index.sample(np.unique(np.concatenate([q.partitions for q in queries])).tolist())
     by_locality = now.has_locality(index.field)
-    present = [_present_rows(index, samples, hits, by_locality, rng) for hits in queries]
-    future = [(after.places(index, hits, rng) * rows).astype(np.int64) for hits in queries]
+    current = [
+        _current_rows(index, samples, neighbours, by_locality, rng) for neighbours in queries
+    ]
+    future = [
+        (after.positions(index, neighbours, rng) * rows).astype(np.int64) for neighbours in queries
+    ]
     unindexed = snapshot.fragment_ids - coverage_of(snapshot.indices[index.inputs.reference.name])
     vectors = files.only(snapshot.fields[index.field].family)
     scan = vectors.scan(files.space.lengths[_is_among(index, unindexed)])
     rewritten = files.rewritten(rows)
     return tuple(
-        TopK(k, as_cost(_fetch(files, present, k) + scan), as_cost(_fetch(rewritten, future, k)))
+        TopK(
+            k,
+            as_cost(_mean_cost(files, current, k) + scan),
+            as_cost(_mean_cost(rewritten, future, k)),
+        )
         for k in ks
     )
 
 
-def _fetch(files: Files, queries: list[Array], k: int) -> Array:
+def _mean_cost(files: Files, queries: list[Array], k: int) -> Array:
     batches = spans_of(k, _BATCH_ROWS)
     costs = [files.take(rows[batch.start : batch.stop]) for rows in queries for batch in batches]
     mean: Array = np.sum(costs, axis=0) / len(queries)
     return mean
 
 
-def _present_rows(
+def _current_rows(
     index: Partitions,
-    samples: dict[int, Sample],
-    hits: Hits,
+    samples: dict[int, PartitionSample],
+    neighbours: _Neighbours,
     by_locality: bool,
     rng: np.random.Generator,
 ) -> Array:
-    rows = np.full(len(hits.partitions), -1)
-    for partition in np.unique(hits.partitions).tolist():
+    """Return the row numbers at which a query's neighbours would lie in the table as it is."""
+    rows = np.full(len(neighbours.partitions), -1)
+    for partition in np.unique(neighbours.partitions).tolist():
         if len((sample := samples[partition]).rows):
-            own = hits.partitions == partition
-            rows[own] = _rows_in(sample, hits.places[own], by_locality, rng)
+            own = neighbours.partitions == partition
+            rows[own] = _rows_in(sample, neighbours.positions[own], by_locality, rng)
     # The index does not tell where the near rows of the other fragments are, so they are anywhere.
     others = index.space.lengths * _is_among(index, index.inputs.unindexed)
     if count := rng.binomial(len(rows), others.sum() / index.space.size):
@@ -176,13 +201,15 @@ def _present_rows(
     return rows[rows >= 0]
 
 
-def _rows_in(sample: Sample, places: Array, by_locality: bool, rng: np.random.Generator) -> Array:
-    """Any rows of the partition; in a sorted table, those at `places` in each of its pieces."""
+def _rows_in(
+    sample: PartitionSample, positions: Array, by_locality: bool, rng: np.random.Generator
+) -> Array:
+    """Draw rows of a partition: in a sorted table, those at `positions` in one of its ranges."""
     size = len(sample.rows) * sample.stride
-    chosen = rng.choice(size, len(places), replace=len(places) > size) / sample.stride
+    chosen = rng.choice(size, len(positions), replace=len(positions) > size) / sample.stride
     if by_locality:
-        pieces = np.searchsorted(sample.pieces, chosen, "right") - 1
-        chosen = sample.pieces[pieces] + places * np.diff(sample.pieces)[pieces]
+        ranges = np.searchsorted(sample.range_bounds, chosen, "right") - 1
+        chosen = sample.range_bounds[ranges] + positions * np.diff(sample.range_bounds)[ranges]
     return sample.rows_at(chosen)
 
 

@@ -22,6 +22,7 @@ from raylance.format import internals
 from raylance.format.faults import is_storage_failure
 from raylance.jobs.dispatch import own_errors
 from raylance.kernels.arrays import Array
+from raylance.kernels.nested import storage_type
 from raylance.runtime.redact import describe, remember_secrets
 from raylance.storage.location import Location
 from raylance.table.resolve import (
@@ -40,10 +41,10 @@ _STOCK_BATCH_ROWS = 8192
 _TAKE_BYTES = 1 << 30
 _WIDE_ROW_BYTES = 2048
 _SAMPLE_ROWS = 32
-
-_datasets_of_lancedb: WeakKeyDictionary[Any, tuple[Any, Any]] = WeakKeyDictionary()
 # Lance reserves memory for all the rows asked for, and ends the process if it cannot.
 _MOST_CANDIDATES = 100_000_000
+
+_datasets_of_lancedb: WeakKeyDictionary[Any, tuple[Any, Any]] = WeakKeyDictionary()
 
 
 def search(
@@ -64,7 +65,7 @@ def search(
     storage_options: Mapping[str, object] | None = None,
     **nearest: Any,
 ) -> pa.Table:
-    """The `k` rows nearest to `query`, as `dataset.to_table(nearest=...)` returns them.
+    """Return the `k` rows nearest to `query`, as `dataset.to_table(nearest=...)` returns them.
 
     Args:
         dataset: A dataset or a LanceDB table is searched at its own version, and keeps its caches.
@@ -74,10 +75,10 @@ def search(
         filter: SQL or a pyarrow expression. It applies to the `k` rows, unless `prefilter` is set.
         nearest: The other keys of pylance's `nearest`, such as `ef` or `distance_range`.
     """
-    nearest = as_nearest(query, k, nprobes, refine_factor, metric, nearest)
+    nearest = _as_nearest(query, k, nprobes, refine_factor, metric, nearest)
     scan = {
-        "columns": as_projection(columns),
-        "filter": as_filter(filter),
+        "columns": _as_projection(columns),
+        "filter": _as_filter(filter),
         "prefilter": prefilter,
         "with_row_id": with_row_id,
         "with_row_address": with_row_address,
@@ -85,7 +86,9 @@ def search(
     }
     opened = _open(dataset, storage_options)
     try:
-        return _run(opened, scan | {"nearest": on_column(opened, _path(opened, column), nearest)})
+        return _run(
+            opened, scan | {"nearest": _on_column(opened, _field_path(opened, column), nearest)}
+        )
     except Exception as error:
         table = _table(opened)
         with own_errors(table):
@@ -96,7 +99,7 @@ def search(
 
 
 def _run(dataset: lance.LanceDataset, scan: dict[str, Any]) -> pa.Table:
-    rows = _rows_per_take(dataset, scan["columns"], count_candidates(dataset, scan["nearest"]))
+    rows = _rows_per_take(dataset, scan["columns"], _count_candidates(dataset, scan["nearest"]))
     if rows > _STOCK_BATCH_ROWS:
         # The limit in bytes is for scans of unindexed rows, which share the batch size.
         # Older formats ignore it, with a warning for each read.
@@ -112,7 +115,7 @@ def _run(dataset: lance.LanceDataset, scan: dict[str, Any]) -> pa.Table:
 
 
 def _rows_per_take(dataset: lance.LanceDataset, columns: Any, candidates: int) -> int:
-    """As many candidates as fit one take, or 0 for Lance's own batches. It seldom has to read."""
+    """Return how many candidates fit one take, or 0 for Lance's own batch size."""
     if candidates <= _STOCK_BATCH_ROWS or not (fragments := dataset.fragment_ids()):
         return 0
     newest = dataset.get_fragment(max(fragments))
@@ -153,7 +156,10 @@ def _open(source: Any, storage_options: Mapping[str, object] | None) -> lance.La
 
 
 def _dataset_of_lancedb(table: Any) -> lance.LanceDataset:
-    """LanceDB opens a new dataset each time that it is asked, whose caches would be empty."""
+    """Return a LanceDB table's dataset, reusing the last one's caches.
+
+    LanceDB opens a new dataset each time that it is asked, whose caches would be empty.
+    """
     branch = table.current_branch() if hasattr(table, "current_branch") else None
     kept_branch, kept = _datasets_of_lancedb.get(table, (None, None))
     if kept is None or callable(table.version):  # an async table does not tell its version
@@ -172,8 +178,8 @@ def _table(dataset: lance.LanceDataset) -> Table:
     return Table(Location(dataset.uri, tuple(internals.storage_options(dataset).items())))
 
 
-def _path(dataset: lance.LanceDataset, column: str) -> str:
-    """The field path that `column` stands for."""
+def _field_path(dataset: lance.LanceDataset, column: str) -> str:
+    """Return the field path that `column` stands for."""
     if not isinstance(column, str):
         raise InvalidInputError("column must be the name of a vector column.")
     if dataset.lance_schema.field(column) is not None:
@@ -195,7 +201,7 @@ def _is_bad_input(error: Exception) -> bool:
     return is_its_kind and not is_fault and not isinstance(error, InvalidInputError)
 
 
-def as_nearest(
+def _as_nearest(
     query: Any,
     k: int | str,
     nprobes: int | str | None,
@@ -203,7 +209,7 @@ def as_nearest(
     metric: str | None,
     others: Mapping[str, Any],
 ) -> dict[str, Any]:
-    """pylance's `nearest`, but for the column."""
+    """Build pylance's `nearest` argument, without its column."""
     vectors = _as_vectors(query)
     return {
         **others,
@@ -215,18 +221,18 @@ def as_nearest(
     }
 
 
-def on_column(dataset: lance.LanceDataset, path: str, nearest: dict[str, Any]) -> dict[str, Any]:
-    """Lance takes a float64 query only for a float64 column."""
+def _on_column(dataset: lance.LanceDataset, path: str, nearest: dict[str, Any]) -> dict[str, Any]:
+    """Add the column to `nearest`. Lance takes a float64 query only for a float64 column."""
     query = nearest["q"]
     if isinstance(query, pa.DoubleArray):
         type_ = dataset.lance_schema.field(path).to_arrow().type
-        if getattr(getattr(type_, "storage_type", type_), "value_type", None) != pa.float64():
+        if getattr(storage_type(type_), "value_type", None) != pa.float64():
             query = query.cast(pa.float32())
     return {**nearest, "column": path, "q": query}
 
 
-def count_candidates(dataset: lance.LanceDataset, nearest: Mapping[str, Any]) -> int:
-    """The most rows that the query takes."""
+def _count_candidates(dataset: lance.LanceDataset, nearest: Mapping[str, Any]) -> int:
+    """Return the most rows that the query takes."""
     each: int = nearest["k"] * (nearest["refine_factor"] or 1)
     if each > _MOST_CANDIDATES and each > (rows := dataset.count_rows()):
         raise InvalidInputError(
@@ -235,8 +241,8 @@ def count_candidates(dataset: lance.LanceDataset, nearest: Mapping[str, Any]) ->
     return each * (len(nearest["q"]) if isinstance(nearest["q"], np.ndarray) else 1)
 
 
-def as_projection(columns: Any) -> list[str] | dict[str, str] | None:
-    """Lance adds `_distance` anyway, but then it logs a warning for each query."""
+def _as_projection(columns: Any) -> list[str] | dict[str, str] | None:
+    """Return the columns with `_distance`, without which Lance logs a warning for each query."""
     if columns is None:
         return None
     if isinstance(columns, Mapping):
@@ -248,7 +254,7 @@ def as_projection(columns: Any) -> list[str] | dict[str, str] | None:
     return names if "_distance" in names else [*names, "_distance"]
 
 
-def as_filter(filter: Any) -> Any:
+def _as_filter(filter: Any) -> Any:
     if isinstance(filter, str):
         return filter.strip() or None
     if filter is None or isinstance(filter, pc.Expression | FullTextQuery | dict):
@@ -261,7 +267,7 @@ def _optional_count(value: int | str | None, name: str) -> int | None:
 
 
 def _as_vectors(query: Any) -> Array:
-    """As pylance sends a query: in float32, unless it is one Arrow vector of float64."""
+    """Convert a query as pylance does: to float32, unless it is one Arrow vector of float64."""
     if isinstance(query, pa.ExtensionScalar):
         query = query.value
     if isinstance(query, pa.ListScalar):

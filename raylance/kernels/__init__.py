@@ -1,1 +1,1 @@
-"""Arrays in, arrays out: nothing here knows Lance or Ray."""
+"""Computations on numpy and Arrow arrays. Nothing here imports Lance or Ray."""

@@ -14,47 +14,47 @@ U64: TypeAlias = NDArray[np.uint64]
 Mask: TypeAlias = NDArray[np.bool_]
 
 GONE = np.uint64(2**64 - 1)
-"""Stands in for the address of a row that is no more."""
+"""Stands in for the address of a row that was deleted."""
 _ABSENT, _WHOLE, _PARTIAL = 0, 1, 2
 
 
 def high_halves(ids: U64) -> NDArray[np.uint32]:
-    """The fragment id of each row address, without a copy."""
+    """Return the fragment id of each row address, without a copy."""
     return np.ascontiguousarray(ids).view(np.uint32)[1::2]
 
 
 def low_halves(ids: U64) -> NDArray[np.uint32]:
-    """The offset of each row address, without a copy."""
+    """Return the offset of each row address, without a copy."""
     return np.ascontiguousarray(ids).view(np.uint32)[0::2]
 
 
 def offsets_of(lengths: Any) -> Array:
-    """Where each of consecutive spans starts, and where the last one ends."""
+    """Return the start offsets of consecutive spans of these lengths, and the last one's end."""
     return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
 
 
 def spans_holding(offsets: Array, items: range) -> tuple[slice, int]:
-    """Which of consecutive spans hold these items, and how many of the first come before them."""
+    """Return the spans that hold these items, and the first item's offset in its span."""
     first, last = (offsets.searchsorted([items[0], items[-1]], "right") - 1).tolist()
     return slice(first, last + 1), items.start - int(offsets[first])
 
 
 def run_bounds(values: Array) -> Array:
-    """Where each run of equal values starts, and where the last one ends."""
+    """Return the start offset of each run of equal values, and the last one's end."""
     if not len(values):
         return np.zeros(1, np.int64)
     return np.concatenate([[0], np.flatnonzero(values[1:] != values[:-1]) + 1, [len(values)]])
 
 
 def stable_order(values: Array) -> Array:
-    """A stable argsort of unsigned values. numpy sorts by radix when they fit 16 bits."""
+    """Return a stable argsort of unsigned values. numpy sorts by radix if they fit 16 bits."""
     if len(values) and values.max() < 1 << 16:
         values = values.astype(np.uint16)
     return np.argsort(values, kind="stable")
 
 
 def spans_of(count: int, size: int) -> list[range]:
-    """Cut `range(count)` into spans of `size`, or of one if that is less."""
+    """Cut `range(count)` into spans of `size` items, and of at least one."""
     size = max(size, 1)
     return [range(start, min(start + size, count)) for start in range(0, count, size)]
 
@@ -83,7 +83,7 @@ def union_of(bitmaps: Iterable[AbstractBitMap]) -> FrozenBitMap:
 
 
 class RowSet:
-    """Ids in buckets by their high 32 bits, which for an address is the fragment."""
+    """A set of row ids, in buckets by their high 32 bits: for an address, the fragment id."""
 
     def __init__(self, buckets: dict[int, BitMap | None]) -> None:
         self.buckets = {high: lows for high, lows in buckets.items() if lows is None or lows}
@@ -103,7 +103,7 @@ class RowSet:
 
     @cached_property
     def _states(self) -> Array:
-        """By bucket, with one more entry that all higher buckets are clipped to."""
+        """The state of each bucket, and one more entry that all higher buckets are clipped to."""
         states = np.full(max(self.buckets, default=0) + 2, _ABSENT, np.uint8)
         states[list(self.buckets)] = _WHOLE
         states[list(self._partial)] = _PARTIAL
@@ -111,7 +111,7 @@ class RowSet:
 
     @cached_property
     def _bits(self) -> tuple[Array, Array, Array, Array]:
-        """One bit for each id between a bucket's least and greatest, and how to find it."""
+        """A bitset of the partial buckets, and each one's least id, length and first bit."""
         least, count, start = (np.zeros(len(self._states), np.int64) for _ in range(3))
         packed = []
         for high, lows in self._partial.items():

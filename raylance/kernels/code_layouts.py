@@ -1,4 +1,4 @@
-"""How quantized codes lie within one partition of a vector index.
+"""Converts quantized codes to and from their stored layout in a partition of a vector index.
 
 Every function takes and gives a uint8 array of shape (rows, code bytes).
 """
@@ -12,7 +12,7 @@ from raylance.kernels.arrays import Array, offsets_of
 
 _BLOCK = 32
 # In a packed block, byte j of a half holds a nibble of this row, and one of the row 16 later.
-_LANES = np.arange(16).reshape(2, 8).T.ravel()
+_ROW_ORDER = np.arange(16).reshape(2, 8).T.ravel()
 
 
 def by_partition(layout: Callable[[Array], Array], codes: Array, lengths: Array) -> Array:
@@ -31,16 +31,16 @@ def untranspose(stored: Array) -> Array:
 
 
 def pack(codes: Array) -> Array:
-    """Interleave the nibbles of each whole block of rows, and transpose the rest."""
+    """Interleave the nibbles of each whole block of rows for SIMD, and transpose the rest."""
     whole, width = len(codes) - len(codes) % _BLOCK, codes.shape[1]
-    halves = codes[:whole].reshape(-1, 2, 16, width)[:, :, _LANES].transpose(0, 3, 1, 2)
+    halves = codes[:whole].reshape(-1, 2, 16, width)[:, :, _ROW_ORDER].transpose(0, 3, 1, 2)
     return np.concatenate([_swap_nibbles(halves).reshape(whole, width), transpose(codes[whole:])])
 
 
 def unpack(stored: Array) -> Array:
     whole, width = len(stored) - len(stored) % _BLOCK, stored.shape[1]
     halves = _swap_nibbles(stored[:whole].reshape(-1, width, 2, 16))
-    rows = halves.transpose(0, 2, 3, 1)[:, :, np.argsort(_LANES)]
+    rows = halves.transpose(0, 2, 3, 1)[:, :, np.argsort(_ROW_ORDER)]
     return np.concatenate([rows.reshape(whole, width), untranspose(stored[whole:])])
 
 

@@ -1,4 +1,4 @@
-"""Dictionary columns on their way through a shuffle, where many files' dictionaries meet."""
+"""Prepares dictionary columns for a shuffle, which mixes the dictionaries of many files."""
 
 from collections.abc import Callable, Iterator, Mapping
 
@@ -12,7 +12,7 @@ from raylance.kernels.arrays import Mask
 _SMALL_BYTES = 16 << 10  # a dictionary this small keeps its unused values, which may be categories
 
 Names = tuple[str, ...]
-"""Of a field, and of those above it."""
+"""A field's path: the names of its ancestors, and its own."""
 
 
 def _has_dictionary(kind: pa.DataType) -> bool:
@@ -25,6 +25,7 @@ def columns_in(schema: pa.Schema) -> list[str]:
 
 
 def found_in(names: Names, array: pa.Array) -> Iterator[tuple[Names, pa.DictionaryArray]]:
+    """Yield each dictionary array inside an array, with its path."""
     if pa.types.is_dictionary(array.type):
         yield names, array
     elif _has_dictionary(array.type):
@@ -34,32 +35,34 @@ def found_in(names: Names, array: pa.Array) -> Iterator[tuple[Names, pa.Dictiona
 
 
 def portable(table: pa.Table) -> pa.Table:
-    """With indices wide enough for any union, and no large dictionary that is hardly used."""
+    """Widen the indices to fit any union, and drop the unused values of large dictionaries."""
 
     def change(array: pa.DictionaryArray, *_: object) -> pa.DictionaryArray:
         if array.dictionary.null_count:  # as in format 2.0; Arrow cannot join such dictionaries
-            array = _keeping(array, array.dictionary.is_valid().to_numpy(zero_copy_only=False))
+            array = _filter_dictionary(
+                array, array.dictionary.is_valid().to_numpy(zero_copy_only=False)
+            )
         if array.dictionary.nbytes > _SMALL_BYTES:
-            array = _keeping(array, _referenced(array))
+            array = _filter_dictionary(array, _referenced(array))
         return _with_indices(array, pa.int64() if array.type.bit_width == 64 else pa.int32())
 
-    return _changed(table, table.schema, change)
+    return _map_dictionaries(table, table.schema, change)
 
 
-def restored(table: pa.Table, schema: pa.Schema, usual: Mapping[Names, pa.Array]) -> pa.Table:
-    """With the index types of `schema`, and the `usual` dictionaries where they suffice.
+def restored(table: pa.Table, schema: pa.Schema, preferred: Mapping[Names, pa.Array]) -> pa.Table:
+    """Restore the index types of `schema`, and use the `preferred` dictionaries if they suffice.
 
-    Lance strings together the dictionaries of a page's batches, repeats and all, if they differ.
+    Lance concatenates the dictionaries of a page's batches, repeats and all, if they differ.
     """
 
     def change(array: pa.DictionaryArray, kind: pa.DataType, names: Names) -> pa.DictionaryArray:
-        if names in usual and array.dictionary != usual[names]:
-            indices = pc.index_in(array.dictionary, usual[names]).take(array.indices)
+        if names in preferred and array.dictionary != preferred[names]:
+            indices = pc.index_in(array.dictionary, preferred[names]).take(array.indices)
             if indices.null_count == array.indices.null_count:
-                array = pa.DictionaryArray.from_arrays(indices, usual[names])
+                array = pa.DictionaryArray.from_arrays(indices, preferred[names])
         return _with_indices(array, kind.index_type)
 
-    return _changed(table, schema, change)
+    return _map_dictionaries(table, schema, change)
 
 
 def _referenced(array: pa.DictionaryArray) -> Mask:
@@ -69,8 +72,8 @@ def _referenced(array: pa.DictionaryArray) -> Mask:
     return referenced
 
 
-def _keeping(array: pa.DictionaryArray, kept: Mask) -> pa.DictionaryArray:
-    """A row that had another value becomes null."""
+def _filter_dictionary(array: pa.DictionaryArray, kept: Mask) -> pa.DictionaryArray:
+    """Keep only some of the dictionary's values. A row with another value becomes null."""
     indices = pa.array(kept.cumsum() - 1, mask=~kept).take(array.indices)
     return pa.DictionaryArray.from_arrays(
         indices.cast(array.type.index_type),
@@ -84,7 +87,7 @@ def _with_indices(array: pa.DictionaryArray, kind: pa.DataType) -> pa.Dictionary
     return pa.DictionaryArray.from_arrays(indices, array.dictionary, ordered=array.type.ordered)
 
 
-def _changed(
+def _map_dictionaries(
     table: pa.Table, schema: pa.Schema, change: Callable[[pa.Array, pa.DataType, Names], pa.Array]
 ) -> pa.Table:
     def walk(array: pa.Array, field: pa.Field, above: Names = ()) -> pa.Array:
@@ -116,10 +119,10 @@ class Unions:
         self._values: dict[tuple[Names, int], pa.Array] = {}
 
     def add(self, names: Names, array: pa.Array) -> None:
-        for place, found in found_in(names, array):
+        for path, found in found_in(names, array):
             if (kind := found.type).bit_width <= 16:
                 most = 1 << kind.bit_width - pa.types.is_signed_integer(kind.index_type)
-                self._join((place, most), found.dictionary)
+                self._join((path, most), found.dictionary)
 
     def update(self, other: "Unions") -> None:
         for key, values in other._values.items():
@@ -127,7 +130,7 @@ class Unions:
 
     @property
     def overflowing(self) -> list[str]:
-        """The columns whose indices cannot number all their values."""
+        """The columns that have more distinct values than their index type can number."""
         return [names[0] for (names, most), values in self._values.items() if len(values) > most]
 
     def _join(self, key: tuple[Names, int], values: pa.Array) -> None:

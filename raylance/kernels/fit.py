@@ -1,4 +1,4 @@
-"""How well centroids suit a sample of points, as estimates that know their own error."""
+"""Estimates how well centroids fit a sample of points, with standard errors."""
 
 from dataclasses import dataclass
 
@@ -29,11 +29,12 @@ class Estimate:
         return Estimate(self.value - other.value, float(np.hypot(self.error, other.error)))
 
     def at_least(self, errors: float) -> float:
+        """Return the value less this many standard errors."""
         return self.value - errors * self.error
 
 
 def _means_of_others(values: Array, labels: Array) -> Array:
-    """For each row, the mean of the other rows with its label, or 0."""
+    """Return, for each row, the mean of the other rows with its label, or 0."""
     order = stable_order(labels)
     bounds = run_bounds(labels[order])
     sizes, groups = np.diff(bounds), np.empty(len(labels), np.int64)
@@ -44,7 +45,7 @@ def _means_of_others(values: Array, labels: Array) -> Array:
 
 
 def off_centre(residuals: Array, labels: Array, floor: float) -> Estimate:
-    """The share of the squared error that moving each centroid to its points' mean would save.
+    """Estimate the share of the squared error that moving centroids to their means would save.
 
     k-means leaves none, so it needs no earlier measurement to be compared with. `labels` has a
     column for each sub-vector, and `floor` is an error too small to matter.
@@ -57,7 +58,7 @@ def off_centre(residuals: Array, labels: Array, floor: float) -> Estimate:
 
 
 def outvoted(residuals: Array, labels: Array) -> Estimate:
-    """`off_centre` for bits, where a centroid is the majority of its points."""
+    """Estimate the same saving for bit vectors, whose centroid is a majority of its points."""
     others = _means_of_others(np.abs(residuals), labels)
     return _share(((2 * np.abs(residuals) - 1) * (others > 0.5)).sum(axis=1), residuals, 1)
 
@@ -69,26 +70,26 @@ def _share(savings: Array, residuals: Array, floor: float) -> Estimate:
 
 
 def imbalance(sizes: Array) -> float:
-    """The size of a row's partition on average, as a multiple of what even partitions give."""
+    """Return the mean size of a row's partition, as a multiple of what even partitions give."""
     sizes, rows = sizes.astype(np.float64), int(sizes.sum())
     return float(len(sizes) * (sizes @ (sizes - 1)) / max(rows * (rows - 1), 1))
 
 
 def distances(points: Array, queries: Array, by_dot: bool) -> Array:
-    """Squared, or negative products. A row for each point, and a column for each query."""
+    """Return squared distances, or negated dot products, in shape (points, queries)."""
     found = scores(points, queries, by_dot)
     if not by_dot:
         found += squared_norms(points - queries.mean(axis=0))[:, None]
     return found
 
 
-def recalls(exact: Array, estimated: Array, probed_as: Array, scanned: int) -> Array:
-    """For each query, the share of its neighbours that a scan of that many points finds.
+def recalls(exact: Array, estimated: Array, probe_ranks: Array, scanned: int) -> Array:
+    """Return, for each query, the share of its neighbours found among `scanned` points.
 
-    Each array has a row for each query: a point's distance, what its code makes of that, and the
-    place of its partition in the order of probing.
+    Each array has the shape (queries, points): the exact distances, the distances by the quantized
+    codes, and the rank of each point's partition in the order of probing.
     """
-    seen = np.argsort(probed_as, axis=1, kind="stable")[:, :scanned]
+    seen = np.argsort(probe_ranks, axis=1, kind="stable")[:, :scanned]
     best = np.argpartition(np.take_along_axis(estimated, seen, 1), NEIGHBOURS)[:, :NEIGHBOURS]
     found = np.take_along_axis(exact, np.take_along_axis(seen, best, 1), 1)
     limits = np.partition(exact, NEIGHBOURS - 1)[:, NEIGHBOURS - 1, None]

@@ -13,7 +13,7 @@ _PLAIN = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary
 
 
 def hash_values(values: pa.Array) -> U64:
-    """Equal for values that a filter holds equal, however Arrow lays them out.
+    """Hash values so that those a filter holds equal agree, however Arrow lays them out.
 
     Of a type with no known order, only whether a value is null counts.
     """
@@ -34,8 +34,7 @@ def hash_values(values: pa.Array) -> U64:
     keys = total_order_keys(values)
     if keys.type == pa.int64():
         return _scramble(keys.to_numpy().view(np.uint64))
-
-    return _scramble(hash_bytes(*offsets_and_bytes(keys)))
+    return _scramble(_hash_bytes(*offsets_and_bytes(keys)))
 
 
 def hash_entries(rows: U64, value_hashes: U64) -> U64:
@@ -43,15 +42,15 @@ def hash_entries(rows: U64, value_hashes: U64) -> U64:
 
 
 def fingerprints(groups: Array, hashes: U64, count: int) -> U64:
-    """For each group, how many hashes it has, and their sum. Those of two parts can be added."""
-    prints = np.zeros((2, count), np.uint64)
-    prints[0] = np.bincount(groups, minlength=count)
-    np.add.at(prints[1], groups, hashes)
-    return prints
+    """Return each group's count and sum of hashes. The results of two parts can be added."""
+    sums = np.zeros((2, count), np.uint64)
+    sums[0] = np.bincount(groups, minlength=count)
+    np.add.at(sums[1], groups, hashes)
+    return sums
 
 
 def differences(found: U64, wanted: U64) -> tuple[Array, Array, Array]:
-    """Positions of the `wanted` that are not found, of unwanted `found`, and of their repeats."""
+    """Return the positions of the missing in `wanted`, and the extra and repeated in `found`."""
     is_first = np.zeros(len(found), np.bool_)
     distinct, firsts = np.unique(found, return_index=True)
     is_first[firsts] = True
@@ -71,7 +70,7 @@ def _is_among(values: U64, ascending: U64) -> Array:
 
 
 def _scramble(words: U64) -> U64:
-    """A one-to-one mix, with the constants of SplitMix64."""
+    """Mix 64-bit words one-to-one, with the constants of SplitMix64."""
     mixed: U64 = words ^ (words >> np.uint64(30))
     mixed *= np.uint64(0xBF58476D1CE4E5B9)
     mixed ^= mixed >> np.uint64(27)
@@ -81,8 +80,8 @@ def _scramble(words: U64) -> U64:
 
 
 @compiled
-def hash_bytes(offsets: Array, data: Array) -> U64:
-    """64-bit FNV-1a."""
+def _hash_bytes(offsets: Array, data: Array) -> U64:
+    """Hash each byte string with 64-bit FNV-1a."""
     hashes = np.empty(len(offsets) - 1, np.uint64)
     for row in range(len(hashes)):
         state = np.uint64(0xCBF29CE484222325)

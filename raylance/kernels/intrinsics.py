@@ -1,4 +1,4 @@
-"""numba with our settings, unaligned memory access and SIMD values. Nothing checks bounds.
+"""numba's compiler with our settings, and intrinsics for unaligned access and SIMD.
 
 numba vectorizes neither a search for a minimum nor a tile of sums. Nothing here checks bounds.
 """
@@ -14,12 +14,12 @@ from numba.core.caching import FunctionCache
 from numba.extending import intrinsic, models, register_model
 
 F = TypeVar("F", bound=Callable[..., Any])
-WIDTH = 16
-_VECTOR = ir.VectorType(ir.FloatType(), WIDTH)
+SIMD_WIDTH = 16
+_VECTOR = ir.VectorType(ir.FloatType(), SIMD_WIDTH)
 
 
 class _OptionalCache(FunctionCache):  # type: ignore[misc]
-    """A cache on a disk that may be full, or hold another user's files."""
+    """A numba cache that ignores I/O errors: its disk may be full, or its files another user's."""
 
     def load_overload(self, *args: Any) -> Any:
         with suppress(OSError):
@@ -32,7 +32,7 @@ class _OptionalCache(FunctionCache):  # type: ignore[misc]
 
 
 def compiled(function: F) -> F:
-    """Compile at the first call. Where no folder can be written, each process does so anew."""
+    """Compile a function at its first call, and cache the code if some folder can be written."""
     dispatcher = numba.njit(nogil=True)(function)
     with suppress(RuntimeError):  # numba found no folder for it
         dispatcher._cache = _OptionalCache(function)
@@ -88,58 +88,55 @@ copy_bytes: Any = intrinsic(_copy)
 trailing_zeros: Any = intrinsic(_trailing_zeros)
 
 
-class _Lanes(types.Type):
+class _SimdType(types.Type):
     pass
 
 
-_LANES = _Lanes("lanes")
-register_model(_Lanes)(lambda manager, kind: models.PrimitiveModel(manager, kind, _VECTOR))
-
-
-def _address(context: Any, builder: Any, kind: Any, array: Any, at: Any) -> Any:
-    start = context.make_array(kind)(context, builder, array).data
-    return builder.bitcast(builder.gep(start, [at]), _VECTOR.as_pointer())
+_SIMD = _SimdType("simd")
+register_model(_SimdType)(lambda manager, kind: models.PrimitiveModel(manager, kind, _VECTOR))
 
 
 def _load(_: Any, data: Any, at: Any) -> Any:
     def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        return builder.load(_address(context, builder, data, *args), align=4)
+        return builder.load(_pointer(context, builder, data, args[0], args[1], _SIMD), align=4)
 
-    return _LANES(data, types.int64), generate
+    return _SIMD(data, types.int64), generate
 
 
 def _store(_: Any, data: Any, at: Any, value: Any) -> Any:
     def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        builder.store(args[2], _address(context, builder, data, *args[:2]), align=4)
+        builder.store(args[2], _pointer(context, builder, data, args[0], args[1], _SIMD), align=4)
 
-    return types.void(data, types.int64, _LANES), generate
+    return types.void(data, types.int64, _SIMD), generate
 
 
-def _spread(_: Any, value: Any) -> Any:
+def _broadcast(_: Any, value: Any) -> Any:
     def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
         first = builder.insert_element(_VECTOR(None), args[0], cgutils.int32_t(0))
-        return builder.shuffle_vector(first, first, ir.VectorType(cgutils.int32_t, WIDTH)(None))
+        return builder.shuffle_vector(
+            first, first, ir.VectorType(cgutils.int32_t, SIMD_WIDTH)(None)
+        )
 
-    return _LANES(types.float32), generate
+    return _SIMD(types.float32), generate
 
 
-def _add_product(_: Any, total: Any, left: Any, right: Any) -> Any:
+def _multiply_add(_: Any, total: Any, left: Any, right: Any) -> Any:
     def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
         fused = ["contract"]
         return builder.fadd(args[0], builder.fmul(args[1], args[2], flags=fused), flags=fused)
 
-    return _LANES(_LANES, _LANES, _LANES), generate
+    return _SIMD(_SIMD, _SIMD, _SIMD), generate
 
 
 def _if_less(_: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
     def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
         return builder.select(builder.fcmp_ordered("<", args[0], args[1]), args[2], args[3])
 
-    return _LANES(_LANES, _LANES, _LANES, _LANES), generate
+    return _SIMD(_SIMD, _SIMD, _SIMD, _SIMD), generate
 
 
 load: Any = intrinsic(_load)
 store: Any = intrinsic(_store)
-spread: Any = intrinsic(_spread)
-add_product: Any = intrinsic(_add_product)
+broadcast: Any = intrinsic(_broadcast)
+multiply_add: Any = intrinsic(_multiply_add)
 if_less: Any = intrinsic(_if_less)

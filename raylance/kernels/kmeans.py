@@ -1,4 +1,4 @@
-"""IVF centroids: training them, and finding each point's own. Points are float32."""
+"""Trains IVF centroids, and assigns points to them. Points are float32."""
 
 import heapq
 import itertools
@@ -13,18 +13,18 @@ from threadpoolctl import threadpool_limits
 from raylance.kernels.arrays import Array, spans_of, stable_order
 
 _SCORES_AT_ONCE = 1 << 18
-_MOST_AT_ONE_LEVEL = 256
+_MOST_FLAT_CENTROIDS = 256
 # For each stage of Lloyd's algorithm: the share of the points, the least of them for each
-# centroid, and the rounds. Early stages, which move centroids far, need fewer points.
+# centroid, and the iterations. Early stages, which move centroids far, need fewer points.
 _STAGES = ((1 / 4, 128, 6), (1 / 4, 128, 6), (1 / 2, 256, 5), (1, 256, 2))
-_MENDING_POINTS, _MENDING_ROUNDS = 256, 2
-_STARVED = 0.1
-"""A centroid with less than this share of the usual number of points is put to better use."""
+_BORDER_POINTS, _BORDER_ITERATIONS = 256, 2
+_UNDERFULL = 0.1
+"""A centroid with less than this share of the usual number of points is replaced."""
 _lock, _limit, _users = threading.Lock(), ExitStack(), 0
 
 
 def scores(points: Array, centroids: Array, by_dot: bool) -> Array:
-    """For each point, a value for each centroid that is less the nearer that is."""
+    """Return a score for each point and centroid, which is lower the nearer they are."""
     if by_dot:
         products: Array = points @ -centroids.T
         return products
@@ -49,63 +49,69 @@ def squared_norms(points: Array) -> Array:
 
 
 def directions(points: Array) -> Array:
-    """Points of length one, but for those at 0."""
+    """Scale points to length one. Those at the origin stay there."""
     unit: Array = points / np.sqrt(squared_norms(points)).clip(1e-30)[:, None]
     return unit
 
 
-def train_centroids(points: Array, count: int, by_dot: bool, most_rounds: int) -> Array:
-    """From points in random order. By dot product they have length one, or the longest wins all."""
+def train_centroids(points: Array, count: int, by_dot: bool, most_iterations: int) -> Array:
+    """Train centroids on points in random order, in two levels if there are many centroids.
+
+    For dot product they get length one, or the longest would attract all points.
+    """
     if by_dot:
-        return directions(train_centroids(directions(points), count, False, most_rounds))
-    if count <= _MOST_AT_ONE_LEVEL:
-        return _at_one_level(points, count, most_rounds)
+        return directions(train_centroids(directions(points), count, False, most_iterations))
+    if count <= _MOST_FLAT_CENTROIDS:
+        return _train_flat(points, count, most_iterations)
     groups = int(np.sqrt(count))
-    tops = _at_one_level(points[: len(points) * groups // count], groups, most_rounds)
-    labels = assign(points, tops, False)
+    coarse = _train_flat(points[: len(points) * groups // count], groups, most_iterations)
+    labels = assign(points, coarse, False)
     quotas = np.diff(np.cumsum(np.bincount(labels)) * count // len(points), prepend=0)
     start = [
-        _at_one_level(points[labels == group], quota, most_rounds)
+        _train_flat(points[labels == group], quota, most_iterations)
         for group, quota in enumerate(quotas.tolist())
         if quota
     ]
-    # A few rounds mend the borders between the groups.
-    mending = points[: _MENDING_POINTS * count]
-    return _lloyd(mending, np.concatenate(start), min(_MENDING_ROUNDS, most_rounds))[0]
+    # A few iterations over all centroids correct the borders between the groups.
+    sample = points[: _BORDER_POINTS * count]
+    return _lloyd(sample, np.concatenate(start), min(_BORDER_ITERATIONS, most_iterations))[0]
 
 
 def refine_centroids(centroids: Array, batches: Iterable[Array], by_dot: bool) -> Array:
     """Move each centroid to the running mean of its points, which need not fit in memory."""
     from sklearn.cluster import MiniBatchKMeans
 
-    model = MiniBatchKMeans(
+    kmeans = MiniBatchKMeans(
         len(centroids), init=centroids, n_init=1, reassignment_ratio=0, compute_labels=False
     )
     for points in batches:
-        model.partial_fit(directions(points) if by_dot else points)
-    refined: Array = model.cluster_centers_
+        kmeans.partial_fit(directions(points) if by_dot else points)
+    refined: Array = kmeans.cluster_centers_
     return directions(refined) if by_dot else refined
 
 
-def _at_one_level(points: Array, count: int, most_rounds: int) -> Array:
-    """In many dimensions, Lloyd's algorithm alone leaves most points to a few centroids."""
+def _train_flat(points: Array, count: int, most_iterations: int) -> Array:
+    """Train centroids in stages, and rebalance them in between.
+
+    In many dimensions, Lloyd's algorithm alone leaves most points to a few centroids.
+    """
     centroids = points[:count]
-    for stage, (share, least, rounds) in enumerate(_STAGES, 1):
+    for stage, (share, least, iterations) in enumerate(_STAGES, 1):
         some = points[: max(int(share * len(points)), least * count)]
-        centroids, labels = _lloyd(some, centroids, min(rounds, most_rounds))
+        centroids, labels = _lloyd(some, centroids, min(iterations, most_iterations))
         if stage < len(_STAGES):
-            centroids = _evened_out(some, labels, centroids)
+            centroids = _rebalanced(some, labels, centroids)
     return centroids
 
 
-def _evened_out(points: Array, labels: Array, centroids: Array) -> Array:
-    """For each starved centroid, halve the largest cluster."""
+def _rebalanced(points: Array, labels: Array, centroids: Array) -> Array:
+    """Replace each underfull centroid by halving the largest cluster."""
     count = len(centroids)
     sizes = np.bincount(labels, minlength=count)
     members = np.split(stable_order(labels), np.cumsum(sizes)[:-1])
-    is_fed = sizes >= _STARVED * len(points) / count
+    is_kept = sizes >= _UNDERFULL * len(points) / count
     ties = itertools.count()
-    heap = [(-sizes[i], next(ties), members[i], centroids[i]) for i in np.flatnonzero(is_fed)]
+    heap = [(-sizes[i], next(ties), members[i], centroids[i]) for i in np.flatnonzero(is_kept)]
     heapq.heapify(heap)
     indivisible: list[Array] = []
     while heap and len(heap) + len(indivisible) < count:
@@ -115,12 +121,12 @@ def _evened_out(points: Array, labels: Array, centroids: Array) -> Array:
             heapq.heappush(heap, (-len(half), next(ties), rows[half], points[rows[half]].mean(0)))
         if not halves:
             indivisible.append(centroid)
-    kept = [*indivisible, *(centroid for *_, centroid in heap), *centroids[~is_fed]]
+    kept = [*indivisible, *(centroid for *_, centroid in heap), *centroids[~is_kept]]
     return np.stack(kept)[np.arange(count) % len(kept)]
 
 
 def _halves(points: Array) -> list[Array]:
-    """Cut across the principal direction. None if the points are all alike."""
+    """Split points across their principal direction. Return no halves if all are alike."""
     if (points == points[0]).all():
         return []
     around = points - points.mean(axis=0)
@@ -133,18 +139,18 @@ def _halves(points: Array) -> list[Array]:
     return halves if all(map(len, halves)) else []
 
 
-def _lloyd(points: Array, start: Array, rounds: int) -> tuple[Array, Array]:
+def _lloyd(points: Array, start: Array, iterations: int) -> tuple[Array, Array]:
     from sklearn.cluster import KMeans  # slow to import, so only where it runs
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Number of distinct clusters")
-        model = KMeans(len(start), init=start, n_init=1, max_iter=rounds, tol=0).fit(points)
-    return model.cluster_centers_, model.labels_
+        kmeans = KMeans(len(start), init=start, n_init=1, max_iter=iterations, tol=0).fit(points)
+    return kmeans.cluster_centers_, kmeans.labels_
 
 
 @contextmanager
 def one_blas_thread() -> Iterator[None]:
-    """The limit is the whole process's, so only the last thread to leave may lift it."""
+    """Limit BLAS to one thread. The limit is process-wide, so the last user to leave lifts it."""
     global _users
     with _lock:
         if not _users:

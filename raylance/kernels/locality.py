@@ -1,4 +1,4 @@
-"""Orders in which near vectors are neighbours. Any order is correct; a better one saves reads."""
+"""Orders vectors so that near ones are adjacent. Any order is correct; a good one saves reads."""
 
 from collections.abc import Iterator, Sequence
 
@@ -15,7 +15,7 @@ _CACHED_ROWS = 1 << 15
 
 
 def as_points(vectors: Array, metric: str) -> Array:
-    """Points whose Euclidean distances follow the metric."""
+    """Convert vectors to points whose Euclidean distances follow the metric."""
     if metric == "hamming":
         return np.unpackbits(vectors, axis=1).astype(np.float32)
     with np.errstate(all="ignore"):
@@ -26,11 +26,12 @@ def as_points(vectors: Array, metric: str) -> Array:
 
 
 def least_ordered_rows(dimensions: int) -> int:
+    """Return the fewest points that `order_points` reorders."""
     return 2 * max(_LEAF_BYTES // (4 * dimensions), _LEAST_LEAF_ROWS) + 1
 
 
 def order_points(points: Array) -> Array:
-    """Halve the points along their principal direction, again and again, a level at a time."""
+    """Return an order of the points, from halving them recursively by principal direction."""
     count, leaf = len(points), least_ordered_rows(points.shape[1]) // 2
     if count <= 2 * leaf:
         return np.arange(count)
@@ -42,7 +43,7 @@ def order_points(points: Array) -> Array:
         reduced = _reduce(points).take(order, axis=0)
         for level in range(levels):
             nodes = reduced.reshape(1 << level, -1, reduced.shape[1])
-            within = np.argpartition(_positions(nodes), nodes.shape[1] // 2, axis=1)
+            within = np.argpartition(_projections(nodes), nodes.shape[1] // 2, axis=1)
             step = (within + np.arange(0, len(order), nodes.shape[1])[:, None]).ravel()
             reduced, padded = reduced.take(step, axis=0), padded[step]
     return padded[padded < count]
@@ -51,25 +52,26 @@ def order_points(points: Array) -> Array:
 def _reduce(points: Array) -> Array:
     """Project onto the leading directions of a sample, and scale so that nothing overflows."""
     if points.shape[1] > _DIMENSIONS:
-        sample = _tamed(points[:: max(len(points) // _SAMPLE_ROWS, 1)])
+        sample = _rescaled(points[:: max(len(points) // _SAMPLE_ROWS, 1)])
         sample -= sample.mean(axis=0)
         sketch = sample.T @ (sample @ sample[:: len(sample) // _DIMENSIONS][:_DIMENSIONS].T)
         points = points @ np.linalg.qr(sketch)[0]
-    reduced = _tamed(points)
+    reduced = _rescaled(points)
     reduced -= reduced.mean(axis=0)
     return reduced
 
 
-def _tamed(points: Array) -> Array:
+def _rescaled(points: Array) -> Array:
+    """Scale points into [-1, 1], with 0 in place of values that are not finite."""
     largest = np.abs(points).max()
     if not np.isfinite(largest):
-        return _tamed(np.nan_to_num(points, posinf=0, neginf=0))
-    tamed: Array = points / largest if largest else points.copy()
-    return tamed
+        return _rescaled(np.nan_to_num(points, posinf=0, neginf=0))
+    rescaled: Array = points / largest if largest else points.copy()
+    return rescaled
 
 
-def _positions(nodes: Array) -> Array:
-    """Each point's place along its node's principal direction, which points at the next node."""
+def _projections(nodes: Array) -> Array:
+    """Project each point on its node's principal direction, turned towards the next node."""
     size = nodes.shape[1]
     means = np.full(size, 1 / size, np.float32) @ nodes
     spread = nodes.transpose(0, 2, 1) @ nodes - size * means[:, :, None] * means[:, None, :]
@@ -80,20 +82,20 @@ def _positions(nodes: Array) -> Array:
     directions = spread[np.arange(len(nodes)), strongest]
     around = np.concatenate([means[:1], means, means[-1:]])
     directions[np.einsum("ij,ij->i", directions, around[2:] - around[:-2]) < 0] *= -1
-    positions: Array = (nodes @ directions[:, :, None])[:, :, 0]
-    return positions
+    projections: Array = (nodes @ directions[:, :, None])[:, :, 0]
+    return projections
 
 
 def rank_centroids(points: Array) -> Array:
-    """Each centroid's place in an order that keeps clusters of centroids together."""
-    points = _tamed(points)
+    """Return each centroid's rank in an order that keeps clusters of centroids together."""
+    points = _rescaled(points)
     groups = np.array_split(order_points(points), -(-len(points) // _WARD_POINTS))
     order = np.concatenate([group[_ward_order(points[group])] for group in groups])
     return np.argsort(order)
 
 
 def _ward_order(points: Array) -> list[int]:
-    """The leaves of Ward's tree, with each pair of subtrees joined at their nearest ends."""
+    """Return the leaves of Ward's tree, with each two subtrees joined at their nearest ends."""
     paths = {leaf: [leaf] for leaf in range(len(points))}
     for children in _ward_merges(points):
         left, right = (paths.pop(child) for child in children)
@@ -104,7 +106,7 @@ def _ward_order(points: Array) -> list[int]:
 
 
 def _ward_merges(points: Array) -> Iterator[tuple[int, int]]:
-    """Pairs of clusters, each named by its least point, found by a chain of nearest neighbours.
+    """Yield Ward's merges by the nearest-neighbour chain. A cluster's least point names it.
 
     Importing a library's linkage takes longer than reclustering a small table.
     """
@@ -128,16 +130,16 @@ def _ward_merges(points: Array) -> Iterator[tuple[int, int]]:
 
 
 def hilbert_index(coordinates: Sequence[Array], bits: int) -> U64:
-    """Each point's place on the curve. Its coordinates have up to 32 bits each, and 64 in all."""
-    places = np.empty(len(coordinates[0]), np.uint64)
-    for span in spans_of(len(places), _CACHED_ROWS):
+    """Return each point's index on the Hilbert curve. An axis has up to 32 bits, and all 64."""
+    indices = np.empty(len(coordinates[0]), np.uint64)
+    for span in spans_of(len(indices), _CACHED_ROWS):
         axes = [axis[span.start : span.stop].astype(np.uint32) for axis in coordinates]
-        places[span.start : span.stop] = interleave(_transposed_index(axes, bits), bits)
-    return places
+        indices[span.start : span.stop] = interleave(_transposed_index(axes, bits), bits)
+    return indices
 
 
 def _transposed_index(axes: list[Array], bits: int) -> list[Array]:
-    """Skilling's method ("Programming the Hilbert curve", 2004), with masks for its branches."""
+    """Apply Skilling's transform ("Programming the Hilbert curve", 2004) without branches."""
     for level in range(bits - 1, 0, -1):
         below = np.uint32((1 << level) - 1)
         for axis in axes:
@@ -154,10 +156,10 @@ def _transposed_index(axes: list[Array], bits: int) -> list[Array]:
 
 
 def interleave(axes: Sequence[Array], bits: int) -> U64:
-    """One bit of each axis in turn, from the highest. Of plain coordinates, this is Z-order."""
-    places = np.zeros(len(axes[0]), np.uint64)
+    """Interleave the axes' bits, from the highest. On plain coordinates this is Z-order."""
+    indices = np.zeros(len(axes[0]), np.uint64)
     for level in range(bits - 1, -1, -1):
         for axis in axes:
-            places <<= np.uint64(1)
-            places |= axis >> level & 1
-    return places
+            indices <<= np.uint64(1)
+            indices |= axis >> level & 1
+    return indices

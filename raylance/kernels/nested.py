@@ -16,7 +16,7 @@ def storage_type(kind: pa.DataType) -> pa.DataType:
 
 
 def is_list(kind: pa.DataType) -> bool:
-    """Whether rows have any number of elements."""
+    """Whether the type is a list of variable length, or a map."""
     return isinstance(kind, pa.ListType | pa.LargeListType | pa.MapType)
 
 
@@ -25,7 +25,7 @@ def is_bytes(kind: pa.DataType) -> bool:
 
 
 def is_packed(field: pa.Field) -> bool:
-    """Whether it is a struct whose fields Lance stores row by row, as one column."""
+    """Whether the field is a struct that Lance stores row by row, as one column."""
     marks = ((field.metadata or {}).get(key, b"") for key in (b"packed", b"lance-encoding:packed"))
     return pa.types.is_struct(field.type) and any(mark.lower() in _YES for mark in marks)
 
@@ -35,12 +35,12 @@ def child_fields(kind: pa.DataType) -> list[pa.Field]:
 
 
 def holds(field: pa.Field, wanted: Callable[[pa.Field], bool]) -> bool:
-    """Whether it is a wanted field, or has one at any depth."""
+    """Whether the field, or a descendant of it, is `wanted`."""
     return wanted(field) or any(holds(child, wanted) for child in child_fields(field.type))
 
 
 def fixed_bytes(kind: pa.DataType) -> int | None:
-    """The size of each value, if all have the same."""
+    """Return the size of a value of this type, or None if it varies."""
     kind = storage_type(kind)
     if is_list(kind) or is_bytes(kind) or pa.types.is_dictionary(kind):
         return None
@@ -51,7 +51,7 @@ def fixed_bytes(kind: pa.DataType) -> int | None:
 
 
 def offsets_in(array: pa.Array) -> Array:
-    """Of a list or bytes array, without a copy."""
+    """Return the offsets of a list or bytes array, without a copy."""
     kind = array.type
     is_large = pa.types.is_large_list(kind) or kind in (pa.large_string(), pa.large_binary())
     dtype = np.dtype(np.int64 if is_large else np.int32)
@@ -61,7 +61,7 @@ def offsets_in(array: pa.Array) -> Array:
 
 
 def children(array: pa.Array) -> tuple[list[pa.Array], Array]:
-    """The parts of a nested array's children that it spans, and where each row starts in them."""
+    """Return the slices of its children that a nested array spans, and its offsets in them."""
     if pa.types.is_struct(array.type):
         return [array.field(n) for n in range(array.type.num_fields)], np.arange(len(array) + 1)
     if is_list(array.type):
@@ -72,14 +72,14 @@ def children(array: pa.Array) -> tuple[list[pa.Array], Array]:
 
 
 def innermost(array: pa.Array) -> pa.Array:
-    """The one field that was read from inside structs, null where any of them is."""
+    """Return the leaf of nested one-field structs, which is null where any of them is."""
     while pa.types.is_struct(array.type):
         (array,) = array.flatten()
     return array
 
 
 def with_children(array: pa.Array, fields: Sequence[pa.Field], new: Sequence[pa.Array]) -> pa.Array:
-    """`array` with others, of the same lengths, in place of its `children`."""
+    """Return the array with its `children` replaced by others of the same lengths."""
     buffers = [array.is_valid().buffers()[1] if array.null_count else None]
     if is_list(array.type):
         buffers.append(pa.py_buffer(children(array)[1]))
@@ -98,12 +98,12 @@ def _with_fields(kind: pa.DataType, fields: Sequence[pa.Field]) -> pa.DataType:
 
 
 def row_bytes(array: pa.Array) -> Array:
-    """What each row takes, decoded. A dictionary's value counts in each row that has it."""
-    return _sums(array, np.arange(len(array) + 1))
+    """Return each row's decoded size. A dictionary's value counts in each row that has it."""
+    return _bytes_between(array, np.arange(len(array) + 1))
 
 
-def _sums(elements: pa.Array, bounds: Array) -> Array:
-    """The bytes between each two bounds. A size for each element could exceed the elements."""
+def _bytes_between(elements: pa.Array, bounds: Array) -> Array:
+    """Sum the bytes between each two bounds, without holding a size for each element."""
     elements = getattr(elements, "storage", elements)
     counts = np.diff(bounds).astype(np.int64)
     if (size := fixed_bytes(elements.type)) is not None:
@@ -116,19 +116,25 @@ def _sums(elements: pa.Array, bounds: Array) -> Array:
         return np.diff(offsets_of(sizes.take(indices))[bounds])
     if pa.types.is_struct(elements.type):
         fields = range(elements.type.num_fields)
-        return sum((_sums(elements.field(number), bounds) for number in fields), 0 * counts)
+        return sum(
+            (_bytes_between(elements.field(number), bounds) for number in fields), 0 * counts
+        )
     (part,), inner = children(elements)
-    return _sums(part, inner[bounds]) + counts * _OFFSET_BYTES
+    return _bytes_between(part, inner[bounds]) + counts * _OFFSET_BYTES
 
 
 def writable(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Return the same rows in a layout that Lance's writer handles correctly."""
     columns = map(_with_packed_structs_filled, batch.schema, batch.columns)
     unsliced = [pa.concat_arrays([c]) if _has_bad_slice(c) else c for c in columns]
     return pa.RecordBatch.from_arrays(unsliced, schema=batch.schema)
 
 
 def _has_bad_slice(array: pa.Array, is_in_slice: bool = False) -> bool:
-    """An empty one, or one of a struct or fixed-size list that has a struct directly in it."""
+    """Whether the array has a slice that Lance cannot write.
+
+    That is an empty one, or one of a struct or fixed-size list with a struct directly in it.
+    """
     array = getattr(array, "storage", array)
     if array.offset and not len(array):
         return True
@@ -144,7 +150,7 @@ def _has_bad_slice(array: pa.Array, is_in_slice: bool = False) -> bool:
 
 
 def _with_packed_structs_filled(field: pa.Field, array: pa.Array) -> pa.Array:
-    """A null packed struct is read with null fields, and can only be written with values there."""
+    """Fill the fields of null packed structs, which Lance reads as null but cannot write so."""
     if not holds(field, is_packed):
         return array
     fields, parts = child_fields(array.type), children(array)[0]
@@ -157,7 +163,7 @@ def _with_packed_structs_filled(field: pa.Field, array: pa.Array) -> pa.Array:
 
 
 def _filled(array: pa.Array, hidden: Mask) -> pa.Array:
-    """With any value in the rows that are hidden."""
+    """Make the `hidden` rows non-null, with any value."""
     kind = array.type
     if not hidden.any() or pa.types.is_null(kind):
         return array

@@ -1,8 +1,8 @@
 """Compiled loops over serialized postings, so that a small posting costs no Python object.
 
-A posting is a u32 count of pieces. A piece is the u32 high half that its ids share, a u32 size,
-and their low halves as a roaring bitmap in the portable format. A table of pieces has one row of
-u32 for each, with the columns below.
+A posting is a u32 count of bitmaps. Each follows as the u32 high half that its ids share, a u32
+size, and their low halves as a roaring bitmap in the portable format. A bitmap table has one row of
+u32 for each bitmap, with the columns below.
 """
 
 from typing import Any
@@ -35,7 +35,7 @@ _DAMAGED = "A posting is damaged."
 
 @compiled
 def _header(data: Array, start: int, stop: int) -> tuple[int, int, int, int]:
-    """A bitmap's number of containers, and where its run flags (or -1), keys and bodies start."""
+    """Return a bitmap's container count, and where its run flags (or -1), keys and bodies start."""
     if stop - start < 8:
         raise ValueError(_DAMAGED)
     cookie = load32(data, start)
@@ -54,7 +54,7 @@ def _header(data: Array, start: int, stop: int) -> tuple[int, int, int, int]:
 
 @compiled
 def _count(data: Array, header: tuple[int, int, int, int], stop: int) -> int:
-    """How many ids a bitmap has, or -1 unless its containers ascend and fill its bytes."""
+    """Count a bitmap's ids. Return -1 unless its containers ascend and fill its bytes."""
     containers, flags, keys, at = header
     total, previous, ascends = 0, -1, True
     for container in range(containers):
@@ -70,7 +70,7 @@ def _count(data: Array, header: tuple[int, int, int, int], stop: int) -> int:
 
 @compiled
 def split(data: Array, offsets: Array) -> Array:
-    """The table of these postings' pieces, each keyed by its posting's position."""
+    """Return the bitmap table of these postings. A bitmap's key is its posting's position."""
     total = 0
     for key in range(len(offsets) - 1):
         size = offsets[key + 1] - offsets[key]
@@ -105,7 +105,7 @@ def _set_row(table: Array, row: int, key: int, high: int, at: int, size: int, co
 
 
 def join(data: Array, table: Array, key_count: int) -> tuple[Array, Array]:
-    """The bytes and offsets of one posting for each key, from a table in key order."""
+    """Serialize one posting for each key, from a table in key order, as bytes and offsets."""
     # numpy asks for huge pages, which halves the time; numba's own allocator does not.
     out = np.empty(4 * key_count + 8 * len(table) + int(table[:, SIZE].sum()), np.uint8)
     return out, _join(data, table, key_count, out)
@@ -126,30 +126,30 @@ def _join(data: Array, table: Array, key_count: int, out: Array) -> Array:
             row, at = row + 1, at + 8 + size
         store32(out, offsets[key], row - first)
     if row != len(table):
-        raise ValueError("Pieces are not in key order.")
+        raise ValueError("Bitmaps are not in key order.")
     offsets[key_count] = at
     return offsets
 
 
 @compiled
-def by_key(table: Array) -> Array:
-    """The table after a stable counting sort by key."""
-    places = np.zeros(np.int64(table[:, KEY].max()) + 2, np.int64)
+def sort_by_key(table: Array) -> Array:
+    """Return the table after a stable counting sort by key."""
+    slots = np.zeros(np.int64(table[:, KEY].max()) + 2, np.int64)
     for row in range(len(table)):
-        places[table[row, KEY] + 1] += 1
-    places = np.cumsum(places)
+        slots[table[row, KEY] + 1] += 1
+    slots = np.cumsum(slots)
     ordered = np.empty_like(table)
     for row in range(len(table)):
-        place = places[table[row, KEY]]
-        places[table[row, KEY]] += 1
+        slot = slots[table[row, KEY]]
+        slots[table[row, KEY]] += 1
         for column in range(COLUMNS):
-            ordered[place, column] = table[row, column]
+            ordered[slot, column] = table[row, column]
     return ordered
 
 
 @compiled
 def decode(data: Array, table: Array) -> U64:
-    """The ids of each piece in turn."""
+    """Return the ids of each bitmap in turn."""
     ids = np.empty(np.int64(table[:, COUNT].sum()), np.int64)
     filled = 0
     for row in range(len(table)):
@@ -210,7 +210,7 @@ def _decode_bitset(data: Array, at: int, stop: int, base: int, ids: Array) -> in
 
 @compiled
 def group(keys: Array, ids: U64, short: int) -> tuple[U64, Array, Array]:
-    """Ids by key, without GONE; where each key's ids start; and the keys left to sort.
+    """Group ids by key, without GONE. Return them, each key's start, and the keys left to sort.
 
     Keys with up to `short` ids are sorted here. numpy's vectorized sort is faster for the rest.
     """
@@ -228,22 +228,22 @@ def group(keys: Array, ids: U64, short: int) -> tuple[U64, Array, Array]:
     for key in range(len(unsorted)):
         start, stop = bounds[key], bounds[key + 1]
         for index in range(start + 1, stop):
-            moving, place = grouped[index], index
-            if grouped[index - 1] <= moving:
+            current, to = grouped[index], index
+            if grouped[index - 1] <= current:
                 continue
             if stop - start > short:
                 unsorted[key] = True
                 break
-            while place > start and grouped[place - 1] > moving:
-                grouped[place] = grouped[place - 1]
-                place -= 1
-            grouped[place] = moving
+            while to > start and grouped[to - 1] > current:
+                grouped[to] = grouped[to - 1]
+                to -= 1
+            grouped[to] = current
     return grouped, bounds[:-1], unsorted
 
 
 @compiled
 def encode(sorted_ids: U64, bounds: Array) -> tuple[Array, Array]:
-    """The bitmaps and the table of pieces for each key's ascending ids, which it overwrites."""
+    """Serialize each key's ascending ids as bitmaps, with their table. The ids are overwritten."""
     ids = sorted_ids.view(np.int64)
     # Sized for the worst case: pages that are never touched take no memory.
     out = np.empty(_MOST_BYTES_PER_ID * len(ids), np.uint8)
@@ -253,7 +253,7 @@ def encode(sorted_ids: U64, bounds: Array) -> tuple[Array, Array]:
     for key in range(len(bounds) - 1):
         index, stop = bounds[key], bounds[key + 1]
         while index < stop:
-            # One pass drops repeats, and finds the piece's containers and the runs in each.
+            # One pass drops repeats, and finds the bitmap's containers and the runs in each.
             first = kept = index
             previous, containers = ids[index], 1
             starts[0], runs[0] = first, 1
@@ -279,8 +279,8 @@ def encode(sorted_ids: U64, bounds: Array) -> tuple[Array, Array]:
 
 
 @compiled
-def _runs_pay(runs: int, count: int) -> bool:
-    """Only where they halve the size, since arrays and bitsets are quicker to search."""
+def _prefers_runs(runs: int, count: int) -> bool:
+    """Whether runs halve a container's size. Arrays and bitsets are quicker to search."""
     return 2 * (2 + 4 * runs) <= min(2 * count, _BITSET_BYTES)
 
 
@@ -290,7 +290,7 @@ def _write_bitmap(
 ) -> int:
     has_runs = False
     for container in range(containers):
-        has_runs |= _runs_pay(runs[container], starts[container + 1] - starts[container])
+        has_runs |= _prefers_runs(runs[container], starts[container + 1] - starts[container])
     if has_runs:
         store32(out, start, _RUN_COOKIE | (containers - 1) << 16)
         keys = start + 4 + (containers + 7) // 8
@@ -307,7 +307,7 @@ def _write_bitmap(
         store16(out, keys + 4 * container + 2, stop - first - 1)
         if has_offsets:
             store32(out, keys + 4 * (containers + container), at - start)
-        if _runs_pay(runs[container], stop - first):
+        if _prefers_runs(runs[container], stop - first):
             out[start + 4 + container // 8] |= 1 << container % 8
             store16(out, at, runs[container])
             at += 2

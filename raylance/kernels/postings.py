@@ -1,7 +1,7 @@
-"""Filter, translate and unite postings: sets of 64-bit ids, one for each key.
+"""Filters, translates and unites postings: sets of 64-bit row ids, one for each key.
 
-Most pieces of a merge are copied unopened. Of the others, large ones go through pyroaring and small
-ones through the batch kernels. At most about `batch` ids are ever decoded at once.
+Most bitmaps of a merge are copied as bytes. Of the others, large ones go through pyroaring and
+small ones through the batch kernels. At most about `batch` ids are ever decoded at once.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -23,22 +23,23 @@ from raylance.kernels.arrays import (
     run_bounds,
     stable_order,
 )
+from raylance.kernels.nested import offsets_in
 from raylance.kernels.posting_bytes import COLUMNS, COUNT, HIGH, KEY, SIZE, START
 
 Translation: TypeAlias = Callable[[U64], U64]
-"""Gives each id's successor, or GONE."""
+"""Gives each id's new value, or GONE."""
 Rule: TypeAlias = RowSet | Translation | None
 """The ids to keep, a translation, or None to keep all."""
 
 EMPTY_POSTING = bytes(4)
 _LARGE = 256
-"""The ids from which a piece repays a Python object."""
+"""From this many ids on, pyroaring is faster than the batch kernels."""
 _INSERTION_SORT_MOST = 128
 
 
 @dataclass(frozen=True)
 class Pieces:
-    """Roaring bitmaps, each of the ids that one key has under one high half. None is empty."""
+    """Serialized roaring bitmaps, each with one key's ids under one high half. None is empty."""
 
     data: Array
     table: Array
@@ -51,23 +52,24 @@ class Pieces:
 
     @staticmethod
     def parse(postings: pa.Array, whole: Callable[[int], BitMap]) -> "Pieces":
-        """Keyed by position. `whole` spells out a piece that stands for all of a high half."""
-        _, offsets, data = postings.buffers()
-        bounds = np.frombuffer(offsets, np.int32, len(postings) + 1, 4 * postings.offset)
-        content = np.frombuffer(memoryview(data).toreadonly(), np.uint8)
-        table = posting_bytes.split(content, bounds.astype(np.int64))
-        pieces = Pieces(content, table)
-        if pieces.counts.all():
-            return pieces
+        """Split postings into bitmaps, keyed by position.
+
+        A bitmap of no bytes stands for all ids under its high half, which `whole` returns.
+        """
+        content = np.frombuffer(memoryview(postings.buffers()[2]).toreadonly(), np.uint8)
+        table = posting_bytes.split(content, offsets_in(postings).astype(np.int64))
+        bitmaps = Pieces(content, table)
+        if bitmaps.counts.all():
+            return bitmaps
         wholes = table[table[:, SIZE] == 0, :START].tolist()
         spelled_out = Pieces.of_bitmaps((key, high, whole(high)) for key, high in wholes)
-        return Pieces.concat([pieces[pieces.counts > 0], spelled_out])
+        return Pieces.concat([bitmaps[bitmaps.counts > 0], spelled_out])
 
     @staticmethod
-    def of_bitmaps(bitmaps: Iterable[tuple[int, int, BitMap]]) -> "Pieces":
-        """From (key, high half, low halves)."""
+    def of_bitmaps(items: Iterable[tuple[int, int, BitMap]]) -> "Pieces":
+        """Serialize triples of key, high half and low halves."""
         data, rows = bytearray(), []
-        for key, high, lows in bitmaps:
+        for key, high, lows in items:
             if lows:
                 serialized = lows.serialize()
                 rows.append((key, high, len(data), len(serialized), len(lows)))
@@ -76,7 +78,7 @@ class Pieces:
 
     @staticmethod
     def of_pairs(keys: Array, ids: U64) -> "Pieces":
-        """From pairs in any order. Repeats and GONE are dropped."""
+        """Build bitmaps from pairs of key and id in any order. Repeats and GONE are dropped."""
         if not len(ids):
             return Pieces.of_bitmaps([])
         keys, ids = np.require(keys, np.uint32, ["C", "W"]), np.require(ids, None, ["C", "W"])
@@ -120,22 +122,22 @@ class Pieces:
         return self.data.nbytes + self.table.nbytes
 
     def rekey(self, keys: Array) -> None:
-        """Give the pieces of each key `k` the key `keys[k]`."""
+        """Give the bitmaps of each key `k` the key `keys[k]`."""
         self.table[:, KEY] = keys.take(self.table[:, KEY])
 
-    def bitmaps(self) -> Iterator[tuple[int, int, BitMap]]:
+    def items(self) -> Iterator[tuple[int, int, BitMap]]:
         data = self.data.data
         for key, high, start, size, _ in self.table.tolist():
             yield key, high, BitMap.deserialize(data[start : start + size].tobytes())
 
     def pairs(self, batch: int) -> Iterator[tuple[Array, U64]]:
-        """Every (key, id), at most `batch` at a time."""
+        """Yield every pair of key and id, at most `batch` at a time."""
         for span in pack(self.counts, batch):
-            pieces = self[span.start : span.stop]
-            if pieces.counts[0] <= batch:
-                yield pieces._pairs()
+            bitmaps = self[span.start : span.stop]
+            if bitmaps.counts[0] <= batch:
+                yield bitmaps._pairs()
                 continue
-            ((key, high, lows),) = pieces.bitmaps()
+            ((key, high, lows),) = bitmaps.items()
             for start in range(0, len(lows), batch):
                 yield Pieces.of_bitmaps([(key, high, lows[start : start + batch])])._pairs()
 
@@ -143,88 +145,90 @@ class Pieces:
         return self.table[:, KEY].repeat(self.counts), posting_bytes.decode(self.data, self.table)
 
     def postings(self, key_count: int) -> pa.Array:
-        """One posting for each key, empty ones included. The pieces come from `unite`."""
+        """Serialize a result of `unite` as one posting for each key, empty ones included."""
         data, offsets = posting_bytes.join(self.data, self.table, key_count)
         narrow = pa.array(offsets).cast(pa.int32()).buffers()[1]
         return pa.Array.from_buffers(pa.binary(), key_count, [None, narrow, pa.py_buffer(data)])
 
 
 def merge(sources: Iterable[tuple[Pieces, Rule]], batch: int) -> Pieces:
-    """The union of what each source's own rule leaves of it."""
-    settled: list[Pieces] = []
+    """Apply each source's rule to it, and unite the results."""
+    finished: list[Pieces] = []
     to_translate: list[tuple[Pieces, Translation]] = []
-    for pieces, rule in sources:
+    for bitmaps, rule in sources:
         if rule is None:
-            settled.append(pieces)
+            finished.append(bitmaps)
         elif isinstance(rule, RowSet):
-            kept, unsure = _filter(pieces, rule)
-            settled += kept
+            kept, unsure = _filter(bitmaps, rule)
+            finished += kept
             to_translate.append((unsure, _keeping(rule)))
         else:
-            to_translate.append((pieces, rule))
-    return unite([*settled, *_translate(to_translate, batch)], batch)
+            to_translate.append((bitmaps, rule))
+    return unite([*finished, *_translate(to_translate, batch)], batch)
 
 
 def unite(parts: Sequence[Pieces], batch: int) -> Pieces:
-    """One piece for each key and high half, in that order."""
-    pieces, slots = _ordered(Pieces.concat(parts))
+    """Unite the parts into one bitmap for each key and high half, in that order."""
+    bitmaps, slots = _ordered(Pieces.concat(parts))
     if (slots[1:] != slots[:-1]).all():
-        return pieces
+        return bitmaps
     bounds = run_bounds(slots)
-    members, ids = np.diff(bounds), np.diff(offsets_of(pieces.counts)[bounds])
+    members, ids = np.diff(bounds), np.diff(offsets_of(bitmaps.counts)[bounds])
     large = (members > 1) & (ids >= _LARGE * members)
     small = (members > 1) & ~large
     united = [
-        pieces[np.repeat(members == 1, members)],
-        Pieces.of_bitmaps(_union(pieces[bounds[i] : bounds[i + 1]]) for i in np.flatnonzero(large)),
+        bitmaps[np.repeat(members == 1, members)],
+        Pieces.of_bitmaps(
+            _union(bitmaps[bounds[i] : bounds[i + 1]]) for i in np.flatnonzero(large)
+        ),
     ]
-    colliding, starts = pieces[np.repeat(small, members)], offsets_of(members[small])
+    colliding, starts = bitmaps[np.repeat(small, members)], offsets_of(members[small])
     for span in pack(ids[small], batch):
         united.append(Pieces.of_pairs(*colliding[starts[span.start] : starts[span.stop]]._pairs()))
     return _ordered(Pieces.concat([_compacted(united[0]), *united[1:]]))[0]
 
 
-def _ordered(pieces: Pieces) -> tuple[Pieces, U64]:
-    """The pieces by key and then high half, and these two as one number for each."""
-    if not len(pieces):
-        return pieces, np.empty(0, np.uint64)
-    table = posting_bytes.by_key(pieces.table)
+def _ordered(bitmaps: Pieces) -> tuple[Pieces, U64]:
+    """Sort bitmaps by key and high half, and return also those two as one number for each."""
+    if not len(bitmaps):
+        return bitmaps, np.empty(0, np.uint64)
+    table = posting_bytes.sort_by_key(bitmaps.table)
     slots = table[:, KEY].astype(np.uint64) << np.uint64(32) | table[:, HIGH]
     if (slots[1:] < slots[:-1]).any():
-        return _ordered(pieces[stable_order(pieces.table[:, HIGH])])
-    return Pieces(pieces.data, table), slots
+        return _ordered(bitmaps[stable_order(bitmaps.table[:, HIGH])])
+    return Pieces(bitmaps.data, table), slots
 
 
-def _union(pieces: Pieces) -> tuple[int, int, BitMap]:
-    bitmaps = pieces.bitmaps()
-    key, high, united = next(bitmaps)
-    for _, _, lows in bitmaps:
+def _union(bitmaps: Pieces) -> tuple[int, int, BitMap]:
+    items = bitmaps.items()
+    key, high, united = next(items)
+    for _, _, lows in items:
         united |= lows
     united.run_optimize()
     return key, high, united
 
 
-def _compacted(pieces: Pieces) -> Pieces:
-    """Without the bytes of pieces that were left out. They must be in key order."""
-    if not len(pieces):
-        return pieces
-    data, offsets = posting_bytes.join(pieces.data, pieces.table, int(pieces.table[-1, KEY]) + 1)
+def _compacted(bitmaps: Pieces) -> Pieces:
+    """Drop the bytes that the table no longer refers to. It must be in key order."""
+    if not len(bitmaps):
+        return bitmaps
+    data, offsets = posting_bytes.join(bitmaps.data, bitmaps.table, int(bitmaps.table[-1, KEY]) + 1)
     data.flags.writeable = False
     return Pieces(data, posting_bytes.split(data, offsets))
 
 
-def _filter(pieces: Pieces, live: RowSet) -> tuple[list[Pieces], Pieces]:
-    """What is settled without decoding, and the small pieces whose ids must each be tested."""
-    highs = pieces.table[:, HIGH]
+def _filter(bitmaps: Pieces, live: RowSet) -> tuple[list[Pieces], Pieces]:
+    """Filter what needs no decoding, and return also the small bitmaps that do need it."""
+    highs = bitmaps.table[:, HIGH]
     whole = np.isin(highs, [high for high, lows in live.buckets.items() if lows is None])
     if whole.all():
-        return [pieces], pieces[:0]
+        return [bitmaps], bitmaps[:0]
     partial = {high: lows for high, lows in live.buckets.items() if lows is not None}
-    unsure, large = np.isin(highs, list(partial)), pieces.counts >= _LARGE
+    unsure, large = np.isin(highs, list(partial)), bitmaps.counts >= _LARGE
     trimmed = Pieces.of_bitmaps(
-        (key, high, lows & partial[high]) for key, high, lows in pieces[unsure & large].bitmaps()
+        (key, high, lows & partial[high]) for key, high, lows in bitmaps[unsure & large].items()
     )
-    return [pieces[whole], trimmed], pieces[unsure & ~large]
+    return [bitmaps[whole], trimmed], bitmaps[unsure & ~large]
 
 
 def _keeping(live: RowSet) -> Translation:
@@ -244,11 +248,11 @@ def _translate(sources: list[tuple[Pieces, Translation]], batch: int) -> list[Pi
 def _translated_pairs(
     sources: list[tuple[Pieces, Translation]], batch: int
 ) -> Iterator[tuple[Array, U64]]:
-    """In full batches across sources, so that few of the new pieces collide."""
+    """Yield translated pairs in full batches across sources, so that few new bitmaps collide."""
     keys: list[Array] = []
     ids: list[U64] = []
-    for pieces, translation in sources:
-        for more_keys, more_ids in pieces.pairs(batch):
+    for bitmaps, translation in sources:
+        for more_keys, more_ids in bitmaps.pairs(batch):
             if sum(map(len, ids)) + len(more_ids) > batch:
                 yield np.concatenate(keys), np.concatenate(ids)
                 keys, ids = [], []

@@ -6,18 +6,26 @@ Sub-vectors are too short for BLAS, which would spend its time writing distances
 import numpy as np
 
 from raylance.kernels.arrays import Array
-from raylance.kernels.intrinsics import WIDTH, add_product, compiled, if_less, load, spread, store
+from raylance.kernels.intrinsics import (
+    SIMD_WIDTH,
+    broadcast,
+    compiled,
+    if_less,
+    load,
+    multiply_add,
+    store,
+)
 
 _TILE = 4
-_BLOCK_ROWS = 16 * WIDTH
-# Moving a codeword this far past its mean converges in fewer rounds. The last ones only settle.
-_OVERSHOOT, _SETTLING_ROUNDS = 1.5, 2
-_FIRST_BATCH, _LAST_BATCH, _TELLING_BATCH = 8, 256, 32
-"""Points for each codeword. One that gets none of a telling batch is moved elsewhere."""
+_BLOCK_ROWS = 16 * SIMD_WIDTH
+# Moving a codeword this far past its mean converges sooner. The last iterations do not overshoot.
+_OVERSHOOT, _EXACT_ITERATIONS = 1.5, 2
+_FIRST_BATCH, _LAST_BATCH, _RESEED_BATCH = 8, 256, 32
+"""Points per codeword. From `_RESEED_BATCH` on, a codeword that gets none is seeded again."""
 
 
 def encode(points: Array, codebook: Array) -> Array:
-    """The nearest codeword to each sub-vector, as uint8 of shape (points, sub-vectors)."""
+    """Return the nearest codeword to each sub-vector, as uint8 of shape (points, sub-vectors)."""
     subs, count, width = codebook.shape
     if points.shape[1] != subs * width or count > 256:  # the kernel checks no bounds
         raise ValueError(f"A codebook of shape {codebook.shape} does not suit these vectors.")
@@ -27,41 +35,41 @@ def encode(points: Array, codebook: Array) -> Array:
     norms = np.einsum("swd,swd->sw", words, words)
     tiles = (-2 * words).reshape(len(words), -1, _TILE, words.shape[2]).transpose(0, 1, 3, 2)
     codes = np.empty((len(points), len(words)), np.uint8)
-    _encode(_frozen(points), centres.ravel(), tiles.copy(), norms, codes)
+    _encode(_read_only(points), centres.ravel(), tiles.copy(), norms, codes)
     return codes
 
 
-def train_codebook(points: Array, width: int, words: int, rounds: int) -> Array:
-    """Lloyd's algorithm for all sub-vectors at once, each round on another and larger batch.
+def train_codebook(points: Array, width: int, words: int, iterations: int) -> Array:
+    """Train a codebook by Lloyd's algorithm, each iteration on another and larger batch.
 
     The points are in random order.
     """
     parts = points.reshape(len(points), -1, width)
     codebook = parts[np.arange(words) % len(points)].transpose(1, 0, 2).copy()
     rng, start = np.random.default_rng(0), 0
-    batches = np.geomspace(_LAST_BATCH * words, _FIRST_BATCH * words, rounds).astype(int)
+    batches = np.geomspace(_LAST_BATCH * words, _FIRST_BATCH * words, iterations).astype(int)
     for left, size in reversed(list(enumerate(batches.tolist()))):
         start = start if start + size <= len(points) else 0
-        batch, start = _frozen(points[start : start + size]), start + size
+        batch, start = _read_only(points[start : start + size]), start + size
         sums, sizes = np.zeros(codebook.shape), np.zeros((len(codebook), words, 1))
-        _add_up(batch, encode(batch, codebook), sums, sizes)
-        step = _OVERSHOOT if left >= _SETTLING_ROUNDS else 1
+        _sum_by_codeword(batch, encode(batch, codebook), sums, sizes)
+        step = _OVERSHOOT if left >= _EXACT_ITERATIONS else 1
         codebook += step * (sums - sizes * codebook) / sizes.clip(1)
-        if size >= _TELLING_BATCH * words:
+        if size >= _RESEED_BATCH * words:
             subs, unused, _ = np.nonzero(sizes == 0)
             codebook[subs, unused] = parts[rng.integers(len(points), size=len(subs)), subs]
     return codebook
 
 
-def _frozen(points: Array) -> Array:
-    """Arrow's arrays are read-only, and numba would compile a second time for the others."""
+def _read_only(points: Array) -> Array:
+    """Return a read-only view, like Arrow's arrays, so that numba compiles only one signature."""
     view = np.ascontiguousarray(points).view()
     view.flags.writeable = False
     return view
 
 
 @compiled
-def _add_up(points: Array, codes: Array, sums: Array, sizes: Array) -> None:
+def _sum_by_codeword(points: Array, codes: Array, sums: Array, sizes: Array) -> None:
     width = sums.shape[2]
     for row in range(len(points)):
         for sub in range(len(sums)):
@@ -73,38 +81,38 @@ def _add_up(points: Array, codes: Array, sums: Array, sizes: Array) -> None:
 
 @compiled
 def _encode(points: Array, centres: Array, tiles: Array, norms: Array, codes: Array) -> None:
-    """A lane is a point. Each is compared with a tile of codewords at a time, in registers."""
+    """Encode `SIMD_WIDTH` points at once, against a tile of codewords that stays in registers."""
     width = tiles.shape[2]
-    columns, found = np.zeros((width, WIDTH), np.float32), np.empty(WIDTH, np.float32)
+    columns, found = np.zeros((width, SIMD_WIDTH), np.float32), np.empty(SIMD_WIDTH, np.float32)
     for block in range(0, len(points), _BLOCK_ROWS):
         for sub in range(len(tiles)):
             centre = centres[sub * width : (sub + 1) * width]
-            for first in range(block, min(block + _BLOCK_ROWS, len(points)), WIDTH):
-                count = min(WIDTH, len(points) - first)
-                for lane in range(count):
-                    point = points[first + lane, sub * width : (sub + 1) * width]
+            for first in range(block, min(block + _BLOCK_ROWS, len(points)), SIMD_WIDTH):
+                count = min(SIMD_WIDTH, len(points) - first)
+                for slot in range(count):
+                    point = points[first + slot, sub * width : (sub + 1) * width]
                     for d in range(width):
-                        columns[d, lane] = point[d] - centre[d]
+                        columns[d, slot] = point[d] - centre[d]
                 _nearest(columns, tiles[sub], norms[sub], found)
-                for lane in range(count):
-                    codes[first + lane, sub] = np.uint8(found[lane])
+                for slot in range(count):
+                    codes[first + slot, sub] = np.uint8(found[slot])
 
 
 @compiled
 def _nearest(columns: Array, tiles: Array, norms: Array, found: Array) -> None:
-    least, best = spread(np.inf), spread(0)
+    least, best = broadcast(np.inf), broadcast(0)
     for tile in range(len(tiles)):
         word = tile * _TILE
-        a, b = spread(norms[word]), spread(norms[word + 1])
-        c, e = spread(norms[word + 2]), spread(norms[word + 3])
+        a, b = broadcast(norms[word]), broadcast(norms[word + 1])
+        c, e = broadcast(norms[word + 2]), broadcast(norms[word + 3])
         for d in range(len(columns)):
-            column = load(columns, d * WIDTH)
-            a = add_product(a, column, spread(tiles[tile, d, 0]))
-            b = add_product(b, column, spread(tiles[tile, d, 1]))
-            c = add_product(c, column, spread(tiles[tile, d, 2]))
-            e = add_product(e, column, spread(tiles[tile, d, 3]))
-        best, least = if_less(a, least, spread(word), best), if_less(a, least, a, least)
-        best, least = if_less(b, least, spread(word + 1), best), if_less(b, least, b, least)
-        best, least = if_less(c, least, spread(word + 2), best), if_less(c, least, c, least)
-        best, least = if_less(e, least, spread(word + 3), best), if_less(e, least, e, least)
+            column = load(columns, d * SIMD_WIDTH)
+            a = multiply_add(a, column, broadcast(tiles[tile, d, 0]))
+            b = multiply_add(b, column, broadcast(tiles[tile, d, 1]))
+            c = multiply_add(c, column, broadcast(tiles[tile, d, 2]))
+            e = multiply_add(e, column, broadcast(tiles[tile, d, 3]))
+        best, least = if_less(a, least, broadcast(word), best), if_less(a, least, a, least)
+        best, least = if_less(b, least, broadcast(word + 1), best), if_less(b, least, b, least)
+        best, least = if_less(c, least, broadcast(word + 2), best), if_less(c, least, c, least)
+        best, least = if_less(e, least, broadcast(word + 3), best), if_less(e, least, e, least)
     store(found, 0, best)

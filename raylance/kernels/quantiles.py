@@ -1,4 +1,4 @@
-"""Places scalar values: by their quantile in a sample, or in calendar buckets."""
+"""Groups scalar values: by their quantile in a sample, or in calendar buckets."""
 
 import hashlib
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raylance.kernels.arrays import U64, Array, offsets_of
+from raylance.kernels.nested import storage_type
 from raylance.kernels.total_order import has_total_order, total_order_keys
 
 _WIDE = {
@@ -22,7 +23,8 @@ _MOST_LABEL_LETTERS = 40
 
 
 def plain_type(kind: pa.DataType) -> pa.DataType:
-    kind = getattr(kind, "storage_type", kind)
+    """Return the type without its extension or dictionary, and with 64-bit offsets."""
+    kind = storage_type(kind)
     return plain_type(kind.value_type) if pa.types.is_dictionary(kind) else _WIDE.get(kind, kind)
 
 
@@ -30,14 +32,14 @@ def is_scalar(kind: pa.DataType) -> bool:
     return has_total_order(plain_type(kind))
 
 
-def plain(values: pa.Array) -> pa.Array:
-    """The same values, without their dictionary or extension type."""
+def _plain(values: pa.Array) -> pa.Array:
+    """Cast values to their `plain_type`."""
     return getattr(values, "storage", values).cast(plain_type(values.type))
 
 
 def comparable(values: pa.Array) -> pa.Array:
-    """Keys that Arrow compares as Lance does the values. Nulls stay null."""
-    values = plain(values)
+    """Return keys that Arrow compares as Lance does the values. Nulls stay null."""
+    values = _plain(values)
     if not values.null_count:
         return total_order_keys(values)
     is_null = values.is_null().to_numpy(zero_copy_only=False)
@@ -48,46 +50,54 @@ def comparable(values: pa.Array) -> pa.Array:
 
 @dataclass(frozen=True, eq=False)
 class Quantiles:
-    """Ascending cells: an odd one for each mark, even ones around them, and the last for null."""
+    """A sample's distribution, over cells that ascend with the value.
 
-    marks: pa.Array
+    Each sampled value has an odd cell, the gaps around them have even ones, and null has the last.
+    """
+
+    values: pa.Array
     """Distinct `comparable` keys, ascending."""
     counts: Array
-    """How often the sample had each mark, and then null."""
+    """How often the sample had each value, and then null."""
 
     @staticmethod
     def of(sample: pa.Array) -> "Quantiles":
-        """`sample` holds `comparable` keys."""
-        marks, counts = pc.value_counts(sample.drop_null()).flatten()
-        order = pc.sort_indices(marks)
-        return Quantiles(marks.take(order), np.append(counts.take(order), sample.null_count))
+        """Count a sample of `comparable` keys."""
+        values, counts = pc.value_counts(sample.drop_null()).flatten()
+        order = pc.sort_indices(values)
+        return Quantiles(values.take(order), np.append(counts.take(order), sample.null_count))
 
     @property
     def size(self) -> int:
-        return 2 * len(self.marks) + 2
+        return 2 * len(self.values) + 2
 
     def cells(self, keys: pa.Array) -> U64:
-        if not len(self.marks):
+        """Return the cell of each of these `comparable` keys."""
+        if not len(self.values):
             cells = keys.is_null().cast(pa.uint64())
         else:
-            below = pc.search_sorted(self.marks, keys).cast(pa.int64())
-            nearest = pc.min_element_wise(below, len(self.marks) - 1, skip_nulls=False)
-            is_mark = pc.equal(self.marks.take(nearest), keys).cast(pa.int64())
-            cells = pc.add(pc.multiply(below, 2), is_mark).fill_null(self.size - 1)
+            below = pc.search_sorted(self.values, keys).cast(pa.int64())
+            nearest = pc.min_element_wise(below, len(self.values) - 1, skip_nulls=False)
+            is_sampled = pc.equal(self.values.take(nearest), keys).cast(pa.int64())
+            cells = pc.add(pc.multiply(below, 2), is_sampled).fill_null(self.size - 1)
         return np.asarray(cells, np.uint64)
 
     @cached_property
-    def places(self) -> Array:
+    def cdf(self) -> Array:
         """For each cell, the share of the sample below its middle."""
-        weights = np.zeros(self.size, np.int64)
-        weights[1::2] = self.counts
-        places: Array = (offsets_of(weights)[:-1] + weights / 2) / (weights.sum() + 1)
-        return places
+        counts = np.zeros(self.size, np.int64)
+        counts[1::2] = self.counts
+        shares: Array = (offsets_of(counts)[:-1] + counts / 2) / (counts.sum() + 1)
+        return shares
+
+    @property
+    def places(self) -> Array:
+        return self.cdf
 
 
 def buckets_of(values: pa.Array, unit: str | None) -> pa.Array:
-    """A value that the rows of one bucket share. The calendar is that of the column's time zone."""
-    values = plain(values)
+    """Return each value's bucket. The calendar is that of the column's time zone."""
+    values = _plain(values)
     if pa.types.is_floating(values.type):  # NaN has many forms, and they would share a label
         values = values.cast(pa.float64())
         return pc.if_else(pc.is_nan(values), np.nan, values)
@@ -100,23 +110,20 @@ def buckets_of(values: pa.Array, unit: str | None) -> pa.Array:
 
 
 def label_of(bucket: pa.Scalar, unit: str | None) -> str:
-    """A short name for one of `buckets_of`."""
+    """Return a short name for a bucket from `buckets_of`."""
     if not bucket.is_valid:
         return "null"
     if unit:
         return str(np.array(bucket.as_py()).view(f"M8[{UNITS[unit]}]"))
-    text = repr(bucket.cast(pa.string()).as_py() if _is_time(bucket) else bucket.as_py())
+    if pa.types.is_temporal(bucket.type):  # Python's own types cannot hold every one of these
+        bucket = bucket.cast(pa.string())
+    text = repr(bucket.as_py())
     is_short = len(text) <= _MOST_LABEL_LETTERS
     return text if is_short else hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-def _is_time(bucket: pa.Scalar) -> bool:
-    """Python's own types cannot hold every one of these."""
-    return bool(pa.types.is_temporal(bucket.type))
-
-
 def tally(buckets: pa.Array, rows: Array | None = None) -> tuple[pa.Array, Array]:
-    """The distinct buckets, and the rows of each. By default, each element stands for one row."""
+    """Return the distinct buckets and their row counts. By default an element is one row."""
     encoded = pc.dictionary_encode(comparable(buckets), null_encoding="encode")
     codes = encoded.indices.to_numpy()
     examples = np.empty(len(encoded.dictionary), np.int64)

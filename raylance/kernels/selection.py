@@ -9,7 +9,7 @@ import pyarrow as pa
 from raylance.kernels.arrays import Array, Mask, offsets_of, run_bounds, stable_order
 from raylance.kernels.nested import offsets_in
 
-# Below each of these, Arrow's own `take` was as fast; see docs/wide-tables.md.
+# Below each of these, Arrow's own `take` was measured to be as fast.
 _ELEMENTS_TO_MASK, _ELEMENTS_TO_SLICE, _BYTES_TO_SLICE = 16, 128, 16 << 10
 _DENSE = 0.5
 
@@ -35,12 +35,13 @@ class Selection:
         return Selection(self.source, self.rows[mask])
 
     def rebuild_unless_whole(self) -> pa.Table:
+        """Rebuild the rows, unless they are the whole source in order and in one chunk."""
         is_whole = len(self) == len(self.source) and (np.diff(self.rows) == 1).all()
-        is_in_one_piece = all(column.num_chunks == 1 for column in self.source.columns)
-        return self.source if is_whole and is_in_one_piece else self.rebuild()
+        is_one_chunk = all(column.num_chunks == 1 for column in self.source.columns)
+        return self.source if is_whole and is_one_chunk else self.rebuild()
 
     def rebuild(self) -> pa.Table:
-        """The rows in buffers of their own, one array for each column. Dictionaries are shared.
+        """Copy the rows into one array for each column. Dictionaries are shared.
 
         Only the selected rows must fit an array: the source may have more than 2 GiB in a column.
         """
@@ -72,25 +73,25 @@ class _Picker:
 
     def pick(self, chunks: list[pa.Array]) -> pa.Array:
         if len(chunks) == 1 or not len(self.rows):
-            return take(chunks[0], self.rows)
+            return _take(chunks[0], self.rows)
         if self.is_whole:
             return pa.concat_arrays(chunks)
         first = chunks[self.chunks[0]]
         if first.nbytes >= _BYTES_TO_SLICE * len(first):
-            places = zip(self.chunks.tolist(), self.offsets.tolist(), strict=True)
-            return pa.concat_arrays([chunks[chunk].slice(offset, 1) for chunk, offset in places])
+            locations = zip(self.chunks.tolist(), self.offsets.tolist(), strict=True)
+            return pa.concat_arrays([chunks[chunk].slice(offset, 1) for chunk, offset in locations])
         if self.is_dense:
-            return take(pa.concat_arrays(chunks), self.rows)
+            return _take(pa.concat_arrays(chunks), self.rows)
         order = stable_order(self.chunks)
         parts = [
-            take(chunks[self.chunks[order[start]]], self.offsets[order[start:stop]])
+            _take(chunks[self.chunks[order[start]]], self.offsets[order[start:stop]])
             for start, stop in pairwise(run_bounds(self.chunks[order]))
         ]
-        return take(pa.concat_arrays(parts), np.argsort(order))
+        return _take(pa.concat_arrays(parts), np.argsort(order))
 
 
-def take(array: pa.Array, rows: Array) -> pa.Array:
-    """Arrow's own takes lists element by element, with an index for each."""
+def _take(array: pa.Array, rows: Array) -> pa.Array:
+    """Take rows of an array. Arrow's own `take` copies lists element by element."""
     if pa.types.is_list(array.type) or pa.types.is_large_list(array.type):
         offsets = offsets_in(array)
         if offsets[-1] - offsets[0] >= _ELEMENTS_TO_MASK * len(array) > 0:
@@ -130,7 +131,7 @@ class Lists:
 
     @property
     def referenced(self) -> Mask:
-        """For each element, whether some row has it."""
+        """A mask of the elements that some selected row has."""
         has_any = self.sizes > 0
         starts, first = np.unique(self.starts[has_any], return_index=True)
         edges = np.column_stack([starts, starts + self.sizes[has_any][first]]).ravel()

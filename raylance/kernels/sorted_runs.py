@@ -1,4 +1,7 @@
-"""Tables that end in a weight and a uint64 key, and are made of a few runs sorted by that key."""
+"""Splits shuffled tables, which consist of a few runs that are sorted by a uint64 key.
+
+A table's last column is that key, and the one before it is each row's size in bytes.
+"""
 
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
@@ -16,13 +19,13 @@ def keys_of(table: pa.Table) -> U64:
     return keys
 
 
-def weights_of(table: pa.Table) -> Array:
-    weights: Array = table.column(table.num_columns - 2).to_numpy()
-    return weights
+def _row_bytes(table: pa.Table) -> Array:
+    sizes: Array = table.column(table.num_columns - 2).to_numpy()
+    return sizes
 
 
 def cut(tables: Iterable[pa.Table], cuts: U64) -> list[list[pa.Table]]:
-    """For each span between cuts, the slices of all runs that fall in it. Nothing is copied."""
+    """Return, for each key range between cuts, the slices of all runs in it. Nothing is copied."""
     spans: list[list[pa.Table]] = [[] for _ in range(len(cuts) + 1)]
     for table in tables:
         keys = keys_of(table)
@@ -35,14 +38,14 @@ def cut(tables: Iterable[pa.Table], cuts: U64) -> list[list[pa.Table]]:
 
 
 def groups(tables: list[pa.Table], size: int, row_bits: int) -> Iterator[pa.Table]:
-    """The same rows as tables of whole ranks, of about `size` bytes if ranks allow, in key order.
+    """Yield the rows in key ranges of about `size` bytes, without splitting a rank.
 
     Within a group, rows are not sorted. Nothing is copied.
     """
     if not tables:
         return
     whole = pa.concat_tables(tables)
-    parts = min(-(-int(weights_of(whole).sum()) // size), len(whole))
+    parts = min(-(-int(_row_bytes(whole).sum()) // size), len(whole))
     if parts <= 1:
         yield whole
         return
@@ -51,10 +54,10 @@ def groups(tables: list[pa.Table], size: int, row_bits: int) -> Iterator[pa.Tabl
 
 
 def blocks(rows: Selection, size: int) -> Iterator[pa.Table]:
-    """The selected rows, rebuilt about `size` bytes at a time, or one row if that is more.
+    """Yield the selected rows, rebuilt about `size` bytes at a time, or one row if it is more.
 
     Small blocks reuse warm memory; fresh pages cost more than the copy that fills them.
     """
-    offsets = offsets_of(weights_of(rows.source)[rows.rows])
+    offsets = offsets_of(_row_bytes(rows.source)[rows.rows])
     for start, stop in pairwise([0, *divide(offsets, 0, len(rows), size * 3 // 2)]):
         yield rows.take(np.arange(start, stop)).rebuild_unless_whole()

@@ -1,4 +1,4 @@
-"""The order of a BTREE's values, as one of two physical types: 64-bit integers, or bytes."""
+"""Lance's order of scalar values, as keys of two physical types: 64-bit integers, or bytes."""
 
 import bisect
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raylance.kernels.arrays import Array
+from raylance.kernels.nested import offsets_in
 
 TotalOrderKey: TypeAlias = int | bytes
 """One element of `total_order_keys`."""
@@ -29,7 +30,7 @@ def has_total_order(kind: pa.DataType) -> bool:
 
 
 def total_order_keys(values: pa.Array) -> pa.Array:
-    """Keys that compare as Lance orders these values, none of which is null.
+    """Return keys that compare as Lance orders these values, none of which may be null.
 
     Floats are in IEEE total order, so keys are equal only where values have the same bits.
     Strings and signed 64-bit values are not copied.
@@ -65,11 +66,9 @@ def _wide_integer_keys(little_endian: Array) -> pa.Array:
 
 
 def offsets_and_bytes(keys: pa.Array) -> tuple[Array, Array]:
-    """The buffers of keys that are bytes. The offsets need not start at 0."""
+    """Return the buffers of keys that are bytes. The offsets need not start at 0."""
     keys.validate(full=True)  # they go to kernels that check no bounds
-    _, offsets, data = keys.buffers()
-    ends: Array = np.frombuffer(offsets, np.int32 if keys.type == pa.binary() else np.int64)
-    return ends[keys.offset : keys.offset + len(keys) + 1], np.frombuffer(data or b"", np.uint8)
+    return offsets_in(keys), np.frombuffer(keys.buffers()[2] or b"", np.uint8)
 
 
 def count_below(ascending: pa.Array, key: TotalOrderKey, *, or_equal: bool) -> int:
@@ -80,7 +79,7 @@ def count_below(ascending: pa.Array, key: TotalOrderKey, *, or_equal: bool) -> i
 
 
 def first_descent(values: pa.Array) -> int | None:
-    """The position of the first value that should stand before its predecessor."""
+    """Return the position of the first value that is out of order, or None."""
     if values[values.null_count :].null_count:
         is_null = values.is_null().to_numpy(zero_copy_only=False)
         return int(np.argmax(is_null[1:] > is_null[:-1])) + 1
@@ -91,7 +90,7 @@ def first_descent(values: pa.Array) -> int | None:
 
 @dataclass(frozen=True)
 class Cut:
-    """A place among sorted values: just before, or just after, all those with this key."""
+    """A position among sorted values: just before, or just after, all those with this key."""
 
     key: TotalOrderKey
     after: bool
@@ -104,7 +103,10 @@ class Cut:
 
 
 class PageLookup:
-    """Pages are numbered in order of value, nulls first. A null `min` or `max` is a null entry."""
+    """Finds a BTREE's pages by value.
+
+    Pages are numbered in order of value, nulls first. A null `min` or `max` is a null entry.
+    """
 
     def __init__(self, mins: pa.Array, maxes: pa.Array, null_counts: pa.Array) -> None:
         self.pages = len(mins)
@@ -116,7 +118,7 @@ class PageLookup:
         """The last key of each of `value_pages`."""
 
     def between(self, low: Cut | None, high: Cut | None) -> range:
-        """The pages that can hold a value between two cuts. None leaves that end open."""
+        """Return the pages that can hold a value between two cuts. None leaves that end open."""
         first = self.value_pages.start
         stop = self.pages if high is None else self._starting_before(high)
         if low is None:
@@ -132,7 +134,7 @@ class PageLookup:
         return self.between(Cut(key, after=False), Cut(key, after=True))
 
     def any_of(self, values: pa.Array) -> list[int]:
-        """The pages that can hold one of these values, which may include nulls."""
+        """Return the pages that can hold one of these values, which may include nulls."""
         keys = set(total_order_keys(values.drop_null()).to_pylist())
         if values.null_count:
             keys.add(None)

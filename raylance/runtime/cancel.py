@@ -1,4 +1,4 @@
-"""How a job is stopped from outside: by SIGTERM, or from another thread."""
+"""Stops a job from outside: by SIGTERM, or from another thread."""
 
 import signal
 import threading
@@ -18,6 +18,7 @@ class Terminated(KeyboardInterrupt):
 
 
 def raise_if_set(*requests: threading.Event | None) -> None:
+    """Raise `CancelledError` if any of these stop requests is set."""
     if any(request and request.is_set() for request in requests):
         raise CancelledError("The job was stopped. Run the same call again to finish it.")
 
@@ -35,14 +36,14 @@ def sigterm_raises() -> Iterator[None]:
 
 
 @contextmanager
-def keeping_sigterm_handler(meanwhile: Any = None) -> Iterator[None]:
-    """Put the present handler back after the block. Only the main thread has a say in it."""
+def keeping_sigterm_handler(temporary: Any = None) -> Iterator[None]:
+    """Restore the SIGTERM handler after the block. Does nothing off the main thread."""
     before = signal.getsignal(signal.SIGTERM)
     if before is None or threading.current_thread() is not threading.main_thread():
         yield
         return
     try:
-        signal.signal(signal.SIGTERM, meanwhile or before)
+        signal.signal(signal.SIGTERM, temporary or before)
         yield
     finally:
         signal.signal(signal.SIGTERM, before)

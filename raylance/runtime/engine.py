@@ -1,42 +1,50 @@
-"""The seam between job flows and whatever runs their tasks, and its threaded implementation."""
+"""The interface between a job and what runs its tasks, and the engine that uses threads."""
 
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar
 
+from raylance.report import Progress
 from raylance.runtime.cancel import raise_if_set, stop_request
 from raylance.runtime.memory import SHUFFLE_BUDGET, Container
 from raylance.runtime.retry import with_retries
 
+INDICES_AT_ONCE = 4
 T = TypeVar("T")
+R = TypeVar("R")
 Handle: TypeAlias = Any
 """A task's future result. As a top-level argument of another task it arrives as its value."""
 
 _commit_locks: dict[str, threading.Lock] = {}
 
 
-def one_at_a_time(uri: str, step: Callable[..., T], *args: Any) -> T:
-    """Order this process's commits to a table. Against others, Lance's conditional put does."""
+def commit_serially(uri: str, step: Callable[..., T], *args: Any) -> T:
+    """Run a commit step while no other thread of this process commits to the table.
+
+    Between processes, Lance's conditional put orders the commits.
+    """
     with _commit_locks.setdefault(uri, threading.Lock()):
         return with_retries(step, *args)
 
 
 @dataclass(frozen=True)
 class TaskSettings:
-    """What holds for every task of a job."""
+    """Settings that apply to every task of a job."""
 
     remote_args: Mapping[str, Any] = field(default_factory=dict)
     max_concurrency: int | None = None
     local_folder: str | None = None
-    """The table, if it is a path that each node must see."""
+    """The table's folder, if it is a local path, which each node must then see."""
 
 
 class Engine(ABC):
-    """Runs one job's tasks. Several threads of a flow may share it.
+    """Runs one job's tasks. Several of its threads may share it.
 
     A task is a module-level function that may run more than once.
     """
@@ -44,7 +52,7 @@ class Engine(ABC):
     name: str
     cpus: int
     """How many tasks can run at once just now."""
-    window: int
+    max_pending: int
     """How many tasks to keep submitted."""
     default_shuffle_budget: int
 
@@ -58,8 +66,8 @@ class Engine(ABC):
     ) -> list[Handle]:
         """Start a task. With `returns` above one, it returns a sequence of that many values.
 
-        Ray starts it where `memory` bytes are not promised to other tasks; threads do not count
-        memory. Under `max_concurrency`, this may wait for an earlier task to end.
+        Ray starts it on a node with `memory` bytes that no other task has reserved. Threads ignore
+        `memory`. Under `max_concurrency`, this may wait for an earlier task to end.
         """
 
     @abstractmethod
@@ -75,7 +83,7 @@ class Engine(ABC):
         """Drop the tasks that have not started, and wait for the others to end."""
 
     def cancel(self) -> None:
-        """Make the flow stop at its next use of the engine."""
+        """Make the job stop at its next use of the engine."""
         self._cancelled.set()
 
     def raise_if_cancelled(self) -> None:
@@ -89,14 +97,14 @@ class Engine(ABC):
         self,
         task: Callable[..., T],
         calls: Iterable[tuple[Any, ...]],
-        window: int | None = None,
+        max_pending: int | None = None,
         memory: int = 0,
     ) -> Iterator[T]:
-        """Yield each call's result in order, with at most `window` of them running or unread."""
+        """Yield each call's result in order, with at most `max_pending` running or unread."""
         pending: deque[Handle] = deque()
         for args in calls:
             pending.extend(self.submit(task, *args, memory=memory))
-            if len(pending) >= (window or self.window):
+            if len(pending) >= (max_pending or self.max_pending):
                 yield self.get(pending.popleft())
         while pending:
             yield self.get(pending.popleft())
@@ -112,7 +120,7 @@ class LocalEngine(Engine):
     ) -> None:
         super().__init__()
         self.cpus = cpus or Container.current().cpus
-        self.window = 4 * self.cpus
+        self.max_pending = 4 * self.cpus
         self.default_shuffle_budget = default_shuffle_budget
         self._pool = ThreadPoolExecutor(self.cpus)
 
@@ -145,7 +153,7 @@ class LocalEngine(Engine):
 
     def commit(self, uri: str, step: Callable[..., T], *args: Any) -> T:
         self.raise_if_cancelled()
-        return one_at_a_time(uri, step, *args)
+        return commit_serially(uri, step, *args)
 
     def abandon_tasks(self) -> None:
         pool, self._pool = self._pool, ThreadPoolExecutor(self.cpus)
@@ -154,3 +162,53 @@ class LocalEngine(Engine):
     def close(self) -> None:
         self.cancel()
         self._pool.shutdown()
+
+
+@dataclass
+class Job:
+    """What a job's code is given: an engine, and a record of its progress and retries."""
+
+    engine: Engine
+    on_progress: Callable[[Progress], None] | None = None
+    """The job waits for it, so an error that it raises stops the job at a known point."""
+    seconds: dict[str, float] = field(default_factory=dict)
+    redone: list[str] = field(default_factory=list)
+    """Why work had to be repeated."""
+
+    @contextmanager
+    def phase(self, name: str, steps: int = 1) -> Iterator[Callable[[], None]]:
+        """Time a phase. Call what it yields after each step; the last one may be left out."""
+        done = 0
+
+        def advance(by: int = 1) -> None:
+            nonlocal done
+            done += by
+            if self.on_progress:
+                self.on_progress(Progress(name, done, steps))
+
+        advance(0)
+        started = time.perf_counter()
+        try:
+            yield advance
+        finally:
+            self.seconds[name] = self.seconds.get(name, 0) + time.perf_counter() - started
+        if done < steps:
+            advance(steps - done)
+
+    def for_each_index(self, work: Callable[[T], R], indices: Sequence[T]) -> list[R | Exception]:
+        """Run `work` on a few indices at a time, and return each one's result or error."""
+        outcomes: list[R | Exception] = []
+        with (
+            self.phase("indices", len(indices)) as advance,
+            ThreadPoolExecutor(INDICES_AT_ONCE) as pool,
+        ):
+            try:
+                for future in [pool.submit(work, index) for index in indices]:
+                    error = future.exception()
+                    self.engine.raise_if_cancelled()
+                    outcomes.append(error if isinstance(error, Exception) else future.result())
+                    advance()
+            except BaseException:
+                self.engine.cancel()  # or leaving the pool would wait for all of them
+                raise
+        return outcomes

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, ParamSpec, TypeVar, cast
 
-import psutil
 import pyarrow as pa
 from cachetools import LRUCache, cached
 from cachetools.keys import hashkey
@@ -22,20 +21,22 @@ SHUFFLE_BUDGET = 2 << 30
 P = ParamSpec("P")
 R = TypeVar("R")
 _ENTRY_BYTES = 4096
-"""For a key and the objects around a value."""
+"""A cache entry's overhead: its key, and the objects around its value."""
 
 
 @dataclass(frozen=True)
 class Container:
+    """The CPUs and the bytes of memory that this process may use."""
+
     cpus: int
     memory: int
 
     @staticmethod
     def current() -> "Container":
-        """The least that the host, the CPU affinity, and each cgroup above this process allow."""
+        """Return the lowest limits of the host, the CPU affinity and the enclosing cgroups."""
         affinity = getattr(os, "sched_getaffinity", None)  # Linux only
         cpus = [len(affinity(0)) if affinity else os.cpu_count() or 1]
-        memory = [psutil.virtual_memory().total]
+        memory = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
         for group in _cgroups("cpu"):
             limit = _numbers(group, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
             if len(limit) == 2:  # a quota and its period
@@ -50,7 +51,7 @@ class Container:
 
     @property
     def task_budget(self) -> int:
-        """The default, or as much of it as leaves room for a shuffle and for the interpreter."""
+        """The default task budget, cut down to leave room for a shuffle and the interpreter."""
         return min(TASK_BUDGET, self.memory // 2)
 
     def tasks_at_once(self, task_budget: int) -> int:
@@ -58,7 +59,7 @@ class Container:
 
 
 def _cgroups(controller: str) -> Iterator[Path]:
-    """The folders of this process's cgroup and of those above it, in versions 1 and 2."""
+    """Yield the folders of this process's cgroup and of those above it, for cgroup v1 and v2."""
     paths = {}
     for line in _text(PROC / "cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
@@ -75,7 +76,7 @@ def _cgroups(controller: str) -> Iterator[Path]:
 
 
 def _numbers(group: Path, *files: str) -> list[int]:
-    """The numbers in those of the files that exist. No limit is written as `max` or -1."""
+    """Read the numbers in those of the files that exist. No limit is written as `max` or -1."""
     return [int(word) for name in files for word in _text(group / name).split() if word.isdigit()]
 
 
@@ -86,7 +87,10 @@ def _text(file: Path) -> str:
 
 
 def return_freed_memory() -> None:
-    """glibc keeps what each of Lance's many threads has freed: a gigabyte over a long job."""
+    """Give freed memory back to the operating system.
+
+    glibc keeps what each of Lance's many threads has freed: a gigabyte over a long job.
+    """
     pa.default_memory_pool().release_unused()
     if trim := sys.platform == "linux" and getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
@@ -95,7 +99,10 @@ def return_freed_memory() -> None:
 def cached_by_bytes(
     limit: int, size_of: Callable[[Any], int], key: Callable[..., Hashable] = hashkey
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """Like `lru_cache`. A result above the limit is kept alone, or each use would read it again."""
+    """Cache a function's results, as `lru_cache` does, up to `limit` bytes.
+
+    A result above the limit is kept alone, or each use would read it again.
+    """
     cache: LRUCache[Hashable, Any] = LRUCache(
         limit, lambda result: min(size_of(result) + _ENTRY_BYTES, limit)
     )

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from urllib.parse import quote
 
 # Lance ends each layer of a message with the place in its own source that raised it.
-_SOURCE_PLACE = re.compile(r",? (location: )?\S+\.rs:\d+:\d+")
+_RUST_LOCATION = re.compile(r",? (location: )?\S+\.rs:\d+:\d+")
 _SECRET_OPTION = re.compile("key|secret|token|password|credential|sas|authorization", re.IGNORECASE)
 # For the secrets that we never see, such as those of a machine's role: where S3 quotes a token,
 # where a URL is signed, and where it has a password.
-_SECRET_PLACE = re.compile(
+_SECRET_IN_TEXT = re.compile(
     r"(<Token-\d+>|x-amz-security-token[:=]|[?&](?:sig|x-(?:amz|goog)-signature)=)[^\s<&]+"
     r"|(://)[^\s/:]*:[^\s/]+(?=@)",
     re.IGNORECASE,
@@ -31,17 +31,18 @@ def _secrets_in(settings: Mapping[str, str]) -> list[str]:
 
 
 def describe(error: BaseException, storage_options: Mapping[str, str]) -> str:
-    """The error's text for a user, without credentials: a store may quote them in its reply.
+    """Return the error's text for a user, without the credentials that a store may quote.
 
     They are also taken out of the error itself and its causes, which a traceback would show.
     """
     remember_secrets(storage_options)
     hide_secrets(error)
     text = " ".join([str(error) or type(error).__name__, *getattr(error, "__notes__", [])])
-    return _SOURCE_PLACE.sub("", _masked(text))
+    return _RUST_LOCATION.sub("", _masked(text))
 
 
 def hide_secrets(error: BaseException) -> None:
+    """Mask the credentials in an error and its causes, in place."""
     chain = [error]
     for link in chain:
         link.args = tuple(map(_masked_if_text, link.args))
@@ -58,4 +59,4 @@ def _masked_if_text(value: object) -> object:
 def _masked(text: str) -> str:
     for secret in sorted({*_secrets.copy(), *_secrets_in(os.environ)}, key=len, reverse=True):
         text = text.replace(secret, "***").replace(quote(secret, safe=""), "***")
-    return _SECRET_PLACE.sub(r"\1\2***", text)
+    return _SECRET_IN_TEXT.sub(r"\1\2***", text)

@@ -12,16 +12,16 @@ from raylance.runtime.redact import describe, hide_secrets
 
 T = TypeVar("T")
 _ATTEMPTS, _FIRST_PAUSE_SECONDS = 6, 0.25
-_SPENT = "_raylance_retries_spent"
+_EXHAUSTED = "_raylance_retries_exhausted"
 
 
 def is_transient(error: BaseException) -> bool:
-    """Whether the store was only busy or out of reach."""
+    """Whether the error only says that the store was busy or out of reach."""
     return not isinstance(error, RaylanceError) and fault_of(error).is_transient
 
 
 def is_out_of_space(error: BaseException) -> bool:
-    """Whether the error, or one that caused it, is a full disk or a spent quota."""
+    """Whether the error, or one that caused it, is a full disk or an exceeded quota."""
     return fault_of(error).is_out_of_space
 
 
@@ -32,18 +32,18 @@ def with_retries(action: Callable[..., T], *args: object) -> T:
     """
     earlier = sys.exception()
 
-    def may_pass(error: BaseException) -> bool:
-        return is_transient(error) and not _is_spent(error, earlier)
+    def should_retry(error: BaseException) -> bool:
+        return is_transient(error) and not _is_exhausted(error, earlier)
 
     try:
         return tenacity.Retrying(
-            retry=tenacity.retry_if_exception(may_pass),
+            retry=tenacity.retry_if_exception(should_retry),
             wait=tenacity.wait_random_exponential(multiplier=_FIRST_PAUSE_SECONDS, max=15),
             stop=tenacity.stop_after_attempt(_ATTEMPTS),
             reraise=True,
         )(action, *args)
     except Exception as error:
-        mark_spent(error)
+        mark_exhausted(error)
         hide_secrets(error)  # every task ends here, and Ray keeps the errors of tasks
         raise
     except BaseException as error:
@@ -52,21 +52,21 @@ def with_retries(action: Callable[..., T], *args: object) -> T:
         raise
 
 
-def mark_spent(error: BaseException) -> None:
-    """Note on a transient error that it has had all its tries."""
+def mark_exhausted(error: BaseException) -> None:
+    """Note on a transient error that its retries are used up."""
     if is_transient(error):
-        vars(error)[_SPENT] = True
+        vars(error)[_EXHAUSTED] = True
 
 
-def _is_spent(error: BaseException | None, earlier: BaseException | None) -> bool:
-    """Whether the error is spent, or came of handling a spent one that is newer than `earlier`."""
+def _is_exhausted(error: BaseException | None, earlier: BaseException | None) -> bool:
+    """Whether the error, or one in its context since `earlier`, has used up its retries."""
     while error is not None and error is not earlier:
-        if _SPENT in vars(error):
+        if _EXHAUSTED in vars(error):
             return True
         error = error.__context__
     return False
 
 
 def is_panic(error: BaseException) -> bool:
-    """Rust's failures are no `Exception`, and their class cannot be imported."""
+    """Whether the error is a Rust panic, which is no `Exception` and cannot be imported."""
     return type(error).__name__ == "PanicException"

@@ -103,8 +103,8 @@ def nap():
     return start, time.time()
 
 
-def naps(job, **options):
-    return list(job.engine.map(nap, [()] * 4, **options))
+def naps(job):
+    return list(job.engine.map(nap, [()] * 4))
 
 
 def most_at_once(spans):

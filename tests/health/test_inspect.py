@@ -129,7 +129,7 @@ def test_sampling_large_partitions_changes_little(tmp_path, monkeypatch):
     dataset = tables.indexed(tmp_path, tables.rows(6000))
     whole = layout_of(dataset)
     monkeypatch.setattr(partitions, "_MOST_SAMPLED_ROWS", 100)
-    monkeypatch.setattr(partitions, "_WINDOW_ENTRIES", 500)
+    monkeypatch.setattr(partitions, "_REQUEST_ENTRIES", 500)
     sampled = layout_of(dataset)
     assert 0.5 < sampled.pieces / whole.pieces < 2
     for exact, rough in zip(whole.top_k, sampled.top_k, strict=True):

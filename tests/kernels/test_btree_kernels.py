@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 from btree_keys import KEYS, draw, ranks
 
-from raylance.kernels.merge_runs import merged_order
+from raylance.kernels.key_sort import merged_order
 from raylance.kernels.total_order import (
     Cut,
     PageLookup,

@@ -34,10 +34,10 @@ def test_cells_keep_the_order_and_places_are_even_however_skewed(seed, kind):
     rng = np.random.default_rng(seed)
     numbers = rng.lognormal(15, 4, 5000).astype(np.int64)
     values = pa.array(numbers, mask=rng.random(5000) < 0.01).cast(kind)
-    scale = Quantiles.of(comparable(values[:1000]))
-    cells = scale.cells(comparable(values.sort())).astype(np.int64)
+    quantiles = Quantiles.of(comparable(values[:1000]))
+    cells = quantiles.cells(comparable(values.sort())).astype(np.int64)
     assert (np.diff(cells) >= 0).all()
-    assert np.abs(scale.places[cells] - np.linspace(0, 1, 5000)).max() < 0.06
+    assert np.abs(quantiles.cdf[cells] - np.linspace(0, 1, 5000)).max() < 0.06
 
 
 @pytest.mark.parametrize("seed", range(5))

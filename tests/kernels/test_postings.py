@@ -9,7 +9,7 @@ from posting_oracle import dump, load
 from pyroaring import BitMap
 
 from raylance.kernels.arrays import GONE, RowSet
-from raylance.kernels.key_ranks import deal, rank
+from raylance.kernels.key_sort import deal, rank
 from raylance.kernels.postings import Pieces, merge
 
 HIGHS = [0, 1, 2, 70_000]
@@ -139,7 +139,7 @@ def test_shuffling_one_very_frequent_key_takes_a_window_of_memory():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
 
-    assert [(high, len(lows)) for _, high, lows in merged.bitmaps()] == [
+    assert [(high, len(lows)) for _, high, lows in merged.items()] == [
         (high, 1 << 20) for high in range(8)
     ]
     assert peak < rows * 1.5  # decoded, the ids alone take 8 bytes each

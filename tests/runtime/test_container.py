@@ -5,7 +5,6 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import lance
 import pyarrow as pa
@@ -25,7 +24,8 @@ def cgroups(tmp_path, monkeypatch):
     """Lays out a process's cgroups on a host of 64 CPUs and 256 GiB."""
     monkeypatch.setattr(container, "PROC", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
-    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=256 * GIB))
+    host, sysconf = {"SC_PHYS_PAGES": 256 * GIB // 4096, "SC_PAGE_SIZE": 4096}, os.sysconf
+    monkeypatch.setattr(os, "sysconf", lambda name: host.get(name) or sysconf(name))
 
     def lay_out(files, version=2, root="/"):
         groups, mounts = "0::/pod/job", {"": "cgroup2 cgroup2 rw"}
