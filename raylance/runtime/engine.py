@@ -16,6 +16,8 @@ from raylance.runtime.memory import SHUFFLE_BUDGET, Container
 from raylance.runtime.retry import with_retries
 
 INDICES_AT_ONCE = 4
+_RESUMABLE_PHASES = ("shuffle", "write")
+"""These keep their finished work, so a job that is out of time may stop inside them."""
 T = TypeVar("T")
 R = TypeVar("R")
 Handle: TypeAlias = Any
@@ -164,9 +166,13 @@ class LocalEngine(Engine):
         self._pool.shutdown()
 
 
+class OutOfTimeError(BaseException):
+    """The job's deadline passed. It is no `Exception`, so no handler takes it for a failure."""
+
+
 @dataclass
 class Job:
-    """What a job's code is given: an engine, and a record of its progress and retries."""
+    """What a job's code is given: an engine, a deadline, and a way to report its progress."""
 
     engine: Engine
     on_progress: Callable[[Progress], None] | None = None
@@ -174,6 +180,12 @@ class Job:
     seconds: dict[str, float] = field(default_factory=dict)
     redone: list[str] = field(default_factory=list)
     """Why work had to be repeated."""
+    deadline: float | None = None
+    """A value of `time.time()`."""
+
+    def raise_if_out_of_time(self) -> None:
+        if self.deadline is not None and time.time() >= self.deadline:
+            raise OutOfTimeError
 
     @contextmanager
     def phase(self, name: str, steps: int = 1) -> Iterator[Callable[[], None]]:
@@ -185,6 +197,8 @@ class Job:
             done += by
             if self.on_progress:
                 self.on_progress(Progress(name, done, steps))
+            if name in _RESUMABLE_PHASES and 0 < done < steps:
+                self.raise_if_out_of_time()
 
         advance(0)
         started = time.perf_counter()

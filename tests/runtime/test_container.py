@@ -81,14 +81,13 @@ def test_threads_budgets_and_the_engine_follow_the_container(cgroups):
 
 ON_ONE_CPU = """
 import os
-from raylance import loopback
-from raylance.engine import LocalEngine
-from raylance.running import Runner
+from raylance.cli import local_ray
+from raylance.jobs.dispatch import Dispatcher
 
-loopback.confine()
+local_ray.confine()
 os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-assert Runner("local").run(lambda job: job.engine.cpus, 0) == 1
-Runner("ray").connect()
+assert Dispatcher("local").run(lambda job: job.engine.cpus, 0) == 1
+Dispatcher("ray").connect()
 import ray
 assert ray.cluster_resources()["CPU"] == 1
 assert "RAY_OVERRIDE_RESOURCES" not in os.environ
