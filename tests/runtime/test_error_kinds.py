@@ -15,9 +15,9 @@ from lance.file import LanceFileSession
 from lance_namespace.errors import TableNotFoundError, ThrottlingError
 
 import raylance
-from raylance import errors
 from raylance.commit import create_index
 from raylance.jobs.dispatch import Dispatcher, own_errors
+from raylance.runtime import retry
 from raylance.runtime.retry import is_out_of_space, is_transient, with_retries
 from raylance.table.resolve import locate
 
@@ -34,7 +34,7 @@ def engine(request):
 
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
-    monkeypatch.setattr(errors, "_FIRST_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(retry, "_FIRST_PAUSE_SECONDS", 0)
 
 
 @pytest.fixture(scope="module")
@@ -153,11 +153,11 @@ def test_a_spent_error_stays_spent_across_processes(tmp_path, engine, call):
         raise EndpointConnectionError(endpoint_url="x")  # pickled without its attributes
 
     def hurry_and_fail():
-        errors._FIRST_PAUSE_SECONDS, before = 0, errors._FIRST_PAUSE_SECONDS
+        retry._FIRST_PAUSE_SECONDS, before = 0, errors._FIRST_PAUSE_SECONDS
         try:
             with_retries(fail)
         finally:
-            errors._FIRST_PAUSE_SECONDS = before
+            retry._FIRST_PAUSE_SECONDS = before
 
     def flow(job):
         args = (hurry_and_fail,) if call == "run" else ("uri", hurry_and_fail)
@@ -179,7 +179,7 @@ def test_a_call_made_while_handling_a_spent_error_has_its_own_tries():
     except TimeoutError:
         spent = pickle.loads(pickle.dumps(raised(with_retries, fail)))
     assert len(tries) == 12
-    assert errors._is_spent(spent, None)
+    assert retry._is_spent(spent, None)
 
 
 def test_a_damaged_table_is_not_called_missing_for_its_name(tmp_path):
