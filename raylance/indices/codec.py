@@ -1,11 +1,13 @@
-"""The protocol that each family of index files implements."""
+"""The protocol that each family of index files implements, and which codec reads a segment."""
 
+import importlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
 
+from raylance.indices.kinds import kind_of
 from raylance.indices.remap import RowRemapper
 from raylance.kernels.arrays import U64
 from raylance.runtime.engine import Engine
@@ -30,7 +32,7 @@ class SegmentSpec:
     sources: tuple[SourceSegment, ...]
     """No two speak for the same fragment, and each keeps something. There may be none."""
     unindexed: RowRemapper | None
-    """Fragments to index from the table, for a codec that `scans_unindexed`; translate their ids too."""
+    """The fragments to index from the table, for a codec that `scans_unindexed`."""
     target: Location
     scratch: Location
     """A folder that is deleted afterwards."""
@@ -86,3 +88,19 @@ class Codec(ABC):
     @abstractmethod
     def entries(self, segment: Segment, part: range) -> Iterator[Entries]:
         """The entries of one of `parts`, in batches."""
+
+
+def codec_for(segment: Segment) -> Codec | None:
+    """The codec that knows the segment's files. Without one, it is left to Lance's builders."""
+    if (module := kind_of(segment).codec) is None:
+        return None
+    codec: Codec = importlib.import_module(f"raylance.indices.{module}").CODEC
+    return codec if codec.recognizes(segment) else None
+
+
+def reference_segment(snapshot: Snapshot, segments: Sequence[Segment]) -> Segment:
+    """The segment whose parameters, format and IVF model a new segment of the index takes.
+
+    It is the one with the most live rows, so that the fewest are indexed again.
+    """
+    return max(segments, key=lambda segment: snapshot.live_rows(segment.coverage))

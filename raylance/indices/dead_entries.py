@@ -24,8 +24,8 @@ from pyroaring import AbstractBitMap, FrozenBitMap
 
 from raylance.format.internals import RowIdSequence
 from raylance.indices import inverted
-from raylance.indices.codec import Codec
-from raylance.indices.registry import codec_for
+from raylance.indices.codec import Codec, codec_for
+from raylance.indices.kinds import kind_of
 from raylance.indices.remap import RowRemapper, holds_row_ids
 from raylance.indices.words import tokenizer
 from raylance.kernels.arrays import GONE, U64, values_of
@@ -84,7 +84,7 @@ def why_too_many_dead(
     covered = segment.coverage & snapshot.fragment_ids if fragments is None else fragments
     if not (dead := _find_dead(snapshot, segment, covered)):
         return None
-    is_text = segment.kind == "inverted"
+    is_text = kind_of(segment).is_full_text
     if (share := len(dead.ids) / dead.seen) > (
         MOST_DEAD_DOCUMENTS if is_text else MOST_DEAD_ENTRIES
     ):
@@ -105,7 +105,7 @@ def why_too_many_dead(
 def why_too_many_orphaned(snapshot: Snapshot, segment: Segment) -> str | None:
     """Why a full-text segment is wrong, counting only documents that no fragment has any more."""
     covered = segment.coverage & snapshot.fragment_ids
-    if segment.kind != "inverted" or not (dead := _find_dead(snapshot, segment, covered)):
+    if not kind_of(segment).is_full_text or not (dead := _find_dead(snapshot, segment, covered)):
         return None
     return _why_orphaned(dead, len(_deleted_rows(snapshot, segment, covered, dead.ids)))
 
@@ -122,7 +122,7 @@ def _find_dead(snapshot: Snapshot, segment: Segment, fragments: FrozenBitMap) ->
     if not rows or not (codec := _counting_codec(segment)):
         return None
     entries = codec.count_entries(segment)
-    if segment.kind == "inverted":
+    if kind_of(segment).is_full_text:
         has_deletions = any(snapshot.fragments[id_].deletion_file for id_ in fragments)
         are_few = entries == rows and fragments == segment.coverage and not has_deletions
     else:
@@ -140,9 +140,9 @@ def _find_dead(snapshot: Snapshot, segment: Segment, fragments: FrozenBitMap) ->
 
 def _counting_codec(segment: Segment) -> Codec | None:
     """Every full-text layout lists its documents alike, also those that we cannot remap."""
-    if segment.kind == "inverted":
+    if kind_of(segment).is_full_text:
         return inverted.CODEC
-    return codec_for(segment) if segment.kind in ("vector", "btree") else None
+    return codec_for(segment) if kind_of(segment).counts_dead_entries else None
 
 
 def _deleted_rows(snapshot: Snapshot, segment: Segment, fragments: FrozenBitMap, ids: U64) -> U64:
@@ -246,7 +246,7 @@ def outdated_segments(
 ) -> list[Segment]:
     segments = snapshot.indices[name]
     unindexed = (snapshot.fragment_ids & fragments) - coverage_of(segments)
-    if not unindexed or segments[0].kind != "inverted" or snapshot.has_stable_row_ids:
+    if not unindexed or not kind_of(segments[0]).is_full_text or snapshot.has_stable_row_ids:
         return []
     # A deferred remap leads entries to fragments that are younger than their segment.
     older = set() if snapshot.has_pending_remap else _made_before(snapshot, unindexed.min())

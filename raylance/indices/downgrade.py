@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyroaring import BitMap64
 
+from raylance.indices.kinds import kind_of
 from raylance.indices.remap import holds_row_ids
 from raylance.kernels.arrays import U64, high_halves, low_halves, offsets_of, values_of
 from raylance.storage.location import Location, format_version
@@ -28,11 +29,12 @@ _POSTINGS_AT_ONCE, _ROWS_AT_ONCE = 16, 1 << 16
 
 def is_downgraded(snapshot: Snapshot, reference: Segment) -> bool:
     """Whether Lance builds a newer format than the model's, and `downgrade` can undo that."""
-    if reference.kind in ("zonemap", "minhashlsh"):
+    kind = kind_of(reference)
+    if kind.downgrades == "version 0":
         return reference.version == 0
-    if reference.kind == "json":
-        return holds_row_ids(snapshot, reference) and b"BTreeIndexDetails" in reference.details
-    return reference.kind in ("btree", "ngram", "rtree") and holds_row_ids(snapshot, reference)
+    if kind.query == "json" and b"BTreeIndexDetails" not in reference.details:
+        return False  # it wraps an index of some other kind
+    return kind.downgrades == "row ids" and holds_row_ids(snapshot, reference)
 
 
 def downgrade(snapshot: Snapshot, built: Segment, target: Location) -> None:
@@ -51,7 +53,7 @@ def downgrade(snapshot: Snapshot, built: Segment, target: Location) -> None:
         reader = source.open_lance()
         described = reader.metadata()
         schema = _older_schema(described.schema)
-        at_once = _POSTINGS_AT_ONCE if built.kind == "ngram" else _ROWS_AT_ONCE
+        at_once = _POSTINGS_AT_ONCE if name == "ngram_postings.lance" else _ROWS_AT_ONCE
         batches = iter(reader.read_all(batch_size=at_once).to_batches())
         with (target / name).create_lance(schema, format_version(described)) as writer:
             for batch in changes.get(name, iter)(batches):

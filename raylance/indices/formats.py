@@ -9,15 +9,15 @@ from pyroaring import AbstractBitMap
 
 from raylance.errors import UnsupportedTableError
 from raylance.indices.btree.files import has_legacy_pages
+from raylance.indices.codec import codec_for
 from raylance.indices.downgrade import is_downgraded
 from raylance.indices.ivf.formats import (
     build_upgraded_vector,
     is_upgradable_vector,
     vector_format_refusal,
 )
-from raylance.indices.kinds import KINDS, is_known
+from raylance.indices.kinds import UNKNOWN_KIND, is_known, kind_of
 from raylance.indices.lance_builder import SegmentBuilder
-from raylance.indices.registry import codec_for
 from raylance.indices.remap import holds_row_ids
 from raylance.table.segments import Segment, coverage_of
 from raylance.table.snapshot import Snapshot
@@ -39,7 +39,7 @@ def format_refusal(snapshot: Snapshot, name: str) -> FormatRefusal | None:
     segments = snapshot.indices[name]
     if unknown := next((segment for segment in segments if not is_known(segment)), None):
         return FormatRefusal(_why_unknown(unknown), is_upgradable=False)
-    if segments[0].kind == "vector":
+    if kind_of(segments[0]).is_vector:
         reason = vector_format_refusal(snapshot, name)
         return FormatRefusal(reason, is_upgradable_vector(snapshot, name)) if reason else None
     for segment in segments:
@@ -54,22 +54,23 @@ def format_refusal(snapshot: Snapshot, name: str) -> FormatRefusal | None:
 
 def is_unpartitioned(segment: Segment) -> bool:
     """Whether a full-text segment has the first layout. The next also has format version 0."""
-    if segment.kind != "inverted" or segment.version:
+    if not kind_of(segment).is_full_text or segment.version:
         return False
     return "invert.lance" in ([file.name for file in segment.files] or segment.folder.files())
 
 
 def _locked_out(snapshot: Snapshot, segment: Segment) -> str | None:
     """The clients that could not use the index as Lance would build it, if we cannot do better."""
+    kind = kind_of(segment)
     if is_unpartitioned(segment):
         return "pylance 0.36 and older, and LanceDB 0.25.0 and older"
-    if segment.kind == "btree" and has_legacy_pages(segment):
+    if kind.has_sorted_pages and has_legacy_pages(segment):
         return "pylance 0.20 and older, and the LanceDB releases of that time"
-    if segment.kind == "inverted" or is_downgraded(snapshot, segment):
+    if kind.is_full_text or is_downgraded(snapshot, segment):
         return None
     if holds_row_ids(snapshot, segment):
         clients = "pylance 14 and older, and the LanceDB releases of that time"
-    elif segment.kind == "labellist" and segment.version == 0:
+    elif kind.query == "labels" and segment.version == 0:
         clients = "clients without format version 1 of LABEL_LIST, such as pylance 0.38"
     else:
         return None
@@ -77,7 +78,7 @@ def _locked_out(snapshot: Snapshot, segment: Segment) -> str | None:
 
 
 def _why_unknown(segment: Segment) -> str:
-    if segment.kind in KINDS:
+    if kind_of(segment) is not UNKNOWN_KIND:
         what = f"has format version {segment.version}, which is newer than this pylance knows"
     else:
         what = f"is of a kind that raylance does not know ({segment.type_url or 'unnamed'})"
@@ -112,7 +113,7 @@ def build_upgraded(builder: SegmentBuilder, name: str) -> Segment:
     """One uncommitted segment for every fragment of the builder's snapshot."""
     snapshot = builder.snapshot
     reference = snapshot.indices[name][0]
-    if reference.kind == "vector":
+    if kind_of(reference).is_vector:
         return build_upgraded_vector(builder, name)
     if is_unpartitioned(reference):
         segment = builder.engine.run(_build_full_text, snapshot, reference)

@@ -1,32 +1,105 @@
-"""The kinds of index that pylance has, and what their format versions mean."""
+"""One record for each kind of index that pylance has.
+
+Other modules ask the record what a kind is like, and never test its name. A new kind takes one
+line in `_KINDS` and, if raylance is to read and write its files, one module with a `CODEC`.
+"""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from raylance.table.segments import Segment
 
 
 @dataclass(frozen=True)
-class Kind:
+class IndexKind:
     newest_version: int
     addresses_since: int | None
-    """With stable row ids, the format version from which it holds addresses all the same."""
+    """With stable row ids, the format version from which it holds row addresses all the same."""
+    query: Literal["value", "labels", "substring", "json", "spatial", "text", "nearest"] = "value"
+    """What a query looks up in it, and so how `verify` probes it."""
+    codec: str | None = None
+    """Its codec's module in this package. Imported only when needed, since some load numba."""
+    builds_in_parts: bool = False
+    """Whether Lance can build it in parts and then merge those."""
+    merges_retired_fragments: bool = True
+    """Whether Lance can merge a segment that covers fragments which the table no longer has."""
+    downgrades: Literal["version 0", "row ids"] | None = None
+    """The older segments, which Lance no longer builds, whose format `downgrade` can write."""
+    counts_dead_entries: bool = False
+    """Whether it is rewritten once too many of its entries are of rows that are gone."""
+    has_sorted_pages: bool = False
+    """Whether it has the files of a BTREE: entries in order of value, and a page lookup."""
+    has_zones: bool = False
+    """Whether it summarizes runs of adjacent rows, and so depends on the order of the rows."""
+
+    @property
+    def is_vector(self) -> bool:
+        """Whether each segment has an IVF model: centroids and a quantizer."""
+        return self.query == "nearest"
+
+    @property
+    def is_full_text(self) -> bool:
+        """Whether its entries are documents. Dead ones still count in scores."""
+        return self.query == "text"
+
+    @property
+    def stores_values(self) -> bool:
+        """Whether its codec gives each entry's value, which `verify` compares with the table's."""
+        return not (self.is_vector or self.is_full_text)
 
 
-KINDS = {
-    "bitmap": Kind(1, addresses_since=1),
-    "bloomfilter": Kind(0, addresses_since=0),
-    "btree": Kind(1, addresses_since=1),
-    "fm": Kind(10, addresses_since=0),
-    "inverted": Kind(3, addresses_since=None),
-    "json": Kind(1, addresses_since=1),
-    "labellist": Kind(2, addresses_since=2),
-    "minhashlsh": Kind(1, addresses_since=1),
-    "ngram": Kind(1, addresses_since=1),
-    "rtree": Kind(1, addresses_since=1),
-    "vector": Kind(2, addresses_since=None),
-    "zonemap": Kind(1, addresses_since=0),
+_KINDS = {
+    "bitmap": IndexKind(1, addresses_since=1, codec="bitmap.codec", builds_in_parts=True),
+    "bloomfilter": IndexKind(0, addresses_since=0, builds_in_parts=True, has_zones=True),
+    "btree": IndexKind(
+        1,
+        addresses_since=1,
+        codec="btree.codec",
+        builds_in_parts=True,
+        downgrades="row ids",
+        counts_dead_entries=True,
+        has_sorted_pages=True,
+    ),
+    "fm": IndexKind(10, addresses_since=0, query="substring"),
+    "inverted": IndexKind(
+        3,
+        addresses_since=None,
+        query="text",
+        codec="inverted",
+        builds_in_parts=True,
+        counts_dead_entries=True,
+    ),
+    "json": IndexKind(1, addresses_since=1, query="json", downgrades="row ids"),
+    "labellist": IndexKind(
+        2, addresses_since=2, query="labels", codec="bitmap.codec", builds_in_parts=True
+    ),
+    "minhashlsh": IndexKind(1, addresses_since=1, downgrades="version 0"),
+    "ngram": IndexKind(
+        1,
+        addresses_since=1,
+        query="substring",
+        builds_in_parts=True,
+        merges_retired_fragments=False,
+        downgrades="row ids",
+    ),
+    "rtree": IndexKind(1, addresses_since=1, query="spatial", downgrades="row ids"),
+    "vector": IndexKind(
+        2,
+        addresses_since=None,
+        query="nearest",
+        codec="ivf.codec",
+        builds_in_parts=True,
+        counts_dead_entries=True,
+    ),
+    "zonemap": IndexKind(1, addresses_since=0, downgrades="version 0", has_zones=True),
 }
+UNKNOWN_KIND = IndexKind(newest_version=-1, addresses_since=0)
+
+
+def kind_of(segment: Segment) -> IndexKind:
+    return _KINDS.get(segment.kind, UNKNOWN_KIND)
 
 
 def is_known(segment: Segment) -> bool:
-    return segment.kind in KINDS and segment.version <= KINDS[segment.kind].newest_version
+    """Whether this pylance knows the segment's kind and format version."""
+    return 0 <= segment.version <= kind_of(segment).newest_version

@@ -12,14 +12,13 @@ from raylance.format import internals
 from raylance.indices.downgrade import downgrade, is_downgraded
 from raylance.indices.ivf.encoder import can_encode, encode_segment
 from raylance.indices.ivf.files import ENTRIES, open_files
+from raylance.indices.kinds import kind_of
 from raylance.indices.remap import holds_row_ids
 from raylance.kernels.arrays import pack
 from raylance.runtime.engine import Engine
 from raylance.table.segments import Segment, coverage_of
 from raylance.table.snapshot import Snapshot
 
-# Kinds that Lance can build in parts and then merge. It builds any other kind in one go.
-_DIVISIBLE = {"bitmap", "bloomfilter", "btree", "inverted", "labellist", "ngram", "vector"}
 _LEAST_PART_ROWS, _MOST_PART_ROWS = 250_000, 16_000_000
 
 
@@ -61,7 +60,7 @@ class SegmentBuilder:
         wanted = (coverage_of([*committed, *uncommitted]) | fragments) & self.snapshot.fragment_ids
         if is_downgraded(self.snapshot, reference):
             return self._downgraded(reference, wanted)
-        if reference.kind == "inverted" and reference.version == 0:
+        if kind_of(reference).is_full_text and reference.version == 0:
             # Lance keeps this format only when it updates a segment, be it one without rows.
             absorb = committed if len(committed) == 1 and not uncommitted else ()
             unindexed = list(wanted - coverage_of(absorb))
@@ -72,7 +71,7 @@ class SegmentBuilder:
             if len(parts) == 1 and not committed:
                 return _of_references_version(parts[0], reference)
             built = self.engine.run(_merge, self.snapshot, committed, parts)
-        elif self.snapshot.has_pending_remap or reference.kind == "json":
+        elif self.snapshot.has_pending_remap or kind_of(reference).query == "json":
             # Lance would copy entries without their remap, and cannot extend most JSON indices.
             built = self.engine.run(_build, self.snapshot, reference, list(wanted), ())
         else:
@@ -80,9 +79,9 @@ class SegmentBuilder:
         segment = _of_references_version(self._adopt(built), reference)
         if segment.version != reference.version:
             raise UnsupportedTableError(
-                f"Lance would take index {reference.name} from format version {reference.version} to "
-                f"{segment.version}, which older clients drop. If you have none, build the index "
-                "again with replace=True."
+                f"Lance would take index {reference.name} from format version {reference.version} "
+                f"to {segment.version}, which older clients drop. If you have none, build the "
+                "index again with replace=True."
             )
         if lacking := wanted - segment.coverage:
             if committed:  # Lance leaves some segments out while a remap is pending
@@ -110,7 +109,7 @@ class SegmentBuilder:
         Given a model for the dot product, Lance takes the codeword with the largest product, which
         ruins recall. Only when it has just trained the model does it take the nearest.
         """
-        files = open_files(reference.folder) if reference.kind == "vector" else None
+        files = open_files(reference.folder) if kind_of(reference).is_vector else None
         if not files or (files.compression, files.metric) != ("PQ", "dot"):
             return reference
         copy = reference.successor(self.snapshot.table.root, BitMap())
@@ -125,7 +124,7 @@ class SegmentBuilder:
         """Lance's merge step cannot read the JSON column of a full-text index."""
         column = self.snapshot.fields[reference.fields[0]].arrow
         marks = f"{column.type} {column.metadata}"
-        return reference.kind in _DIVISIBLE and not re.search(r"(arrow|lance)\.json", marks)
+        return kind_of(reference).builds_in_parts and not re.search(r"(arrow|lance)\.json", marks)
 
     def _adopt(self, metadata: bytes) -> Segment:
         segment = Segment.parse(metadata, self.snapshot.table.root / "_indices")
@@ -135,7 +134,7 @@ class SegmentBuilder:
 
 def _of_references_version(built: Segment, reference: Segment) -> Segment:
     """Lance gives a vector segment its newest version, though it keeps the model's layout."""
-    files = open_files(reference.folder) if reference.kind == "vector" else None
+    files = open_files(reference.folder) if kind_of(reference).is_vector else None
     return built.of_version(reference.version) if files and not files.has_early_codebook else built
 
 

@@ -14,7 +14,7 @@ import pyarrow as pa
 from pyroaring import BitMap, FrozenBitMap
 
 from raylance.errors import InvariantError
-from raylance.indices.kinds import KINDS, is_known
+from raylance.indices.kinds import is_known, kind_of
 from raylance.kernels.arrays import GONE, U64, RowSet, bitmap_of, high_halves, low_halves
 from raylance.runtime.engine import Engine
 from raylance.storage.location import Location
@@ -35,7 +35,7 @@ def holds_row_ids(snapshot: Snapshot, segment: Segment) -> bool:
     """Whether the segment is known to refer to rows by stable row id, and not by address."""
     if not snapshot.has_stable_row_ids or not is_known(segment):
         return False
-    since = KINDS[segment.kind].addresses_since
+    since = kind_of(segment).addresses_since
     return since is None or segment.version < since
 
 

@@ -8,26 +8,28 @@ from itertools import compress
 from pyroaring import AbstractBitMap, BitMap, FrozenBitMap
 
 from raylance.errors import InvariantError
-from raylance.indices.codec import Codec, SegmentSpec, SourceSegment, Written
+from raylance.indices.codec import (
+    Codec,
+    SegmentSpec,
+    SourceSegment,
+    Written,
+    codec_for,
+)
+from raylance.indices.codec import reference_segment as reference_segment
 from raylance.indices.dead_entries import why_too_many_dead
 from raylance.indices.ivf.files import known_files
+from raylance.indices.kinds import kind_of
 from raylance.indices.lance_builder import SegmentBuilder
-from raylance.indices.registry import codec_for
 from raylance.indices.remap import RowAddressMap, RowRemapper, holds_row_ids
 from raylance.storage.location import Location
 from raylance.table.segments import Segment
 from raylance.table.snapshot import Snapshot
 
 
-def reference_segment(snapshot: Snapshot, segments: Sequence[Segment]) -> Segment:
-    """The segment whose model wins, so that the fewest rows are encoded again."""
-    return max(segments, key=lambda segment: snapshot.live_rows(segment.coverage))
-
-
 def model_bytes(snapshot: Snapshot, name: str) -> int:
     """What each segment of the index repeats: centroids and a codebook."""
     reference = reference_segment(snapshot, snapshot.indices[name])
-    if reference.kind != "vector" or codec_for(reference) is None:
+    if not kind_of(reference).is_vector or codec_for(reference) is None:
         return 0
     files = known_files(reference.folder)
     return int(files.centroids.nbytes) + sum(map(len, files.quantizer_buffers))
@@ -105,7 +107,7 @@ class SegmentInputs:
         return SegmentInputs(self.reference, self.codec, {**self.shares, **shares}, FrozenBitMap())
 
     def merged_by_lance(self, builder: SegmentBuilder) -> Segment:
-        if builder.snapshot.has_pending_remap and self.reference.kind != "vector":
+        if builder.snapshot.has_pending_remap and not kind_of(self.reference).is_vector:
             # Lance would keep text that was replaced since, and Bloom filters of the old fragments.
             return builder.whole(
                 self.reference, FrozenBitMap.union(self.unindexed, *self.shares.values())
@@ -125,16 +127,18 @@ class SegmentInputs:
 
 def _lance_cannot_merge(snapshot: Snapshot, segment: Segment) -> bool:
     """A full-text segment that a clone or branch has from its parent; n-grams of retired rows."""
-    if segment.kind == "inverted":
+    if kind_of(segment).is_full_text:
         return segment.folder.root != snapshot.table.uri
-    return segment.kind == "ngram" and not segment.coverage <= snapshot.fragment_ids
+    return not (
+        kind_of(segment).merges_retired_fragments or segment.coverage <= snapshot.fragment_ids
+    )
 
 
 def _mixes(codec: Codec | None, reference: Segment, segment: Segment) -> bool:
     if segment.kind != reference.kind or segment.fields != reference.fields:
         return False
     if codec is None:  # we cannot tell whether two such vector segments share a quantizer
-        return reference.kind != "vector" and segment.version == reference.version
+        return not kind_of(reference).is_vector and segment.version == reference.version
     return codec.recognizes(segment) and codec.model_of(segment) == codec.model_of(reference)
 
 

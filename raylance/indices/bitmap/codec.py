@@ -19,6 +19,7 @@ from raylance.indices.bitmap import tasks as bitmap_tasks
 from raylance.indices.bitmap.files import FILE_NAME, KEYS, POSTINGS, BitmapLayout
 from raylance.indices.bitmap.tasks import Input, KeyRange, Limits, Survey
 from raylance.indices.codec import Codec, Entries, SegmentSpec, Written
+from raylance.indices.kinds import kind_of
 from raylance.kernels.arrays import U64, pack
 from raylance.runtime.engine import Engine, LocalEngine
 from raylance.runtime.memory import return_freed_memory
@@ -56,7 +57,7 @@ class BitmapCodec(Codec):
         else:  # one small range merges sooner here than a worker can open the table and reply
             with closing(LocalEngine(cpus=2)) as here:
                 entries = _merge_into(file, layout, here, inputs, ranges, limits)
-        return Written(entries if spec.reference.kind == "bitmap" else None)
+        return Written(None if kind_of(spec.reference).query == "labels" else entries)
 
     def parts(self, segment: Segment, memory_budget: int) -> list[range]:
         most = Limits(memory_budget).planned_bytes
@@ -82,7 +83,7 @@ class BitmapCodec(Codec):
 
 
 def records_null_lists(segment: Segment) -> bool:
-    return segment.kind == "labellist" and segment.version > 0
+    return kind_of(segment).query == "labels" and segment.version > 0
 
 
 def _known_layout(segment: Segment) -> BitmapLayout | None:

@@ -110,7 +110,8 @@ class BTreeCodec(Codec):
         sources = [(_pages(source.segment), source.remapper) for source in spec.sources]
         if other_types := {pages.value_type for pages, _ in sources} - {reference.value_type}:
             raise InvariantError(
-                f"Segments of {spec.reference.name} hold {reference.value_type} and {other_types.pop()}. "
+                f"Segments of {spec.reference.name} hold {reference.value_type} and "
+                f"{other_types.pop()}. "
                 "Build the index again with create_scalar_index(replace=True)."
             )
         sources += unindexed_sources(engine, spec, reference)

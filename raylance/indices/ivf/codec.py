@@ -13,6 +13,7 @@ from raylance.errors import InvariantError
 from raylance.indices.codec import Codec, Entries, SegmentSpec, Written
 from raylance.indices.ivf.files import ROW_ID, VectorFiles, known_files, open_files
 from raylance.indices.ivf.model import usable
+from raylance.indices.kinds import kind_of
 from raylance.indices.remap import BYTES_PER_ID, RowRemapper, Translation, holds_row_ids, translate
 from raylance.kernels import code_layouts
 from raylance.kernels.arrays import GONE, U64, Array, pack, spans_of, values_of
@@ -35,7 +36,7 @@ _WINDOW_BYTES = 16 << 20
 def check_built_segment(engine: Engine, snapshot: Snapshot, segment: Segment) -> None:
     """Raise if a segment from a builder, which reports no count, lacks a row that has a vector."""
     rows = segment.coverage & snapshot.fragment_ids
-    files = open_files(segment.folder) if segment.kind == "vector" else None
+    files = open_files(segment.folder) if kind_of(segment).is_vector else None
     if files and files.bounds[-1] != snapshot.live_rows(rows):
         remapper = RowRemapper(snapshot, rows, holds_row_ids(snapshot, segment))
         engine.run(count_rows_without_vector, segment, remapper)

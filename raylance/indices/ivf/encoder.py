@@ -12,9 +12,10 @@ import pyarrow as pa
 from pyroaring import AbstractBitMap
 
 from raylance.format import protos
+from raylance.indices.codec import codec_for
 from raylance.indices.ivf.files import ROW_ID, VectorFiles, known_files
 from raylance.indices.ivf.model import VectorModel
-from raylance.indices.registry import codec_for
+from raylance.indices.kinds import kind_of
 from raylance.kernels.arrays import Array, offsets_of, pack, stable_order
 from raylance.kernels.code_layouts import by_partition, transpose
 from raylance.kernels.kmeans import one_blas_thread
@@ -39,7 +40,7 @@ class _Piece:
 
 
 def can_encode(snapshot: Snapshot, model: Segment) -> bool:
-    if model.kind != "vector" or codec_for(model) is None:
+    if not kind_of(model).is_vector or codec_for(model) is None:
         return False
     files, column = known_files(model.folder), VectorColumn.of(snapshot, model.fields[0])
     if not column or column.dtype != files.centroids.dtype or column.dtype == np.uint8:

@@ -6,6 +6,7 @@ from typing import Any
 from pyroaring import BitMap
 
 from raylance.errors import UnsupportedTableError
+from raylance.indices.codec import reference_segment
 from raylance.indices.ivf import legacy_files
 from raylance.indices.ivf.codec import check_built_segment
 from raylance.indices.ivf.encoder import can_encode
@@ -13,7 +14,6 @@ from raylance.indices.ivf.files import ENTRIES, STRUCTURE, open_files
 from raylance.indices.ivf.options import GRAPH_OPTIONS, IndexOptions
 from raylance.indices.ivf.training import Training
 from raylance.indices.lance_builder import SegmentBuilder
-from raylance.indices.segment_writer import reference_segment
 from raylance.storage.location import Location
 from raylance.table.segments import Segment
 from raylance.table.snapshot import Snapshot

@@ -8,6 +8,7 @@ import numpy as np
 from pyroaring import FrozenBitMap
 
 from raylance.format import protos
+from raylance.indices.codec import codec_for, reference_segment
 from raylance.indices.ivf.files import STRUCTURE, VectorFiles, known_files, open_files
 from raylance.indices.ivf.options import (
     GRAPH_OPTIONS,
@@ -15,8 +16,7 @@ from raylance.indices.ivf.options import (
     PARTITION_ROWS,
     IndexOptions,
 )
-from raylance.indices.registry import codec_for
-from raylance.indices.segment_writer import reference_segment
+from raylance.indices.kinds import kind_of
 from raylance.kernels.arrays import Array
 from raylance.table.properties import IndexProperty, read_index_property
 from raylance.table.segments import Segment, coverage_of
@@ -39,7 +39,7 @@ class VectorIndex:
     def find(snapshot: Snapshot, name: str) -> "VectorIndex | None":
         """None for another kind of index, or a layout or column that we could not train for."""
         segments = snapshot.indices[name]
-        if segments[0].kind != "vector" or not snapshot.live_rows(coverage_of(segments)):
+        if not kind_of(segments[0]).is_vector or not snapshot.live_rows(coverage_of(segments)):
             return None
         model, column = (
             reference_segment(snapshot, segments),

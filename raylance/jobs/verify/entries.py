@@ -118,7 +118,7 @@ def _stored(checked: CheckedSegment, codec: Codec, part: Part) -> Iterator[tuple
 def _table_entries(checked: CheckedSegment, fragments: list[int]) -> Iterator[Hashed]:
     for batch in checked.snapshot.read_column(checked.field, fragments):
         addresses, values = batch["_rowaddr"].to_numpy(), batch["value"]
-        if checked.segment.kind == "labellist":
+        if checked.kind.query == "labels":
             yield _label_entries(addresses, values)
             if records_null_lists(checked.segment):
                 null_rows = addresses[values.is_null().to_numpy(zero_copy_only=False)]

@@ -44,9 +44,9 @@ def probe(
     rows = _sample(checked, fragments)
     if not len(rows):
         return 0, []
-    if checked.segment.kind == "vector":
+    if checked.kind.is_vector:
         return _search_vectors(checked, _searchable(checked, rows))
-    if checked.segment.kind == "inverted":
+    if checked.kind.is_full_text:
         return _search_texts(checked, _searchable(checked, rows))
     count, problems = _filter(checked, fragments, rows["value"].combine_chunks())
     if through_pages and not problems:
@@ -186,14 +186,14 @@ def _finds_itself(checked: CheckedSegment, vector: Any, row_id: int) -> bool | N
 
 def filters_for(checked: CheckedSegment, values: pa.Array) -> Iterator[str]:
     """Some may not suit the index or the column. Lance's plan tells which ones do."""
-    column, kind = ".".join(checked.column_names), checked.segment.kind
+    column, query = ".".join(checked.column_names), checked.kind.query
     yield f"{column} IS NULL"
     values = values.drop_null()
-    if kind == "json":
+    if query == "json":
         yield from _json_filters(column, checked.settings.get("path", ""), values.to_pylist())
-    elif kind == "rtree":
+    elif query == "spatial":
         yield from _spatial_filters(column, values.to_pylist())
-    elif kind in ("ngram", "fm"):
+    elif query == "substring":
         texts = values.to_pylist() if is_text(values.type) else []
         words = [found.group() for text in texts if (found := _WORD.search(text))]
         for word in sorted(set(words[:: len(words) // _SUBSTRINGS + 1])):

@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 from pyroaring import BitMap, FrozenBitMap
 
 from raylance.indices.btree.files import page_fault
-from raylance.indices.codec import Codec
+from raylance.indices.codec import Codec, codec_for
 from raylance.indices.dead_entries import why_too_many_orphaned
-from raylance.indices.registry import codec_for
 from raylance.jobs.verify.entries import compare_entries, compare_rows
 from raylance.jobs.verify.probes import probe
 from raylance.jobs.verify.segment import CheckedSegment, UnreadableError, reading_index
@@ -19,7 +18,6 @@ from raylance.runtime.engine import Engine
 from raylance.table.segments import Segment, coverage_of
 from raylance.table.snapshot import Snapshot
 
-_KEYLESS = ("vector", "inverted")
 _SAMPLED_FRAGMENTS, _RECENT_VERSIONS = 4, 256
 _MOST_SEGMENTS_AT_ONCE = 16
 
@@ -105,7 +103,7 @@ def _check(engine: Engine, checked: CheckedSegment, sample: bool, memory_budget:
         if findings.problems:
             return findings
         groups = [_spread(checked.fragments)] if codec or sample else checked.groups()
-        through_pages = sample and codec is not None and checked.segment.kind == "btree"
+        through_pages = sample and codec is not None and checked.kind.has_sorted_pages
         calls = ((checked, group, through_pages) for group in groups)
         for count, problems in engine.map(probe, calls):
             findings.probes += count
@@ -152,11 +150,11 @@ def _open(segment: Segment, memory_budget: int | None) -> tuple[Codec | None, li
 def _compare(
     engine: Engine, checked: CheckedSegment, codec: Codec, parts: list[range], memory_budget: int
 ) -> Iterator[Problem]:
-    if checked.segment.kind in _KEYLESS:
-        yield from compare_rows(engine, checked, codec, parts)
-    else:
+    if checked.kind.stores_values:
         yield from compare_entries(engine, checked, codec, parts, memory_budget)
-    if checked.segment.kind == "btree":
+    else:
+        yield from compare_rows(engine, checked, codec, parts)
+    if checked.kind.has_sorted_pages:
         faults = engine.map(_page_fault, ((checked.segment, part) for part in parts))
         yield from (checked.problem("misplaced", fault) for fault in faults if fault)
 

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyroaring import FrozenBitMap
 
+from raylance.indices.kinds import IndexKind, kind_of
 from raylance.indices.remap import holds_row_ids
 from raylance.indices.words import tokenizer
 from raylance.kernels.arrays import (
@@ -53,6 +54,10 @@ class CheckedSegment:
     fragments: FrozenBitMap
     settings: dict[str, Any]
     """The index's parameters, as Lance describes them."""
+
+    @property
+    def kind(self) -> IndexKind:
+        return kind_of(self.segment)
 
     @property
     def field(self) -> int:
@@ -152,7 +157,7 @@ def is_indexable(checked: CheckedSegment, values: pa.Array) -> Mask:
         return np.bincount(indexable, minlength=len(values)) > 0
     found = np.zeros(len(values), np.bool_)
     valid, settings = values.is_valid().to_numpy(zero_copy_only=False), checked.settings
-    if checked.segment.kind == "vector":
+    if checked.kind.is_vector:
         found[valid] = _are_usable(matrix_of(values.drop_null()), settings.get("metric_type"))
     elif is_text(values.type) and settings.get("lance_tokenizer") in (None, "text"):
         distinct = values.cast(pa.large_string()).drop_null().dictionary_encode()
