@@ -1,1 +1,1 @@
-"""Index codecs: one module for each family of index files, behind one protocol."""
+"""Reads, merges, remaps and builds index segments. `kinds` says what each kind of index is."""

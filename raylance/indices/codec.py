@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import pyarrow as pa
 
 from raylance.indices.kinds import kind_of
@@ -24,13 +25,13 @@ class SourceSegment:
 
 @dataclass(frozen=True)
 class SegmentSpec:
-    """A new segment: the entries that each source keeps, plus entries for a tail."""
+    """A new segment: the entries that each source keeps, plus entries for unindexed rows."""
 
     snapshot: Snapshot
     reference: Segment
     """The segment whose parameters, file version and format version the new one takes."""
     sources: tuple[SourceSegment, ...]
-    """No two speak for the same fragment, and each keeps something. There may be none."""
+    """Each supplies the entries of some fragments, and no two share one. There may be none."""
     unindexed: RowRemapper | None
     """The fragments to index from the table, for a codec that `scans_unindexed`."""
     target: Location
@@ -59,7 +60,7 @@ class Codec(ABC):
     """Reads and writes the files of one family of indices."""
 
     scans_unindexed = False
-    """Whether `write` indexes uncovered fragments itself. Otherwise Lance builds them a source."""
+    """Whether `write` indexes new fragments itself. Otherwise they are built into sources first."""
 
     @abstractmethod
     def recognizes(self, segment: Segment) -> bool:
@@ -69,8 +70,8 @@ class Codec(ABC):
         """Whether `write` takes several such sources. Otherwise Lance merges them first."""
         return True
 
-    def model_of(self, segment: Segment) -> str:
-        """Equal for segments whose entries may be mixed."""
+    def model_id(self, segment: Segment) -> str:
+        """An id that is equal for segments whose entries may be mixed."""
         return str(segment.version)
 
     @abstractmethod
@@ -78,7 +79,7 @@ class Codec(ABC):
         """Write the segment's files. Runs in the coordinator, which leaves heavy work to tasks."""
 
     def count_entries(self, segment: Segment) -> int:
-        """Dead ones included. For a codec whose `parts` are spans of entries."""
+        """The number of entries, dead ones included. This default needs `parts` to span entries."""
         return sum(map(len, self.parts(segment, 1 << 40)))
 
     @abstractmethod
@@ -104,3 +105,27 @@ def reference_segment(snapshot: Snapshot, segments: Sequence[Segment]) -> Segmen
     It is the one with the most live rows, so that the fewest are indexed again.
     """
     return max(segments, key=lambda segment: snapshot.live_rows(segment.coverage))
+
+
+def scan_unindexed(
+    rows: RowRemapper, field: int, key_type: pa.DataType, most_entries: int, most_bytes: int
+) -> Iterator[tuple[pa.Array, U64]]:
+    """A field's values and their rows' ids, not yet remapped, in batches that one sort may take.
+
+    Each element of a list counts as an entry. Values other than lists are cast to `key_type`.
+    """
+    values: list[pa.Array] = []
+    ids: list[U64] = []
+    entries = size = 0
+    for batch in rows.snapshot.read_column(field, list(rows.fragments)):
+        is_list = pa.types.is_nested(batch["value"].type)
+        column = batch["value"] if is_list else batch["value"].cast(key_type)
+        values.append(column)
+        ids.append(batch["_rowid" if rows.by_row_id else "_rowaddr"].to_numpy())
+        entries += max(len(column), len(column.flatten()) if is_list else 0)
+        size += column.nbytes
+        if entries >= most_entries or size >= most_bytes:
+            yield pa.concat_arrays(values), np.concatenate(ids)
+            values, ids, entries, size = [], [], 0, 0
+    if values:
+        yield pa.concat_arrays(values), np.concatenate(ids)

@@ -24,19 +24,19 @@ from pyroaring import AbstractBitMap, FrozenBitMap
 
 from raylance.format.internals import RowIdSequence
 from raylance.indices import inverted
-from raylance.indices.codec import Codec, codec_for
+from raylance.indices.codec import codec_for
+from raylance.indices.inverted import tokenizer
 from raylance.indices.kinds import kind_of
 from raylance.indices.remap import RowRemapper, holds_row_ids
-from raylance.indices.words import tokenizer
 from raylance.kernels.arrays import GONE, U64, values_of
 from raylance.table.deletions import deleted_offsets
 from raylance.table.segments import Segment, coverage_of
 from raylance.table.snapshot import Snapshot
 
-MOST_DEAD_ENTRIES = 0.1
-MOST_DEAD_DOCUMENTS = 0.01
-MOST_UNREADABLE_DOCUMENTS = 0.001
-"""Dead ones whose effect on scores cannot be checked, as when their text is gone too."""
+_MOST_DEAD_ENTRIES = 0.1
+_MOST_DEAD_DOCUMENTS = 0.01
+_MOST_UNREADABLE_DOCUMENTS = 0.001
+"""Dead documents whose effect on scores cannot be checked, as when their text is gone too."""
 _MOST_SCORE_ERROR = 0.005
 _PART_BUDGET, _MOST_PARTS = 64 << 20, 16
 _DEAD_SAMPLE, _LIVE_SAMPLE, _MOST_WORDS = 64, 256, 128
@@ -52,24 +52,24 @@ class _Dead:
 
     ids: U64
     seen: int
-    """The entries of those parts."""
+    """The number of entries in those parts."""
     entries: int
-    """Those of the whole segment."""
+    """The number of entries in the whole segment."""
 
 
-def _inputs(
+def _cache_key(
     snapshot: Snapshot,
     segment: Segment,
     fragments: FrozenBitMap | None = None,
     is_rewrite: bool = False,
 ) -> tuple[object, ...]:
-    """What the answer depends on: upkeep asks again after each of its commits."""
+    """All that `why_too_many_dead` depends on. Upkeep asks again after each of its commits."""
     covered = segment.coverage & snapshot.fragment_ids if fragments is None else fragments
     rows = snapshot.live_rows(covered)
     return snapshot.table.call, segment.uuid, covered, rows, is_rewrite, *snapshot.pending_remaps
 
 
-@cached(LRUCache(64), _inputs, threading.Lock())
+@cached(LRUCache(64), _cache_key, threading.Lock())
 def why_too_many_dead(
     snapshot: Snapshot,
     segment: Segment,
@@ -85,9 +85,8 @@ def why_too_many_dead(
     if not (dead := _find_dead(snapshot, segment, covered)):
         return None
     is_text = kind_of(segment).is_full_text
-    if (share := len(dead.ids) / dead.seen) > (
-        MOST_DEAD_DOCUMENTS if is_text else MOST_DEAD_ENTRIES
-    ):
+    most = _MOST_DEAD_DOCUMENTS if is_text else _MOST_DEAD_ENTRIES
+    if (share := len(dead.ids) / dead.seen) > most:
         return f"{share:.0%} of a segment's entries are of rows that are gone"
     if not is_text:
         return None
@@ -111,22 +110,26 @@ def why_too_many_orphaned(snapshot: Snapshot, segment: Segment) -> str | None:
 
 
 def _why_orphaned(dead: _Dead, readable: int) -> str | None:
-    if (share := (len(dead.ids) - readable) / dead.seen) <= MOST_UNREADABLE_DOCUMENTS:
+    if (share := (len(dead.ids) - readable) / dead.seen) <= _MOST_UNREADABLE_DOCUMENTS:
         return None
     return f"{share:.1%} of a segment's documents are gone, and still count in scores"
 
 
 def _find_dead(snapshot: Snapshot, segment: Segment, fragments: FrozenBitMap) -> _Dead | None:
-    """None if there are no dead entries, or if the number of entries shows that they are few."""
+    """Sample the dead entries. None if there are none, or the entry count shows that few are."""
     rows = snapshot.live_rows(fragments)
-    if not rows or not (codec := _counting_codec(segment)):
+    kind = kind_of(segment)
+    if not rows or not kind.counts_dead_entries:
+        return None
+    # Every full-text layout lists its documents alike, also those that we cannot remap.
+    if not (codec := inverted.CODEC if kind.is_full_text else codec_for(segment)):
         return None
     entries = codec.count_entries(segment)
-    if kind_of(segment).is_full_text:
+    if kind.is_full_text:
         has_deletions = any(snapshot.fragments[id_].deletion_file for id_ in fragments)
         are_few = entries == rows and fragments == segment.coverage and not has_deletions
     else:
-        are_few = entries * (1 - MOST_DEAD_ENTRIES) <= rows
+        are_few = entries * (1 - _MOST_DEAD_ENTRIES) <= rows
     if are_few or not entries:
         return None
     remapper = RowRemapper(snapshot, fragments, holds_row_ids(snapshot, segment))
@@ -136,13 +139,6 @@ def _find_dead(snapshot: Snapshot, segment: Segment, fragments: FrozenBitMap) ->
             dead.append(batch.ids[remapper(batch.ids) == GONE])
             seen += len(batch.ids)
     return _Dead(np.concatenate(dead), seen, entries) if any(map(len, dead)) else None
-
-
-def _counting_codec(segment: Segment) -> Codec | None:
-    """Every full-text layout lists its documents alike, also those that we cannot remap."""
-    if kind_of(segment).is_full_text:
-        return inverted.CODEC
-    return codec_for(segment) if kind_of(segment).counts_dead_entries else None
 
 
 def _deleted_rows(snapshot: Snapshot, segment: Segment, fragments: FrozenBitMap, ids: U64) -> U64:
@@ -162,7 +158,7 @@ def _deleted_rows(snapshot: Snapshot, segment: Segment, fragments: FrozenBitMap,
 
 
 def _tokenizer_of(snapshot: Snapshot, segment: Segment) -> _Tokenizer | None:
-    """None unless a scan can select the documents, and a query can name each of their words.
+    """The index's tokenizer, if a scan can select its documents and a query name each word.
 
     That leaves out JSON, fields below a list, and tokenizers that load a dictionary for each text.
     """
@@ -185,12 +181,12 @@ def _skews_scores(
     segment: Segment,
     words_of: _Tokenizer,
     deleted: U64,
-    weight: float,
+    multiplier: float,
     least: int,
 ) -> bool:
-    """Check the words that are more common in deleted documents, of which each stands for `weight`.
+    """Whether deleted documents skew the score of some word that is more common in them.
 
-    A word must be in `least` of the sampled ones.
+    Each of `deleted` stands for `multiplier` documents. A word must be in `least` sampled ones.
     """
     if len(deleted) < least:
         return False
@@ -212,7 +208,7 @@ def _skews_scores(
     live = dataset.head(_LIVE_SAMPLE, columns=[path]).column(0).to_pylist()
     in_live = _document_frequencies(words_of, live)
     suspects = [
-        (word, count * weight * len(deleted) / len(sample))
+        (word, count * multiplier * len(deleted) / len(sample))
         for word, count in in_dead.most_common()
         if count >= least and count / len(sample) > 2 * in_live[word] / len(live)
     ]
@@ -224,14 +220,14 @@ def _skews_scores(
             ["_score"], full_text_query=query, limit=enough, fast_search=True
         ).num_rows
         if 0 < matches < enough:
-            skewed = _idf(rows + weight * len(deleted), matches + dead)
+            skewed = _idf(rows + multiplier * len(deleted), matches + dead)
             if abs(skewed / _idf(rows, matches) - 1) > _MOST_SCORE_ERROR:
                 return True
     return False
 
 
 def _document_frequencies(words_of: _Tokenizer, documents: Iterable[Any]) -> Counter[str]:
-    """A document is a text, a list of texts or null."""
+    """Count the documents that have each word. A document is a text, a list of texts or null."""
     texts = (" ".join(filter(None, d)) if isinstance(d, list) else d or "" for d in documents)
     words = (dict.fromkeys(words_of(text)) for text in texts)
     return Counter(word for distinct in words for word in distinct)
@@ -244,6 +240,7 @@ def _idf(documents: float, matches: float) -> float:
 def outdated_segments(
     snapshot: Snapshot, name: str, fragments: AbstractBitMap, memory_budget: int
 ) -> list[Segment]:
+    """The full-text segments that may hold stale entries for these fragments' unindexed rows."""
     segments = snapshot.indices[name]
     unindexed = (snapshot.fragment_ids & fragments) - coverage_of(segments)
     if not unindexed or not kind_of(segments[0]).is_full_text or snapshot.has_stable_row_ids:
@@ -258,7 +255,7 @@ def outdated_segments(
 
 
 def _made_before(snapshot: Snapshot, fragment: int) -> set[str]:
-    """Some of the segments that are older than the fragment. The large ones mostly are."""
+    """The ids of some segments that are older than the fragment, as large ones mostly are."""
     with suppress(OSError, ValueError):  # a cleanup has removed the version
         for power in range((snapshot.version - 1).bit_length()):
             earlier = Snapshot(snapshot.table, snapshot.table.open(snapshot.version - (1 << power)))

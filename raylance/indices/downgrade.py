@@ -28,7 +28,7 @@ _POSTINGS_AT_ONCE, _ROWS_AT_ONCE = 16, 1 << 16
 
 
 def is_downgraded(snapshot: Snapshot, reference: Segment) -> bool:
-    """Whether Lance builds a newer format than the model's, and `downgrade` can undo that."""
+    """Whether Lance builds a newer format than this segment's, and `downgrade` can undo that."""
     kind = kind_of(reference)
     if kind.downgrades == "version 0":
         return reference.version == 0
@@ -75,7 +75,7 @@ def _older_schema(schema: pa.Schema) -> pa.Schema:
 
 
 def _with_nan_bounds(batches: Batches) -> Batches:
-    """Version 0 marks NaNs in a zone's bounds. Some of its readers skip a zone with a NaN min."""
+    """Mark NaNs in each zone's bounds, as version 0 does. Some readers skip a NaN minimum."""
     for zones in batches:
         columns = dict(zip(zones.schema.names, zones.columns, strict=True))
         negative = columns.pop(_NEGATIVE_NANS)
@@ -114,7 +114,7 @@ class _RowIds:
             yield batch.set_column(1, batch.field(1), pa.array(postings))
 
     def in_nulls(self, batches: Batches) -> Batches:
-        """An RTREE's one posting, of the rows without a shape."""
+        """Convert an RTREE's one posting, of the rows without a shape."""
         from raylance.indices.bitmap.tasks import parse  # loads numba
         from raylance.kernels.postings import Pieces, unite
 
@@ -125,7 +125,7 @@ class _RowIds:
             yield batch.set_column(0, batch.field(0), postings)
 
     def in_pages(self, batches: Batches) -> Batches:
-        """A BTREE's entries, or an RTREE's. After its items, an RTREE has pages that name pages."""
+        """Convert a BTREE's entries, or an RTREE's, whose inner pages follow and hold no rows."""
         seen = 0
         for batch in batches:
             items = max(int((batch.schema.metadata or {}).get(b"num_items", 1 << 62)) - seen, 0)

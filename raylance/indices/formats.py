@@ -1,33 +1,33 @@
-"""Decides whether an index can be kept up in its format, and builds it in today's if asked."""
+"""Decides whether an index can be maintained in its format, and upgrades it if the user asks."""
 
-import json
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
 
-from pyroaring import AbstractBitMap
+from pyroaring import AbstractBitMap, BitMap
 
 from raylance.errors import UnsupportedTableError
 from raylance.indices.btree.files import has_legacy_pages
-from raylance.indices.codec import codec_for
+from raylance.indices.codec import codec_for, reference_segment
 from raylance.indices.downgrade import is_downgraded
+from raylance.indices.inverted import is_unpartitioned, rebuild_unpartitioned
+from raylance.indices.ivf.codec import check_built_segment
 from raylance.indices.ivf.formats import (
-    build_upgraded_vector,
     is_upgradable_vector,
+    stored_options,
     vector_format_refusal,
 )
+from raylance.indices.ivf.options import IndexOptions
+from raylance.indices.ivf.training import Training
 from raylance.indices.kinds import UNKNOWN_KIND, is_known, kind_of
 from raylance.indices.lance_builder import SegmentBuilder
 from raylance.indices.remap import holds_row_ids
 from raylance.table.segments import Segment, coverage_of
 from raylance.table.snapshot import Snapshot
-
-# What releases did before they recorded a tokenizer. Today's defaults differ.
-_FIRST_TOKENIZER = {"stem": True, "remove_stop_words": False, "ascii_folding": False}
+from raylance.table.vectors import VectorColumn
 
 
 @dataclass(frozen=True)
-class FormatRefusal:
+class _FormatRefusal:
     """Why an index can be neither extended nor remapped as it is."""
 
     reason: str
@@ -35,16 +35,39 @@ class FormatRefusal:
     is_upgradable: bool
 
 
-def format_refusal(snapshot: Snapshot, name: str) -> FormatRefusal | None:
+def refused_indices(snapshot: Snapshot, upgraded: Collection[str] = ()) -> dict[str, str]:
+    """The reason why each refused index is refused. A dry run leaves out those to be `upgraded`."""
+    found = ((name, _format_refusal(snapshot, name)) for name in snapshot.indices)
+    return {name: refusal.reason for name, refusal in found if refusal and name not in upgraded}
+
+
+def upgradable_indices(snapshot: Snapshot, names: Collection[str] | None = None) -> frozenset[str]:
+    """The refused indices, among `names` or all, that `upgrade_indices=True` would build again."""
+    chosen = snapshot.indices if names is None else names
+    found = ((name, _format_refusal(snapshot, name)) for name in chosen)
+    return frozenset(name for name, refusal in found if refusal and refusal.is_upgradable)
+
+
+def refuse_rewrite(
+    snapshot: Snapshot, fragments: AbstractBitMap, upgraded: Collection[str] = ()
+) -> None:
+    """Raise if a rewrite of these fragments would have to remap a refused index."""
+    refused = refused_indices(snapshot, upgraded)
+    affected = (name for name in refused if coverage_of(snapshot.indices[name]) & fragments)
+    if reasons := [refused[name] for name in affected]:
+        raise UnsupportedTableError(" ".join(reasons))
+
+
+def _format_refusal(snapshot: Snapshot, name: str) -> _FormatRefusal | None:
     segments = snapshot.indices[name]
     if unknown := next((segment for segment in segments if not is_known(segment)), None):
-        return FormatRefusal(_why_unknown(unknown), is_upgradable=False)
+        return _FormatRefusal(_why_unknown(unknown), is_upgradable=False)
     if kind_of(segments[0]).is_vector:
         reason = vector_format_refusal(snapshot, name)
-        return FormatRefusal(reason, is_upgradable_vector(snapshot, name)) if reason else None
+        return _FormatRefusal(reason, is_upgradable_vector(snapshot, name)) if reason else None
     for segment in segments:
         if clients := _locked_out(snapshot, segment):
-            return FormatRefusal(
+            return _FormatRefusal(
                 f"Index {name} has a format that Lance no longer writes. upgrade_indices=True "
                 f"builds it again in the current one, which locks out {clients}.",
                 is_upgradable=True,
@@ -52,15 +75,8 @@ def format_refusal(snapshot: Snapshot, name: str) -> FormatRefusal | None:
     return None
 
 
-def is_unpartitioned(segment: Segment) -> bool:
-    """Whether a full-text segment has the first layout. The next also has format version 0."""
-    if not kind_of(segment).is_full_text or segment.version:
-        return False
-    return "invert.lance" in ([file.name for file in segment.files] or segment.folder.files())
-
-
 def _locked_out(snapshot: Snapshot, segment: Segment) -> str | None:
-    """The clients that could not use the index as Lance would build it, if we cannot do better."""
+    """The clients that an upgrade would lock out, or None if we can keep the segment's format."""
     kind = kind_of(segment)
     if is_unpartitioned(segment):
         return "pylance 0.36 and older, and LanceDB 0.25.0 and older"
@@ -82,61 +98,49 @@ def _why_unknown(segment: Segment) -> str:
         what = f"has format version {segment.version}, which is newer than this pylance knows"
     else:
         what = f"is of a kind that raylance does not know ({segment.type_url or 'unnamed'})"
-    return f"Index {segment.name} {what}. Keep it up with the client that built it, or drop it."
-
-
-def refused_indices(snapshot: Snapshot, upgraded: Collection[str] = ()) -> dict[str, str]:
-    """Each one's reason, by name. A dry run leaves out those that will be `upgraded` first."""
-    found = ((name, format_refusal(snapshot, name)) for name in snapshot.indices)
-    return {name: refusal.reason for name, refusal in found if refusal and name not in upgraded}
-
-
-def upgradable_indices(snapshot: Snapshot, names: Collection[str] | None = None) -> frozenset[str]:
-    found = (
-        (name, format_refusal(snapshot, name))
-        for name in (snapshot.indices if names is None else names)
-    )
-    return frozenset(name for name, refusal in found if refusal and refusal.is_upgradable)
-
-
-def refuse_rewrite(
-    snapshot: Snapshot, fragments: AbstractBitMap, upgraded: Collection[str] = ()
-) -> None:
-    """Raise if a rewrite of these fragments would have to remap a refused index."""
-    refused = refused_indices(snapshot, upgraded)
-    held = (name for name in refused if coverage_of(snapshot.indices[name]) & fragments)
-    if reasons := [refused[name] for name in held]:
-        raise UnsupportedTableError(" ".join(reasons))
+    return f"Index {segment.name} {what}. Maintain it with the client that built it, or drop it."
 
 
 def build_upgraded(builder: SegmentBuilder, name: str) -> Segment:
-    """One uncommitted segment for every fragment of the builder's snapshot."""
+    """Build the index in the current format, as one uncommitted segment for every fragment."""
     snapshot = builder.snapshot
     reference = snapshot.indices[name][0]
     if kind_of(reference).is_vector:
-        return build_upgraded_vector(builder, name)
+        return _build_upgraded_vector(builder, name)
     if is_unpartitioned(reference):
-        segment = builder.engine.run(_build_full_text, snapshot, reference)
+        segment = builder.engine.run(rebuild_unpartitioned, snapshot, reference)
         builder.on_built(segment)
         return segment
     return builder.at_once(reference, snapshot.fragment_ids)
 
 
-def _build_full_text(snapshot: Snapshot, reference: Segment) -> Segment:
-    """Lance's own upgrade drops the positions, and cannot open the earliest of these indices."""
-    tokens, postings = (
-        (reference.folder / name).open_lance().metadata().schema
-        for name in ("tokens.lance", "invert.lance")
-    )
-    recorded = (tokens.metadata or {}).get(b"tokenizer")
-    options: dict[str, Any] = _FIRST_TOKENIZER | (json.loads(recorded) if recorded else {})
-    options |= {"with_position": "_position" in postings.names, "format_version": 1}
-    dataset, column = (
-        snapshot.table.open(snapshot.version),
+def _build_upgraded_vector(builder: SegmentBuilder, name: str) -> Segment:
+    """Train and build a vector index with the type, metric and parameters that it has now."""
+    snapshot, live = builder.snapshot, builder.snapshot.fragment_ids
+    if not is_upgradable_vector(snapshot, name):
+        raise UnsupportedTableError(vector_format_refusal(snapshot, name))
+    old = reference_segment(snapshot, snapshot.indices[name])
+    if (column := VectorColumn.of(snapshot, old.fields[0])) is None:
+        builder.on_built(segment := builder.engine.run(_build_vector_by_lance, snapshot, old))
+        return segment
+    options = IndexOptions.parse({"name": name, **stored_options(old)})
+    filled = options.for_column(column, snapshot.live_rows(live))
+    version = snapshot.dataset.data_storage_version
+    builder.on_built(trained := old.successor(snapshot.table.root, BitMap()))
+    training = Training(column, filled, builder.memory_budget, version)
+    build = builder.at_once if "HNSW" in str(filled.index_type) else builder.whole
+    segment = build(training.run(builder.engine, trained.folder), live)
+    check_built_segment(builder.engine, snapshot, segment)
+    return segment
+
+
+def _build_vector_by_lance(snapshot: Snapshot, reference: Segment) -> Segment:
+    """Have Lance index a column that we cannot train on, like one with several vectors a row."""
+    built = snapshot.table.open(snapshot.version).create_index_uncommitted(
         snapshot.field_paths[reference.fields[0]],
+        name=reference.name,
+        replace=True,
+        fragment_ids=list(snapshot.fragment_ids),
+        **stored_options(reference),
     )
-    fragments = list(snapshot.fragment_ids)
-    built = dataset.create_index_uncommitted(
-        column, "INVERTED", reference.name, replace=True, fragment_ids=fragments, **options
-    )
-    return Segment.from_lance(dataset.merge_existing_index_segments([built]), snapshot.table.root)
+    return Segment.from_lance(built, snapshot.table.root)

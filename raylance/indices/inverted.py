@@ -1,20 +1,28 @@
 """Full-text segments. Only their document lists hold addresses, so a remap copies all the rest."""
 
+import inspect
+import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
+import lance
 import pyarrow as pa
 from pyroaring import BitMap
 
 from raylance.indices.codec import Codec, Entries, SegmentSpec, Written
+from raylance.indices.kinds import kind_of
 from raylance.indices.remap import RowRemapper
 from raylance.kernels.arrays import GONE, offsets_of
 from raylance.runtime.engine import Engine
 from raylance.storage.location import Location
 from raylance.table.segments import Segment
+from raylance.table.snapshot import Snapshot
 
 _METADATA = "metadata.lance"
 _PART = re.compile(r"part_\d+_(docs|invert|tokens)\.lance")
+# What releases did before they recorded a tokenizer. Today's defaults differ.
+_FIRST_TOKENIZER = {"stem": True, "remove_stop_words": False, "ascii_folding": False}
 
 
 class InvertedCodec(Codec):
@@ -62,6 +70,41 @@ class InvertedCodec(Codec):
 CODEC = InvertedCodec()
 
 
+def tokenizer(settings: Mapping[str, Any]) -> Callable[[str], list[str]]:
+    """The function that splits a text into words, for an index's details as Lance gives them."""
+    known = inspect.signature(lance.tokenize).parameters.keys()
+    options = {name: settings[name] for name in known & settings.keys()}
+    return lambda text: [token.text for token in lance.tokenize(text, **options)]
+
+
+def is_unpartitioned(segment: Segment) -> bool:
+    """Whether a full-text segment has the first layout. The next also has format version 0."""
+    if not kind_of(segment).is_full_text or segment.version:
+        return False
+    return "invert.lance" in ([file.name for file in segment.files] or segment.folder.files())
+
+
+def rebuild_unpartitioned(snapshot: Snapshot, reference: Segment) -> Segment:
+    """Build a segment of the first layout again, for every fragment and with the same options.
+
+    Lance's own upgrade drops the positions, and cannot open the earliest of these indices.
+    """
+    tokens, postings = (
+        (reference.folder / name).open_lance().metadata().schema
+        for name in ("tokens.lance", "invert.lance")
+    )
+    recorded = (tokens.metadata or {}).get(b"tokenizer")
+    options: dict[str, Any] = _FIRST_TOKENIZER | (json.loads(recorded) if recorded else {})
+    options |= {"with_position": "_position" in postings.names, "format_version": 1}
+    dataset = snapshot.table.open(snapshot.version)
+    column = snapshot.field_paths[reference.fields[0]]
+    fragments = list(snapshot.fragment_ids)
+    built = dataset.create_index_uncommitted(
+        column, "INVERTED", reference.name, replace=True, fragment_ids=fragments, **options
+    )
+    return Segment.from_lance(dataset.merge_existing_index_segments([built]), snapshot.table.root)
+
+
 def _document_files(segment: Segment) -> list[Location]:
     names = sorted([file.name for file in segment.files] or segment.folder.files())
     return [segment.folder / name for name in names if name.endswith("docs.lance")]
@@ -78,7 +121,7 @@ def _retired_fragments(segment: Segment) -> BitMap:
 def _remap_file(
     source: Location, target: Location, remapper: RowRemapper, first: int | None
 ) -> bool:
-    """Copy a file, or translate the documents from `first` on and tell if any were dead."""
+    """Copy a file, or remap its documents, numbered from `first`. Return whether any are dead."""
     if first is None:
         target.copy_from(source)
         return False

@@ -11,7 +11,7 @@ from raylance.errors import InvariantError, UnsupportedTableError
 from raylance.format import internals
 from raylance.indices.downgrade import downgrade, is_downgraded
 from raylance.indices.ivf.encoder import can_encode, encode_segment
-from raylance.indices.ivf.files import ENTRIES, open_files
+from raylance.indices.ivf.files import ENTRIES, vector_files
 from raylance.indices.kinds import kind_of
 from raylance.indices.remap import holds_row_ids
 from raylance.kernels.arrays import pack
@@ -24,12 +24,12 @@ _LEAST_PART_ROWS, _MOST_PART_ROWS = 250_000, 16_000_000
 
 @dataclass(frozen=True)
 class SegmentBuilder:
-    """Every segment that it makes takes its parameters, quantizer and format from a model."""
+    """Builds segments with the parameters, IVF model and format of a reference segment."""
 
     engine: Engine
     snapshot: Snapshot
     on_built: Callable[[Segment], None]
-    """Told of every segment, so that those which are never committed can be deleted."""
+    """Called with every new segment, so that those which are never committed can be deleted."""
     memory_budget: int = 256 << 20
 
     def parts(self, reference: Segment, fragments: AbstractBitMap) -> list[Segment]:
@@ -42,12 +42,12 @@ class SegmentBuilder:
         share = min(max(1.25 * sum(rows) / self.engine.cpus, _LEAST_PART_ROWS), _MOST_PART_ROWS)
         spans = pack(rows, int(share) if self._divides(reference) else sum(rows))
         calls = ((self.snapshot, template, ids[span.start : span.stop], ()) for span in spans)
-        return [self._adopt(built) for built in self.engine.map(_build, calls)]
+        return [self._track(built) for built in self.engine.map(_build, calls)]
 
     def at_once(self, reference: Segment, fragments: AbstractBitMap) -> Segment:
-        """One segment from one task: merging parts would build their graphs a second time."""
+        """Index the fragments in one task. Merging parts would build HNSW graphs a second time."""
         template = self._template(reference)
-        return self._adopt(self.engine.run(_build, self.snapshot, template, list(fragments), ()))
+        return self._track(self.engine.run(_build, self.snapshot, template, list(fragments), ()))
 
     def whole(
         self,
@@ -56,7 +56,7 @@ class SegmentBuilder:
         committed: Sequence[Segment] = (),
         uncommitted: Sequence[Segment] = (),
     ) -> Segment:
-        """One segment for the fragments, and for all that the given segments cover."""
+        """Build one segment for the fragments, and for all that the given segments cover."""
         wanted = (coverage_of([*committed, *uncommitted]) | fragments) & self.snapshot.fragment_ids
         if is_downgraded(self.snapshot, reference):
             return self._downgraded(reference, wanted)
@@ -69,14 +69,14 @@ class SegmentBuilder:
         elif self._divides(reference):
             parts = [*uncommitted, *self.parts(reference, fragments)]
             if len(parts) == 1 and not committed:
-                return _of_references_version(parts[0], reference)
+                return _with_reference_version(parts[0], reference)
             built = self.engine.run(_merge, self.snapshot, committed, parts)
         elif self.snapshot.has_pending_remap or kind_of(reference).query == "json":
             # Lance would copy entries without their remap, and cannot extend most JSON indices.
             built = self.engine.run(_build, self.snapshot, reference, list(wanted), ())
         else:
             built = self.engine.run(_build, self.snapshot, reference, list(fragments), committed)
-        segment = _of_references_version(self._adopt(built), reference)
+        segment = _with_reference_version(self._track(built), reference)
         if segment.version != reference.version:
             raise UnsupportedTableError(
                 f"Lance would take index {reference.name} from format version {reference.version} "
@@ -92,8 +92,8 @@ class SegmentBuilder:
         return segment
 
     def _downgraded(self, reference: Segment, fragments: AbstractBitMap) -> Segment:
-        """Index all the fragments again, since Lance does not add rows to the model's format."""
-        # Given a model that holds row ids, Lance would index every fragment of the table.
+        """Index all the fragments again, since Lance does not add rows to the older format."""
+        # Given a reference that holds row ids, Lance would index every fragment of the table.
         template = reference.of_version(1) if holds_row_ids(self.snapshot, reference) else reference
         built = self.at_once(template, fragments)
         if built.coverage != fragments or built.version != 1:
@@ -104,12 +104,12 @@ class SegmentBuilder:
         return target.with_files_listed()
 
     def _template(self, reference: Segment) -> Segment:
-        """The model, or an empty copy of it with which Lance picks the right PQ codes.
+        """The reference segment, or an empty copy of it with which Lance picks the right PQ codes.
 
         Given a model for the dot product, Lance takes the codeword with the largest product, which
         ruins recall. Only when it has just trained the model does it take the nearest.
         """
-        files = open_files(reference.folder) if kind_of(reference).is_vector else None
+        files = vector_files(reference)
         if not files or (files.compression, files.metric) != ("PQ", "dot"):
             return reference
         copy = reference.successor(self.snapshot.table.root, BitMap())
@@ -121,20 +121,20 @@ class SegmentBuilder:
         return copy.with_files_listed()
 
     def _divides(self, reference: Segment) -> bool:
-        """Lance's merge step cannot read the JSON column of a full-text index."""
+        """Whether Lance can build it in parts. Its merge cannot read a JSON column's text."""
         column = self.snapshot.fields[reference.fields[0]].arrow
         marks = f"{column.type} {column.metadata}"
         return kind_of(reference).builds_in_parts and not re.search(r"(arrow|lance)\.json", marks)
 
-    def _adopt(self, metadata: bytes) -> Segment:
+    def _track(self, metadata: bytes) -> Segment:
         segment = Segment.parse(metadata, self.snapshot.table.root / "_indices")
         self.on_built(segment)
         return segment
 
 
-def _of_references_version(built: Segment, reference: Segment) -> Segment:
-    """Lance gives a vector segment its newest version, though it keeps the model's layout."""
-    files = open_files(reference.folder) if kind_of(reference).is_vector else None
+def _with_reference_version(built: Segment, reference: Segment) -> Segment:
+    """Restore a vector segment's format version: Lance raises it, but keeps the layout."""
+    files = vector_files(reference)
     return built.of_version(reference.version) if files and not files.has_early_codebook else built
 
 

@@ -26,8 +26,8 @@ from raylance.table.snapshot import Snapshot
 
 BYTES_PER_ID = 96
 MOST_READS_OF_THE_MAP = 12
-"""A join moves about this many times the map's bytes."""
-_MOVING = np.uint64(1 << 63)
+"""A join reads and writes about this many times the map's bytes."""
+_REWRITTEN = np.uint64(1 << 63)
 Shares = list[tuple[str, int, int]]
 
 
@@ -54,28 +54,22 @@ class RowAddressMap:
         return FrozenBitMap(self.new_addresses.space.fragments.tolist())
 
     def __call__(self, addresses: U64) -> U64:
-        places = self.new_addresses.take(self.new_addresses.space.numbers(addresses))
-        return np.add(
-            places, np.uint64(self.first_fragment << 32), out=places, where=places != GONE
-        )
+        new = self.new_addresses.take(self.new_addresses.space.numbers(addresses))
+        return np.add(new, np.uint64(self.first_fragment << 32), out=new, where=new != GONE)
 
 
 @dataclass(frozen=True)
 class RowRemapper:
-    """One source segment's own filter and translation. It is small, and travels to tasks."""
+    """Filters and remaps the ids of one source segment. It is small, and is sent to tasks."""
 
     snapshot: Snapshot
     fragments: FrozenBitMap
-    """The live fragments whose rows this source speaks for. Its other entries are dropped."""
+    """The live fragments whose entries this source supplies. Its other entries are dropped."""
     by_row_id: bool = False
     address_map: RowAddressMap | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: self.__dict__[name] for name in self.__dataclass_fields__}
-
-    @property
-    def keeps_nothing(self) -> bool:
-        return not self.fragments
 
     @cached_property
     def only_filters(self) -> bool:
@@ -104,12 +98,12 @@ class RowRemapper:
         if self.address_map is None:
             kept = self.live.contains(ids)
             return ids if kept.all() else np.where(kept, ids, GONE)
-        moving = self._moving.contains(ids)
-        if moving.all():
+        rewritten = self._rewritten.contains(ids)
+        if rewritten.all():
             return self.address_map(ids)
-        moved = np.where(self._staying.live.contains(ids), ids, GONE)
-        moved[moving] = self.address_map(ids[moving])
-        return moved
+        new_ids = np.where(self._unaffected.live.contains(ids), ids, GONE)
+        new_ids[rewritten] = self.address_map(ids[rewritten])
+        return new_ids
 
     def with_tombstones(self, translated: U64, first_entry: int) -> U64:
         """Point dead entries, for files that cannot drop them, at the tombstone fragment."""
@@ -123,12 +117,12 @@ class RowRemapper:
         return self.snapshot.has_pending_remap and not self.by_row_id
 
     @cached_property
-    def _moving(self) -> RowSet:
+    def _rewritten(self) -> RowSet:
         assert self.address_map is not None
         return RowSet(dict.fromkeys(self.fragments & self.address_map.old_fragments))
 
     @cached_property
-    def _staying(self) -> "RowRemapper":
+    def _unaffected(self) -> "RowRemapper":
         assert self.address_map is not None
         return RowRemapper(self.snapshot, self.fragments - self.address_map.old_fragments)
 
@@ -141,9 +135,11 @@ class RowRemapper:
 
 @dataclass(frozen=True)
 class Translation:
+    """The work of remapping every id of one segment."""
+
     read_ids: Callable[[range], U64]
     entries: RowSpace
-    """One task takes a piece."""
+    """The segment's entries, in pieces for one task each."""
     remapper: RowRemapper
     scratch: Location
 
@@ -165,9 +161,11 @@ class Translation:
         return min(reads) > MOST_READS_OF_THE_MAP
 
 
-def translate(engine: Engine, all_: list[Translation], may_join: bool = True) -> list[RowArray]:
-    """By entry: its new id, or GONE. To be joined, a segment must have a row once at most."""
-    direct = [each for each in all_ if not (may_join and each.needs_join)]
+def translate(
+    engine: Engine, translations: list[Translation], may_join: bool = True
+) -> list[RowArray]:
+    """The new id, or GONE, of each segment's entries. A join needs one entry a row at most."""
+    direct = [each for each in translations if not (may_join and each.needs_join)]
     saved = engine.map(_look_up, ((each, span) for each in direct for span in each.entries.pieces))
     files = {id(each): [next(saved) for _ in each.entries.pieces] for each in direct}
     return [
@@ -176,64 +174,62 @@ def translate(engine: Engine, all_: list[Translation], may_join: bool = True) ->
             each.entries,
             files[id(each)] if id(each) in files else _join(engine, each),
         )
-        for each in all_
+        for each in translations
     ]
 
 
-def _look_up(job: Translation, entries: range) -> str:
-    return save(job.scratch, job.remapper(job.read_ids(entries)))
+def _look_up(work: Translation, entries: range) -> str:
+    return save(work.scratch, work.remapper(work.read_ids(entries)))
 
 
-def _join(engine: Engine, job: Translation) -> list[str]:
-    assert job.remapper.address_map is not None
-    asked, staying = zip(
-        *engine.map(_ask, ((job, span) for span in job.entries.pieces)), strict=True
+def _join(engine: Engine, work: Translation) -> list[str]:
+    assert work.remapper.address_map is not None
+    routed, unaffected = zip(
+        *engine.map(_route_to_map, ((work, span) for span in work.entries.pieces)), strict=True
     )
-    pieces = enumerate(job.remapper.address_map.new_addresses.space.pieces)
-    answers = ((job, rows, shares_of(list(asked), piece)) for piece, rows in pieces)
-    answered = [*staying, *engine.map(_answer, answers)]
-    spans = enumerate(job.entries.pieces)
-    return list(engine.map(_collect, ((job, span, shares_of(answered, n)) for n, span in spans)))
+    pieces = enumerate(work.remapper.address_map.new_addresses.space.pieces)
+    calls = ((work, rows, shares_of(list(routed), piece)) for piece, rows in pieces)
+    remapped = [*unaffected, *engine.map(_remap_piece, calls)]
+    spans = enumerate(work.entries.pieces)
+    return list(engine.map(_collect, ((work, span, shares_of(remapped, n)) for n, span in spans)))
 
 
 class _RowNumbers(RowAddressMap):
-    """Marks the rows that move, and gives their place in the map without reading it."""
+    """Flags the rewritten rows, and gives their position in the map without reading it."""
 
     def __call__(self, addresses: U64) -> U64:
-        numbers: U64 = self.new_addresses.space.numbers(addresses).view(np.uint64) | _MOVING
+        numbers: U64 = self.new_addresses.space.numbers(addresses).view(np.uint64) | _REWRITTEN
         return numbers
 
 
-def _ask(job: Translation, entries: range) -> tuple[Scattered, Scattered]:
-    """The entries that move, by old row; and the ids of those that stay, by entry."""
-    to = job.remapper.address_map
+def _route_to_map(work: Translation, entries: range) -> tuple[Scattered, Scattered]:
+    """Scatter the entries of rewritten rows by old row, and the other rows' ids by entry."""
+    to = work.remapper.address_map
     assert to is not None
     numbering = _RowNumbers(to.new_addresses, to.first_fragment, to.tombstone)
-    ids = replace(job.remapper, address_map=numbering)(job.read_ids(entries))
-    moving, staying = (
-        np.flatnonzero((ids >= _MOVING) & (ids != GONE)),
-        np.flatnonzero(ids < _MOVING),
-    )
-    rows = (ids[moving] ^ _MOVING).view(np.int64)
+    ids = replace(work.remapper, address_map=numbering)(work.read_ids(entries))
+    rewritten = np.flatnonzero((ids >= _REWRITTEN) & (ids != GONE))
+    unaffected = np.flatnonzero(ids < _REWRITTEN)
+    rows = (ids[rewritten] ^ _REWRITTEN).view(np.int64)
     return (
         scatter(
-            job.scratch, to.new_addresses.space, rows, (moving + entries.start).view(np.uint64)
+            work.scratch, to.new_addresses.space, rows, (rewritten + entries.start).view(np.uint64)
         ),
-        scatter(job.scratch, job.entries, staying + entries.start, ids[staying]),
+        scatter(work.scratch, work.entries, unaffected + entries.start, ids[unaffected]),
     )
 
 
-def _answer(job: Translation, rows: range, shares: Shares) -> Scattered:
-    to = job.remapper.address_map
+def _remap_piece(work: Translation, rows: range, shares: Shares) -> Scattered:
+    to = work.remapper.address_map
     assert to is not None
-    entries, given = gather(job.scratch, rows, shares)
+    entries, given = gather(work.scratch, rows, shares)
     if given != np.count_nonzero(entries != GONE):
         raise InvariantError("An index has a row twice. Run `raylance verify` to see where.")
-    places = to.new_addresses.read(rows)
-    kept = (entries != GONE) & (places != GONE)
-    new_ids = places[kept] + np.uint64(to.first_fragment << 32)
-    return scatter(job.scratch, job.entries, entries[kept].view(np.int64), new_ids)
+    new = to.new_addresses.read(rows)
+    kept = (entries != GONE) & (new != GONE)
+    new_ids = new[kept] + np.uint64(to.first_fragment << 32)
+    return scatter(work.scratch, work.entries, entries[kept].view(np.int64), new_ids)
 
 
-def _collect(job: Translation, entries: range, shares: Shares) -> str:
-    return save(job.scratch, gather(job.scratch, entries, shares)[0])
+def _collect(work: Translation, entries: range, shares: Shares) -> str:
+    return save(work.scratch, gather(work.scratch, entries, shares)[0])

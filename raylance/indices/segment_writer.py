@@ -1,7 +1,7 @@
 """Makes one segment out of an index's segments and its unindexed rows, for merges and remaps."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import compress
 
@@ -26,47 +26,21 @@ from raylance.table.segments import Segment
 from raylance.table.snapshot import Snapshot
 
 
-def model_bytes(snapshot: Snapshot, name: str) -> int:
-    """What each segment of the index repeats: centroids and a codebook."""
-    reference = reference_segment(snapshot, snapshot.indices[name])
-    if not kind_of(reference).is_vector or codec_for(reference) is None:
-        return 0
-    files = known_files(reference.folder)
-    return int(files.centroids.nbytes) + sum(map(len, files.quantizer_buffers))
-
-
-def segment_bytes(snapshot: Snapshot, name: str, rows: int) -> int:
-    """An estimate for a segment of so many rows, from the index's largest."""
-    reference, fixed = (
-        reference_segment(snapshot, snapshot.indices[name]),
-        model_bytes(snapshot, name),
-    )
-    return fixed + max(size_of(reference) - fixed, 0) * rows // max(
-        snapshot.live_rows(reference.coverage), 1
-    )
-
-
-@lru_cache(maxsize=256)
-def size_of(segment: Segment) -> int:
-    """The manifest lists no files for a segment that came with a rewrite."""
-    return segment.size or segment.with_files_listed().size
-
-
 @dataclass(frozen=True)
 class SegmentInputs:
-    """Which segment speaks for each wanted fragment."""
+    """Which segment supplies the entries of each fragment of a new segment."""
 
     reference: Segment
     codec: Codec | None
     shares: dict[Segment, FrozenBitMap]
     unindexed: FrozenBitMap
-    """Fragments that no segment of the model covers."""
+    """The fragments that no segment covers whose entries mix with the reference segment's."""
 
     @staticmethod
     def choose(
         snapshot: Snapshot, name: str, wanted: AbstractBitMap, prebuilt: Sequence[Segment] = ()
     ) -> "SegmentInputs":
-        """`prebuilt` are uncommitted segments that may save indexing some fragments again."""
+        """Assign the wanted fragments to committed segments, or to `prebuilt` ones."""
         reference = reference_segment(snapshot, snapshot.indices[name])
         codec = codec_for(reference)
         others = [
@@ -83,7 +57,7 @@ class SegmentInputs:
         return SegmentInputs(reference, codec, shares, FrozenBitMap(unindexed))
 
     def without_dead_entries(self, snapshot: Snapshot, is_rewrite: bool) -> "SegmentInputs":
-        """Postings and graphs cannot drop entries. Where many are dead, rows are indexed anew."""
+        """Leave out segments with many dead entries that their files cannot drop."""
         if self.codec and self.codec.merges(self.reference):
             return self
         shares = {
@@ -91,55 +65,39 @@ class SegmentInputs:
             for segment, share in self.shares.items()
             if not why_too_many_dead(snapshot, segment, share, is_rewrite)
         }
-        anew = (self.shares[segment] for segment in self.shares.keys() - shares.keys())
-        return SegmentInputs(
-            self.reference,
-            self.codec,
-            shares,
-            FrozenBitMap.union(self.unindexed, self.unindexed, *anew),
-        )
+        unindexed = self._unindexed_and(self.shares.keys() - shares.keys())
+        return replace(self, shares=shares, unindexed=unindexed)
 
     def with_unindexed_built(self, builder: SegmentBuilder) -> "SegmentInputs":
         parts = builder.parts(self.reference, self.unindexed)
         if not all(_mixes(self.codec, self.reference, part) for part in parts):
-            raise InvariantError(f"Lance did not keep the model of index {self.reference.name}.")
+            raise InvariantError(f"Lance did not keep the settings of index {self.reference.name}.")
         shares = {part: part.coverage & self.unindexed for part in parts}
-        return SegmentInputs(self.reference, self.codec, {**self.shares, **shares}, FrozenBitMap())
+        return replace(self, shares=self.shares | shares, unindexed=FrozenBitMap())
 
     def merged_by_lance(self, builder: SegmentBuilder) -> Segment:
         if builder.snapshot.has_pending_remap and not kind_of(self.reference).is_vector:
             # Lance would keep text that was replaced since, and Bloom filters of the old fragments.
-            return builder.whole(
-                self.reference, FrozenBitMap.union(self.unindexed, *self.shares.values())
-            )
+            return builder.whole(self.reference, self.fragments)
         listed = builder.snapshot.indices[self.reference.name]
         refused = [s for s in self.shares if _lance_cannot_merge(builder.snapshot, s)]
-        unindexed = FrozenBitMap.union(self.unindexed, *(self.shares[s] for s in refused))
         committed = [s for s in self.shares if s in listed and s not in refused]
         uncommitted = [segment for segment in self.shares if segment not in listed]
-        return builder.whole(self.reference, unindexed, committed, uncommitted)
+        return builder.whole(self.reference, self._unindexed_and(refused), committed, uncommitted)
 
     def remapper(
         self, snapshot: Snapshot, share: FrozenBitMap, to: RowAddressMap | None = None
     ) -> RowRemapper:
         return RowRemapper(snapshot, share, holds_row_ids(snapshot, self.reference), to)
 
+    @property
+    def fragments(self) -> FrozenBitMap:
+        return self._unindexed_and(self.shares)
 
-def _lance_cannot_merge(snapshot: Snapshot, segment: Segment) -> bool:
-    """A full-text segment that a clone or branch has from its parent; n-grams of retired rows."""
-    if kind_of(segment).is_full_text:
-        return segment.folder.root != snapshot.table.uri
-    return not (
-        kind_of(segment).merges_retired_fragments or segment.coverage <= snapshot.fragment_ids
-    )
-
-
-def _mixes(codec: Codec | None, reference: Segment, segment: Segment) -> bool:
-    if segment.kind != reference.kind or segment.fields != reference.fields:
-        return False
-    if codec is None:  # we cannot tell whether two such vector segments share a quantizer
-        return not kind_of(reference).is_vector and segment.version == reference.version
-    return codec.recognizes(segment) and codec.model_of(segment) == codec.model_of(reference)
+    def _unindexed_and(self, segments: Iterable[Segment]) -> FrozenBitMap:
+        return FrozenBitMap.union(
+            FrozenBitMap(), self.unindexed, *(self.shares[s] for s in segments)
+        )
 
 
 def write_segment(
@@ -157,10 +115,10 @@ def write_segment(
         merged = inputs.merged_by_lance(builder)
         if not codec.recognizes(merged):
             raise InvariantError(f"Lance merged index {merged.name} into an unknown layout.")
-        share = FrozenBitMap.union(inputs.unindexed, *inputs.shares.values())
-        inputs = SegmentInputs(merged, codec, {merged: share}, FrozenBitMap())
+        inputs = SegmentInputs(merged, codec, {merged: inputs.fragments}, FrozenBitMap())
     elif inputs.unindexed and not codec.scans_unindexed:
         inputs = inputs.with_unindexed_built(builder)
+    unindexed = inputs.remapper(snapshot, inputs.unindexed, address_map)
     spec = SegmentSpec(
         snapshot=snapshot,
         reference=inputs.reference,
@@ -168,9 +126,7 @@ def write_segment(
             SourceSegment(segment, inputs.remapper(snapshot, share, address_map))
             for segment, share in inputs.shares.items()
         ),
-        unindexed=inputs.remapper(snapshot, inputs.unindexed, address_map)
-        if inputs.unindexed
-        else None,
+        unindexed=unindexed if inputs.unindexed else None,
         target=target.folder,
         scratch=scratch,
         memory_budget=memory_budget,
@@ -184,3 +140,43 @@ def check_entries(name: str, written: Written, least: int, most: int) -> None:
             f"Index {name} would have {written.entries:,} entries for {least:,} rows, so it was "
             "not committed. Run `raylance verify`: its present segments may be damaged."
         )
+
+
+def _lance_cannot_merge(snapshot: Snapshot, segment: Segment) -> bool:
+    """Whether it has a parent table's full-text files, or retired fragments that Lance rejects."""
+    if kind_of(segment).is_full_text:
+        return segment.folder.root != snapshot.table.uri
+    return not (
+        kind_of(segment).merges_retired_fragments or segment.coverage <= snapshot.fragment_ids
+    )
+
+
+def _mixes(codec: Codec | None, reference: Segment, segment: Segment) -> bool:
+    """Whether the segment's entries can go into one segment with the reference segment's."""
+    if segment.kind != reference.kind or segment.fields != reference.fields:
+        return False
+    if codec is None:  # we cannot tell whether two such vector segments share a quantizer
+        return not kind_of(reference).is_vector and segment.version == reference.version
+    return codec.recognizes(segment) and codec.model_id(segment) == codec.model_id(reference)
+
+
+def model_bytes(snapshot: Snapshot, name: str) -> int:
+    """The bytes that each segment of the index repeats: its centroids and its codebook."""
+    reference = reference_segment(snapshot, snapshot.indices[name])
+    if not kind_of(reference).is_vector or codec_for(reference) is None:
+        return 0
+    files = known_files(reference.folder)
+    return int(files.centroids.nbytes) + sum(map(len, files.quantizer_buffers))
+
+
+def segment_bytes(snapshot: Snapshot, name: str, rows: int) -> int:
+    """Estimate the size of a segment of so many rows, from the index's largest segment."""
+    reference = reference_segment(snapshot, snapshot.indices[name])
+    fixed, reference_rows = model_bytes(snapshot, name), snapshot.live_rows(reference.coverage)
+    return fixed + max(size_of(reference) - fixed, 0) * rows // max(reference_rows, 1)
+
+
+@lru_cache(maxsize=256)
+def size_of(segment: Segment) -> int:
+    """The bytes of a segment's files. The manifest lacks them for one that a rewrite committed."""
+    return segment.size or segment.with_files_listed().size

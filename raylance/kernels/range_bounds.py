@@ -1,4 +1,4 @@
-"""Chooses range bounds: of the rows that are read together, and of sorted keys."""
+"""Chooses range bounds: of a task's work, of the rows that are read together, and of keys."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -7,6 +7,17 @@ from itertools import pairwise
 import numpy as np
 
 from raylance.kernels.arrays import U64, Array, Mask, offsets_of
+
+
+def task_size(total: int, cpus: int, most: int, least: int = 1) -> int:
+    """The size of the equal tasks that do `total` work in whole waves, so that no core idles.
+
+    None exceeds `most`. Within that limit, work is not divided into tasks smaller than `least`.
+    """
+    needed = -(-total // max(most, 1))
+    in_whole_waves = needed + -needed % cpus
+    tasks = max(min(in_whole_waves, total // max(least, 1)), needed, 1)
+    return max(-(-total // tasks), 1)
 
 
 @dataclass(frozen=True)
@@ -19,7 +30,7 @@ class Marks:
 
     @staticmethod
     def of(count: int, leaves: Sequence[Array], validity: Sequence[Array] = ()) -> "Marks":
-        """Each array ascends. A nested field has the marks of its leaves, and of its validity."""
+        """The marks of a field, from the ascending page starts of its leaves and its validity."""
         ends = np.array([0, count])
         rows, leaves_cut = np.unique(np.concatenate([ends, *leaves]), return_counts=True)
         hard = np.concatenate([ends, rows[leaves_cut == len(leaves)], *validity])
@@ -34,7 +45,7 @@ class Marks:
 
 
 def plan_spans(marks: Marks, offsets: Array, least: int, most: int) -> Array:
-    """Where each span starts, and the last one ends. `offsets` counts the bytes before each row.
+    """The rows at which spans start, and the last ends. `offsets` has the bytes before each row.
 
     Pages are joined until they reach `least` bytes or a hard mark. What is then above `most` is
     divided evenly, down to single rows.
@@ -56,7 +67,7 @@ def _joined(marks: Marks, before: Array, least: int) -> Iterator[int]:
 
 
 def divide(offsets: Array, start: int, stop: int, most: int) -> Iterator[int]:
-    """Where each even part of these rows ends. Only a single row can exceed `most` bytes."""
+    """The row at which each even part ends. Only a single row can exceed `most` bytes."""
     while (left := int(offsets[stop] - offsets[start])) > most and start + 1 < stop:
         size = -(-left // -(-left // max(most, 1)))
         start = max(int(offsets.searchsorted(offsets[start] + size, "right")) - 1, start + 1)
@@ -65,7 +76,7 @@ def divide(offsets: Array, start: int, stop: int, most: int) -> Iterator[int]:
 
 
 def sample_by_bytes(offsets: Array, step: int, seed: int) -> tuple[Array, Array]:
-    """One byte at random from each `step`: the rows that hold any, and how many each holds.
+    """Pick a random byte from each `step`. Return the rows that hold any, and how many each does.
 
     `step` times its count estimates the size of any set of these rows without bias, and that of
     one row to within two steps.

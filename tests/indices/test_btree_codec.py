@@ -43,7 +43,7 @@ def merge(dataset, target, memory_budget=1 << 12, without=()):
     sources = [
         SourceSegment(s, RowRemapper(snapshot, s.coverage & live)) for s in snapshot.segments
     ]
-    sources = tuple(source for source in sources if not source.remapper.keeps_nothing)
+    sources = tuple(source for source in sources if source.remapper.fragments)
     folder = Location(str(target.parent)) / target.name
     spec = SegmentSpec(snapshot, snapshot.segments[0], sources, None, folder, folder, memory_budget)
     try:

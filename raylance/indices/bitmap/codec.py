@@ -1,32 +1,32 @@
 """BITMAP and LABEL_LIST segments: a k-way merge of postings, by key range.
 
-Tasks first turn the tail into bitmap files of its own, which then are inputs like the sources.
+Tasks first turn the unindexed rows into bitmap files, which then are inputs like the sources.
 Tasks merge each key range of all inputs, and the coordinator writes the results in order.
 """
 
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
-from pyroaring import BitMap
+from pyroaring import BitMap, FrozenBitMap
 
 from raylance.errors import InvariantError
 from raylance.indices.bitmap import files as bitmap_file
-from raylance.indices.bitmap import tasks as bitmap_ranges
 from raylance.indices.bitmap import tasks as bitmap_tasks
 from raylance.indices.bitmap.files import FILE_NAME, KEYS, POSTINGS, BitmapLayout
 from raylance.indices.bitmap.tasks import Input, KeyRange, Limits, Survey
 from raylance.indices.codec import Codec, Entries, SegmentSpec, Written
 from raylance.indices.kinds import kind_of
 from raylance.kernels.arrays import U64, pack
+from raylance.kernels.range_bounds import task_size
 from raylance.runtime.engine import Engine, LocalEngine
 from raylance.runtime.memory import return_freed_memory
 from raylance.storage.location import Location
 from raylance.table.segments import Segment
 
-_VERSIONS = {"bitmap": (0, 1), "labellist": (0, 1, 2)}
 # The least work that repays a task of its own.
 _LEAST_COPIED_BYTES = 16 << 20
 _LEAST_TRANSLATED_BYTES = 2 << 20
@@ -50,7 +50,7 @@ class BitmapCodec(Codec):
         inputs = [*_source_inputs(spec), *_index_unindexed(engine, spec, layout, limits)]
         translates = not all(source.remapper.only_filters for source in spec.sources)
         least = _LEAST_TRANSLATED_BYTES if translates else _LEAST_COPIED_BYTES
-        ranges = bitmap_ranges.plan(inputs, limits.planned_bytes, least, engine.cpus)
+        ranges = bitmap_tasks.plan(inputs, limits.planned_bytes, least, engine.cpus)
         file = spec.target / FILE_NAME
         if translates or len(ranges) > 1:
             entries = _merge_into(file, layout, engine, inputs, ranges, limits)
@@ -64,11 +64,11 @@ class BitmapCodec(Codec):
         survey = Survey(segment.folder / FILE_NAME, 0, most)
         if not survey.rows:
             return []
-        starts = np.unique(survey.even_starts(-(-survey.weight // most))).tolist()
+        starts = np.unique(survey.even_starts(-(-survey.bytes // most))).tolist()
         return [range(start, stop) for start, stop in pairwise([*starts, survey.rows])]
 
     def entries(self, segment: Segment, part: range) -> Iterator[Entries]:
-        """For a LABEL_LIST, one entry for each label of each row; a null value is a null label."""
+        """The entries of a span of keys. A LABEL_LIST has one for each label, null ones too."""
         for batch in bitmap_file.read_rows(segment.folder / FILE_NAME, BitMap(part)).to_batches():
             keys = batch[KEYS]
             # Each entry gets a copy of its key.
@@ -82,12 +82,15 @@ class BitmapCodec(Codec):
         return (ids for _, ids in bitmap_tasks.parse(posting, None).pairs(_ENTRIES_AT_ONCE))
 
 
+CODEC = BitmapCodec()
+
+
 def records_null_lists(segment: Segment) -> bool:
     return kind_of(segment).query == "labels" and segment.version > 0
 
 
 def _known_layout(segment: Segment) -> BitmapLayout | None:
-    if segment.version not in _VERSIONS.get(segment.kind, ()):
+    if segment.version not in ((0, 1, 2) if kind_of(segment).query == "labels" else (0, 1)):
         return None
     if segment.details or len(segment.fields) != 1 or segment.folder.files() != [FILE_NAME]:
         return None
@@ -96,8 +99,8 @@ def _known_layout(segment: Segment) -> BitmapLayout | None:
 
 
 def _source_inputs(spec: SegmentSpec) -> list[Input]:
-    """In order of fragment, in which each key's pieces then need no sorting."""
-    sources = [source for source in spec.sources if not source.remapper.keeps_nothing]
+    """The source segments in order of fragment, so that each key's pieces need no sorting."""
+    sources = [source for source in spec.sources if source.remapper.fragments]
     return [
         Input(
             s.segment.folder / FILE_NAME, s.remapper, spec.snapshot.live_rows(s.remapper.fragments)
@@ -109,18 +112,17 @@ def _source_inputs(spec: SegmentSpec) -> list[Input]:
 def _index_unindexed(
     engine: Engine, spec: SegmentSpec, layout: BitmapLayout, limits: Limits
 ) -> list[Input]:
-    if spec.unindexed is None or spec.unindexed.keeps_nothing:
+    if spec.unindexed is None or not spec.unindexed.fragments:
         return []
     fragments = list(spec.unindexed.fragments)
     rows = [spec.snapshot.fragments[id_].num_rows for id_ in fragments]
-    # Whole waves of tasks, so that no core idles through the last one.
-    waves = sum(rows) // (limits.ids * engine.cpus) + 1
-    share = sum(rows) // (waves * engine.cpus) + max(rows) - 1
-    field = spec.reference.fields[0]
-    calls = (
-        (spec.unindexed, field, fragments[span.start : span.stop], layout, spec.scratch, limits)
+    # The margin lets each task take the fragment that crosses its share.
+    share = task_size(sum(rows), engine.cpus, limits.ids) + max(rows) - 1
+    groups = (
+        replace(spec.unindexed, fragments=FrozenBitMap(fragments[span.start : span.stop]))
         for span in pack(rows, max(share, _LEAST_TASK_ROWS))
     )
+    calls = ((group, spec.reference.fields[0], layout, spec.scratch, limits) for group in groups)
     return [run for runs in engine.map(bitmap_tasks.index_fragments, calls) for run in runs]
 
 
@@ -154,11 +156,8 @@ def _merge_ranges(
     results = engine.map(bitmap_tasks.merge_range, calls, 2 * engine.cpus)
     for key_range, merged in zip(ranges, results, strict=True):
         if merged is None:
-            yield from _merge_ranges(engine, bitmap_ranges.split(key_range), limits)
+            yield from _merge_ranges(engine, bitmap_tasks.split(key_range), limits)
         else:
             yield merged
         if len(ranges) > 1:
             return_freed_memory()
-
-
-CODEC = BitmapCodec()

@@ -22,7 +22,7 @@ BATCH_ROWS = 1 << 20
 
 _STATISTICS, _NULL_LISTS = "lance:index_stats", "lance:label_list_nulls"
 _FILE_VERSIONS = ("2.0", "2.1", "2.2")
-# Hints for Lance's writer, which readers do not need. Postings are compressed already and hardly
+# Settings for Lance's writer, which readers do not need. Postings are compressed already and hardly
 # repeat, so zstd and the search for a dictionary take most of the time and save little.
 _PLAIN = {"lance-encoding:compression": "none", "lance-encoding:dict-divisor": str(1 << 30)}
 
@@ -35,7 +35,7 @@ class BitmapLayout:
 
 
 def layout_of(file: Location) -> BitmapLayout | None:
-    """None for a file that is not exactly of the form that we know."""
+    """The file's layout, or None if it is not exactly of a form that we know."""
     described = file.open_lance().metadata()
     schema, version = described.schema, format_version(described)
     notes = {name.decode() for name in schema.metadata or ()}
@@ -68,7 +68,7 @@ def read_null_lists(file: Location) -> pa.Array:
 def page_bounds(file: Location, size: int) -> tuple[Array, Array]:
     """The row and the byte at which each page of postings starts, and the last one ends.
 
-    pylance does not say how many rows a page holds, so this reads the file's own column record.
+    pylance does not say how many rows a page holds, so this reads the file's column metadata.
     """
     columns = pages_in(file, size)
     if len(columns) != 2:
@@ -106,7 +106,7 @@ def write_postings(
 
 
 class _KeyOrder:
-    """Lance keeps only the last posting of a repeated key, and so would silently lose rows."""
+    """Checks that keys ascend. Lance keeps only a repeated key's last posting, and loses rows."""
 
     def __init__(self, key_type: pa.DataType) -> None:
         self._last = pa.nulls(0, key_type)

@@ -22,8 +22,9 @@ from raylance.indices.bitmap.files import (
     page_bounds,
     read_rows,
 )
+from raylance.indices.codec import scan_unindexed
 from raylance.indices.remap import RowRemapper
-from raylance.kernels.arrays import U64, Array
+from raylance.kernels.arrays import Array
 from raylance.kernels.key_ranks import deal, rank
 from raylance.kernels.postings import Pieces, Rule, merge
 from raylance.kernels.total_order import TotalOrderKey, total_order_keys
@@ -46,11 +47,33 @@ class Input:
     remapper: RowRemapper | None
     """None for a file that was written for this merge, and needs no filter."""
     ids: int
-    """About how many it holds."""
+    """About how many ids the file holds."""
 
 
 KeyRange = list[tuple[Input, BitMap]]
 """The rows of each file that fall in the range. Equal keys are never in different ranges."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Shares of one task's memory budget."""
+
+    budget: int
+
+    @property
+    def ids(self) -> int:
+        """The ids to decode at once. With its key, new id and sorted copy, one takes 64 bytes."""
+        return max(self.budget // 256, 1)
+
+    @property
+    def read_bytes(self) -> int:
+        """The bytes of postings to read at once. A merge holds them three times."""
+        return min(max(self.budget // 8, 1), _MOST_READ_BYTES)
+
+    @property
+    def planned_bytes(self) -> int:
+        """The planned size of a key range. It leaves room, since sizes are estimates."""
+        return max(self.read_bytes // 2, 1)
 
 
 class Survey:
@@ -61,7 +84,7 @@ class Survey:
         self._reader = file.open_lance([KEYS])
         self.rows: int = self._reader.num_rows()
         size = file.size()
-        self.weight = max(size, BYTES_PER_ID * ids) if self.rows else 0
+        self.bytes = max(size, BYTES_PER_ID * ids) if self.rows else 0
         if self.rows and size > range_bytes:
             self._row_bounds, self._byte_bounds = page_bounds(file, size)
         else:
@@ -80,7 +103,7 @@ class Survey:
             keys = read_rows(self.file, BitMap(rows.tolist()), [KEYS])[KEYS].combine_chunks()
         else:
             keys = self._few_keys.take(rows)
-        return keys, repeats * (self.weight / count)
+        return keys, repeats * (self.bytes / count)
 
     def deal(self, splitters: list[TotalOrderKey]) -> list[BitMap]:
         if not splitters:
@@ -105,39 +128,39 @@ class Survey:
 
 
 def plan(inputs: list[Input], most_bytes: int, least_bytes: int, wanted: int) -> list[KeyRange]:
-    """Ranges in key order: `wanted` of them, if their sizes then lie between the two limits."""
+    """Divide the keys into ranges: `wanted` of them, if their sizes then lie within the limits."""
     with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
         surveys = list(pool.map(lambda input_: Survey(input_.file, input_.ids, most_bytes), inputs))
         inputs = [input_ for input_, survey in zip(inputs, surveys, strict=True) if survey.rows]
         surveys = [survey for survey in surveys if survey.rows]
-        weight = sum(survey.weight for survey in surveys)
-        count = max(-(-weight // most_bytes), min(wanted, weight // least_bytes))
+        total = sum(survey.bytes for survey in surveys)
+        count = max(-(-total // most_bytes), min(wanted, total // least_bytes))
         splitters: list[TotalOrderKey] = []
         if count > 1:
             samples = pool.map(lambda survey: survey.sample(_SAMPLES_PER_RANGE * count), surveys)
-            keys, weights = zip(*samples, strict=True)
-            splitters = _splitters(pa.concat_arrays(keys), np.concatenate(weights), count)
+            keys, sizes = zip(*samples, strict=True)
+            splitters = _splitters(pa.concat_arrays(keys), np.concatenate(sizes), count)
         return _ranges(inputs, list(pool.map(lambda survey: survey.deal(splitters), surveys)))
 
 
 def split(key_range: KeyRange) -> list[KeyRange]:
-    """Two or more ranges for one of several keys that turned out too large."""
+    """Split a range of several keys that turned out too large."""
     keys = [
         read_rows(input_.file, rows, [KEYS])[KEYS].combine_chunks() for input_, rows in key_range
     ]
     distinct = rank(pa.concat_arrays(keys))[0]
     splitters = _splitters(distinct, np.ones(len(distinct)), _PARTS_OF_A_SPLIT)
     dealt = [
-        [BitMap(rows[place] for place in places) for places in deal(own_keys, splitters)]
+        [BitMap(rows[at] for at in positions) for positions in deal(own_keys, splitters)]
         for own_keys, (_, rows) in zip(keys, key_range, strict=True)
     ]
     return _ranges([input_ for input_, _ in key_range], dealt)
 
 
-def _splitters(keys: pa.Array, weights: Array, parts: int) -> list[TotalOrderKey]:
-    """A key starts a range where its middle falls in another part than its predecessor's."""
+def _splitters(keys: pa.Array, sizes: Array, parts: int) -> list[TotalOrderKey]:
+    """The keys that start a range: those whose middle is in a later part than the last key's."""
     distinct, ranks = rank(keys)
-    totals = np.bincount(ranks, weights)
+    totals = np.bincount(ranks, sizes)
     part = (np.cumsum(totals) - totals / 2) * parts // totals.sum()
     firsts = distinct.take(np.flatnonzero(np.diff(part)) + 1)
     return list(total_order_keys(firsts).to_pylist())
@@ -151,30 +174,8 @@ def _ranges(inputs: list[Input], dealt: list[list[BitMap]]) -> list[KeyRange]:
     return [key_range for key_range in ranges if key_range]
 
 
-@dataclass(frozen=True)
-class Limits:
-    """Shares of one task's memory budget."""
-
-    budget: int
-
-    @property
-    def ids(self) -> int:
-        """Decoded at once. With its key, translation and sorted copy, one takes 64 bytes."""
-        return max(self.budget // 256, 1)
-
-    @property
-    def read_bytes(self) -> int:
-        """Of several keys' postings. A merge holds them as read, end to end, and joined."""
-        return min(max(self.budget // 8, 1), _MOST_READ_BYTES)
-
-    @property
-    def planned_bytes(self) -> int:
-        """Of a range. It leaves room, since sizes are estimates."""
-        return max(self.read_bytes // 2, 1)
-
-
 def merge_range(key_range: KeyRange, limits: Limits) -> tuple[pa.Table, int] | None:
-    """The keys with their postings, and how many ids those hold. None asks for smaller ranges."""
+    """The range's merged postings and their number of ids, or None if it must be split."""
     keys: list[pa.Array] = []
     sources: list[tuple[Pieces, Rule]] = []
     held = 0
@@ -197,7 +198,7 @@ def merge_range(key_range: KeyRange, limits: Limits) -> tuple[pa.Table, int] | N
 
 
 def _read(key_range: KeyRange) -> Iterator[tuple[Input, pa.Table]]:
-    """Only a few files ahead, so that a range that is too large is noticed in time."""
+    """Read each input's rows, only a few files ahead, to notice in time a range that is too big."""
     with closing(LocalEngine(cpus=_READS_AT_ONCE)) as readers:
         calls = ((input_.file, rows) for input_, rows in key_range)
         tables = readers.map(bitmap_file.read_rows, calls, _READS_AT_ONCE)
@@ -213,16 +214,13 @@ def merge_null_lists(inputs: list[Input], limits: Limits) -> bytes:
 
 
 def index_fragments(
-    unindexed: RowRemapper,
-    field: int,
-    fragments: list[int],
-    layout: BitmapLayout,
-    folder: Location,
-    limits: Limits,
+    unindexed: RowRemapper, field: int, layout: BitmapLayout, folder: Location, limits: Limits
 ) -> list[Input]:
     """Write bitmap files for these fragments' rows, under new names so that a retry is safe."""
     written = []
-    for values, ids in _scan(unindexed, field, fragments, limits):
+    for values, ids in scan_unindexed(
+        unindexed, field, layout.key_type, limits.ids, limits.read_bytes
+    ):
         if unindexed.address_map is not None:
             ids = unindexed(ids)
         null_lists = ids[:0]
@@ -239,27 +237,6 @@ def index_fragments(
     return written
 
 
-def _scan(
-    unindexed: RowRemapper, field: int, fragments: list[int], limits: Limits
-) -> Iterator[tuple[pa.Array, U64]]:
-    """Values and their rows' ids, as many at a time as one sort may take."""
-    id_column = "_rowid" if unindexed.by_row_id else "_rowaddr"
-    values: list[pa.Array] = []
-    ids: list[U64] = []
-    entries = size = 0
-    for batch in unindexed.snapshot.read_column(field, fragments):
-        column = batch["value"]
-        values.append(column)
-        ids.append(batch[id_column].to_numpy())
-        entries += max(len(column), len(column.flatten()) if column.type.num_fields else 0)
-        size += column.nbytes
-        if entries >= limits.ids or size >= limits.read_bytes:
-            yield pa.concat_arrays(values), np.concatenate(ids)
-            values, ids, entries, size = [], [], 0, 0
-    if values:
-        yield pa.concat_arrays(values), np.concatenate(ids)
-
-
 def parse(postings: pa.Array, remapper: RowRemapper | None) -> Pieces:
     def whole_fragment(id_: int) -> BitMap:
         if remapper is not None and not remapper.by_row_id:
@@ -268,7 +245,7 @@ def parse(postings: pa.Array, remapper: RowRemapper | None) -> Pieces:
             if not remapper.snapshot.has_pending_remap:
                 return BitMap()
         raise UnsupportedTableError(
-            f"A bitmap index claims all of fragment {id_} without listing its rows, which Lance's "
+            f"A bitmap index covers all of fragment {id_} without listing its rows, which Lance's "
             "builders never do. Create the index again."
         )
 

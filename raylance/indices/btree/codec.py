@@ -25,9 +25,10 @@ from raylance.indices.btree.files import (
     write_pages,
 )
 from raylance.indices.btree.merge import in_order, merged_entries, task_bytes
-from raylance.indices.codec import Codec, Entries, SegmentSpec, Written
+from raylance.indices.codec import Codec, Entries, SegmentSpec, Written, scan_unindexed
 from raylance.indices.remap import BYTES_PER_ID, RowRemapper, Translation, translate
 from raylance.kernels.arrays import U64, pack, spans_of
+from raylance.kernels.range_bounds import task_size
 from raylance.runtime.engine import Engine
 from raylance.storage.location import Location
 from raylance.table.row_array import RowArray
@@ -37,61 +38,6 @@ _LEAST_TASK_ROWS = 1 << 17
 _VERSIONS = (0, 1)
 _PART_ROWS = 1 << 21
 _opened: WeakKeyDictionary[Segment, Pages] = WeakKeyDictionary()
-
-
-def unindexed_sources(
-    engine: Engine, spec: SegmentSpec, reference: Pages
-) -> Iterator[tuple[Pages, RowRemapper]]:
-    if spec.unindexed is None:
-        return
-    ids, most_bytes = list(spec.unindexed.fragments), task_bytes(spec.memory_budget)
-    rows = [spec.snapshot.fragments[id_].num_rows for id_ in ids]
-    share = min(
-        max(sum(rows) // engine.cpus, _LEAST_TASK_ROWS), most_bytes // reference.entry_bytes
-    )
-    shares = [
-        replace(spec.unindexed, fragments=FrozenBitMap(ids[span.start : span.stop]))
-        for span in pack(rows, share)
-    ]
-    settings = replace(reference, summary=reference.summary[:0])
-    calls = (
-        (remapper, spec.reference.fields[0], settings, spec.scratch, most_bytes)
-        for remapper in shares
-    )
-    for remapper, runs in zip(shares, engine.map(_sort_fragments, calls), strict=True):
-        yield from ((run, remapper) for run in runs)
-
-
-def _sort_fragments(
-    remapper: RowRemapper, field: int, reference: Pages, scratch: Location, most_bytes: int
-) -> list[Pages]:
-    runs = []
-    for entries in _scan(remapper, field, reference.schema, most_bytes):
-        folder = scratch / uuid.uuid4().hex
-        is_null = entries["values"].is_null()
-        present = entries.filter(pc.invert(is_null)) if entries["values"].null_count else entries
-        ordered = in_order(present["values"], present["ids"])
-        parts = [entries.filter(is_null), pa.record_batch([*ordered], schema=reference.schema)]
-        write_pages(folder, reference, [pa.Table.from_batches(parts)])
-        runs.append(Pages.open(folder))
-    return runs
-
-
-def _scan(
-    remapper: RowRemapper, field: int, schema: pa.Schema, most_bytes: int
-) -> Iterator[pa.RecordBatch]:
-    held: list[pa.RecordBatch] = []
-    size = 0
-    for batch in remapper.snapshot.read_column(field, list(remapper.fragments)):
-        values = batch["value"].cast(schema.field(0).type)
-        ids = batch["_rowid" if remapper.by_row_id else "_rowaddr"]
-        held.append(pa.record_batch([values, ids], schema=schema))
-        size += held[-1].nbytes
-        if size > most_bytes:
-            yield pa.concat_batches(held)
-            held, size = [], 0
-    if held:
-        yield pa.concat_batches(held)
 
 
 class BTreeCodec(Codec):
@@ -114,9 +60,9 @@ class BTreeCodec(Codec):
                 f"{other_types.pop()}. "
                 "Build the index again with create_scalar_index(replace=True)."
             )
-        sources += unindexed_sources(engine, spec, reference)
+        sources += _unindexed_sources(engine, spec, reference)
         entries = merged_entries(
-            engine, sources, spec.memory_budget, _joined(engine, spec, sources)
+            engine, sources, spec.memory_budget, _ids_by_join(engine, spec, sources)
         )
         return Written(write_pages(spec.target, reference, entries))
 
@@ -134,7 +80,45 @@ class BTreeCodec(Codec):
 CODEC = BTreeCodec()
 
 
-def _joined(
+def _unindexed_sources(
+    engine: Engine, spec: SegmentSpec, reference: Pages
+) -> Iterator[tuple[Pages, RowRemapper]]:
+    """Sort the unindexed rows into temporary segments, which are merged like the sources."""
+    if spec.unindexed is None:
+        return
+    ids, most_bytes = list(spec.unindexed.fragments), task_bytes(spec.memory_budget)
+    rows = [spec.snapshot.fragments[id_].num_rows for id_ in ids]
+    share = task_size(sum(rows), engine.cpus, most_bytes // reference.entry_bytes, _LEAST_TASK_ROWS)
+    shares = [
+        replace(spec.unindexed, fragments=FrozenBitMap(ids[span.start : span.stop]))
+        for span in pack(rows, share)
+    ]
+    settings = replace(reference, summary=reference.summary[:0])
+    calls = (
+        (remapper, spec.reference.fields[0], settings, spec.scratch, most_bytes)
+        for remapper in shares
+    )
+    for remapper, runs in zip(shares, engine.map(_sort_fragments, calls), strict=True):
+        yield from ((run, remapper) for run in runs)
+
+
+def _sort_fragments(
+    remapper: RowRemapper, field: int, reference: Pages, scratch: Location, most_bytes: int
+) -> list[Pages]:
+    runs, most_entries = [], most_bytes // reference.entry_bytes
+    for columns in scan_unindexed(remapper, field, reference.value_type, most_entries, most_bytes):
+        entries = pa.record_batch([*columns], schema=reference.schema)
+        folder = scratch / uuid.uuid4().hex
+        is_null = entries["values"].is_null()
+        present = entries.filter(pc.invert(is_null)) if entries["values"].null_count else entries
+        ordered = in_order(present["values"], present["ids"])
+        parts = [entries.filter(is_null), pa.record_batch([*ordered], schema=reference.schema)]
+        write_pages(folder, reference, [pa.Table.from_batches(parts)])
+        runs.append(Pages.open(folder))
+    return runs
+
+
+def _ids_by_join(
     engine: Engine, spec: SegmentSpec, sources: list[tuple[Pages, RowRemapper]]
 ) -> dict[int, RowArray]:
     """The new ids of the sources that are too large for merge tasks to look them up."""
@@ -148,14 +132,13 @@ def _joined(
 
 
 def _read_ids(folder: Location, rows: range) -> U64:
-    ids: U64 = (
-        finish_read(start_read((folder / DATA).open_lance(["ids"]), rows)).column(0).to_numpy()
-    )
+    reader = (folder / DATA).open_lance(["ids"])
+    ids: U64 = finish_read(start_read(reader, rows)).column(0).to_numpy()
     return ids
 
 
 def _pages(segment: Segment) -> Pages:
-    """Read once for as long as a job holds the segment."""
+    """The open segment, read once for as long as a job holds it."""
     if (pages := _opened.get(segment)) is None:
         pages = _opened[segment] = Pages.open(segment.folder)
     return pages

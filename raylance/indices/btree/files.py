@@ -91,12 +91,12 @@ def has_legacy_pages(segment: Segment) -> bool:
 
 
 def read_entries(folder: Location, rows: range) -> pa.RecordBatch:
-    """Some rows of the data file; at least one."""
+    """Read some rows of the data file, at least one."""
     return finish_read(start_read((folder / DATA).open_lance(), rows))
 
 
 def start_read(reader: LanceFileReader, rows: range) -> pa.RecordBatchReader:
-    """Lance sends its requests at once, so reads that are started together overlap."""
+    """Start a read. Lance sends its requests at once, so reads that start together overlap."""
     return reader.read_range(rows.start, len(rows), batch_size=len(rows)).to_batches()
 
 
@@ -106,7 +106,7 @@ def finish_read(started: pa.RecordBatchReader) -> pa.RecordBatch:
 
 
 def write_pages(target: Location, reference: Pages, entries: Iterable[pa.Table]) -> int:
-    """Write sorted entries as a segment with the model's settings, and count them."""
+    """Write sorted entries as a segment with the reference's settings, and count them."""
     version, page_rows, rows, nulls = reference.file_version, reference.page_rows, 0, 0
     mins, maxes = [], []
     last = pa.array([], reference.value_type)

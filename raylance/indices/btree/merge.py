@@ -20,6 +20,7 @@ from raylance.errors import InvariantError
 from raylance.indices.btree.files import DATA, Pages, finish_read, start_read
 from raylance.indices.remap import RowRemapper
 from raylance.kernels.arrays import GONE, offsets_of, pack, spans_of
+from raylance.kernels.range_bounds import task_size
 from raylance.kernels.total_order import Cut, TotalOrderKey, total_order_keys
 from raylance.runtime.engine import Engine
 from raylance.storage.location import Location
@@ -34,7 +35,7 @@ _MOST_BYTES = 256 << 20  # far from the 2 GiB that a string array can hold, sinc
 
 
 @dataclass(frozen=True)
-class Share:
+class _Share:
     """What one source gives to a key range: those of `rows` that lie between the cuts."""
 
     source: int
@@ -45,7 +46,7 @@ class Share:
     high: Cut | None = None
     is_null: bool = False
     new_ids: RowArray | None = None
-    """By row of the source, where they are known already."""
+    """The new id of each entry of the source, if a join has found them already."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ def merged_entries(
     ranges = (*_null_ranges(sources, limit), *_key_ranges(sources, limit))
     consumed = [0] * len(sources)
     calls = (([replace(s, new_ids=new_ids.get(s.source)) for s in shares],) for shares in ranges)
-    for entries, taken in engine.map(merge_range, calls):
+    for entries, taken in engine.map(_merge_range, calls):
         for source, rows in taken:
             if rows.start != consumed[source]:
                 raise _damaged(sources[source][0].folder)
@@ -82,7 +83,7 @@ def merged_entries(
             raise _damaged(pages.folder)
 
 
-def merge_range(shares: list[Share]) -> tuple[pa.Table, list[tuple[int, range]]]:
+def _merge_range(shares: list[_Share]) -> tuple[pa.Table, list[tuple[int, range]]]:
     """A key range's entries, and the rows of each source that they came from."""
     taken, all_values, all_ids = [], [], []
     reads = [_start_reading(share) for share in shares]
@@ -121,14 +122,14 @@ def task_bytes(memory_budget: int) -> int:
     return min(memory_budget // _COPIES_IN_MEMORY, _MOST_BYTES)
 
 
-def _start_reading(share: Share) -> pa.RecordBatchReader:
+def _start_reading(share: _Share) -> pa.RecordBatchReader:
     reader, lock = _reader(share.folder, share.remapper.snapshot.table.call)
     with lock:  # a reader refuses a second thread
         return start_read(reader, share.rows)
 
 
 def _reader(folder: Location, call: str) -> tuple[LanceFileReader, LockType]:
-    """Shared by a process's tasks of one call, each of which reads from most sources."""
+    """A reader that a process's tasks of one call share, since each reads from most sources."""
     return _opener(call)(folder)
 
 
@@ -140,7 +141,7 @@ def _opener(call: str) -> Callable[[Location], tuple[LanceFileReader, LockType]]
     )
 
 
-def _between_cuts(share: Share, entries: pa.RecordBatch) -> tuple[range, pa.RecordBatch]:
+def _between_cuts(share: _Share, entries: pa.RecordBatch) -> tuple[range, pa.RecordBatch]:
     if entries.column(0).null_count != (len(entries) if share.is_null else 0):
         raise _damaged(share.folder)
     start, stop = 0, len(entries)
@@ -165,18 +166,18 @@ def _rows_per_task(
         remapper.address_map.new_addresses.space for _, remapper in sources if remapper.address_map
     ]
     pieces = max((len(space.pieces) for space in mapped), default=1)
-    wanted = max(pieces * _PREFERRED_BYTES // widest, 1)
-    # Whole waves of tasks, so that no core idles through the last one.
     total = sum(pages.rows for pages, _ in sources)
-    even = total // (cpus * (total // (wanted * cpus) + 1))
+    even = task_size(total, cpus, most=pieces * _PREFERRED_BYTES // widest)
     # Neighbouring tasks both read a page of each source.
     shared = sum(pages.page_rows for pages, _ in sources)
     return max(min(most, max(even + shared // 4, _PAGES_A_SOURCE * shared, _LEAST_ROWS)), 1)
 
 
-def _null_ranges(sources: Sequence[tuple[Pages, RowRemapper]], limit: int) -> Iterator[list[Share]]:
+def _null_ranges(
+    sources: Sequence[tuple[Pages, RowRemapper]], limit: int
+) -> Iterator[list[_Share]]:
     shares = [
-        Share(source, pages.folder, remapper, rows, is_null=True)
+        _Share(source, pages.folder, remapper, rows, is_null=True)
         for source, (pages, remapper) in enumerate(sources)
         for rows in spans_of(min(pages.lookup.nulls, pages.rows), max(limit, pages.page_rows))
     ]
@@ -184,8 +185,8 @@ def _null_ranges(sources: Sequence[tuple[Pages, RowRemapper]], limit: int) -> It
         yield shares[span.start : span.stop]
 
 
-def _key_ranges(sources: Sequence[tuple[Pages, RowRemapper]], limit: int) -> Iterator[list[Share]]:
-    """Each holds at most `limit` entries of pages that end in it, and one more page a source."""
+def _key_ranges(sources: Sequence[tuple[Pages, RowRemapper]], limit: int) -> Iterator[list[_Share]]:
+    """Key ranges of `limit` entries in pages that end in them, and one more page a source."""
     for low, high in pairwise([None, *_splitters([pages for pages, _ in sources], limit), None]):
         shares = (_share(source, *opened, low, high) for source, opened in enumerate(sources))
         if holding := [share for share in shares if share.rows]:
@@ -208,7 +209,7 @@ def _splitters(sources: list[Pages], limit: int) -> Iterator[_Splitter]:
 
 def _share(
     source: int, pages: Pages, remapper: RowRemapper, low: _Splitter | None, high: _Splitter | None
-) -> Share:
+) -> _Share:
     # In its own source a splitter is a row number. In the others it has to be searched for.
     low_cut = low.cut(source) if low and low.source != source else None
     high_cut = high.cut(source) if high and high.source != source else None
@@ -217,7 +218,7 @@ def _share(
     stop = high.page + 1 if high and high.source == source else found.stop
     rows = pages.rows_of(range(start, stop))
     rows = range(max(rows.start, pages.lookup.nulls), rows.stop)
-    return Share(source, pages.folder, remapper, rows, low_cut, high_cut)
+    return _Share(source, pages.folder, remapper, rows, low_cut, high_cut)
 
 
 def _damaged(folder: Location) -> InvariantError:

@@ -11,13 +11,13 @@ from pyroaring import BitMap64
 
 from raylance.errors import InvariantError
 from raylance.indices.codec import Codec, Entries, SegmentSpec, Written
-from raylance.indices.ivf.files import ROW_ID, VectorFiles, known_files, open_files
+from raylance.indices.ivf.files import ROW_ID, VectorFiles, known_files, open_files, vector_files
 from raylance.indices.ivf.model import usable
-from raylance.indices.kinds import kind_of
 from raylance.indices.remap import BYTES_PER_ID, RowRemapper, Translation, holds_row_ids, translate
 from raylance.kernels import code_layouts
 from raylance.kernels.arrays import GONE, U64, Array, pack, spans_of, values_of
 from raylance.kernels.code_layouts import by_partition
+from raylance.kernels.range_bounds import task_size
 from raylance.runtime.engine import Engine
 from raylance.storage.location import Location
 from raylance.table.deletions import deleted_offsets
@@ -33,19 +33,57 @@ _LEAST_TRANSLATED_IDS = 1 << 20
 _WINDOW_BYTES = 16 << 20
 
 
+class VectorCodec(Codec):
+    def recognizes(self, segment: Segment) -> bool:
+        return segment.version in (0, 1, 2) and open_files(segment.folder) is not None
+
+    def merges(self, segment: Segment) -> bool:
+        return not known_files(segment.folder).has_graphs
+
+    def model_id(self, segment: Segment) -> str:
+        # Not the version: Lance gives its newest to parts that it builds for an older segment.
+        return known_files(segment.folder).model_id
+
+    def write(self, engine: Engine, spec: SegmentSpec) -> Written:
+        counts = [known_files(source.segment.folder).entry_count for source in spec.sources]
+        most = spec.memory_budget // BYTES_PER_ID
+        piece = task_size(sum(counts), engine.cpus, most, _LEAST_TRANSLATED_IDS)
+        translations = [
+            Translation.of(partial(_read_ids, s.segment.folder), n, piece, s.remapper, spec.scratch)
+            for s, n in zip(spec.sources, counts, strict=True)
+        ]
+        has_one_vector = VectorColumn.of(spec.snapshot, spec.reference.fields[0]) is not None
+        new_ids = translate(engine, translations, may_join=has_one_vector)
+        count, has_tombstones = engine.run(_write_files, spec, new_ids)
+        if count < sum(spec.snapshot.live_rows(s.remapper.fragments) for s in spec.sources):
+            rows = ((s.segment, replace(s.remapper, address_map=None)) for s in spec.sources)
+            count += sum(engine.map(_count_rows_without_vector, rows))
+        return Written(count if has_one_vector else None, has_tombstones)
+
+    def parts(self, segment: Segment, memory_budget: int) -> list[range]:
+        count = known_files(segment.folder).entry_count
+        return spans_of(count, memory_budget // (4 * BYTES_PER_ID))
+
+    def entries(self, segment: Segment, part: range) -> Iterator[Entries]:
+        yield Entries(known_files(segment.folder).ids(part))
+
+
+CODEC = VectorCodec()
+
+
 def check_built_segment(engine: Engine, snapshot: Snapshot, segment: Segment) -> None:
     """Raise if a segment from a builder, which reports no count, lacks a row that has a vector."""
     rows = segment.coverage & snapshot.fragment_ids
-    files = open_files(segment.folder) if kind_of(segment).is_vector else None
-    if files and files.bounds[-1] != snapshot.live_rows(rows):
+    files = vector_files(segment)
+    if files and files.entry_count != snapshot.live_rows(rows):
         remapper = RowRemapper(snapshot, rows, holds_row_ids(snapshot, segment))
-        engine.run(count_rows_without_vector, segment, remapper)
+        engine.run(_count_rows_without_vector, segment, remapper)
 
 
-def count_rows_without_vector(segment: Segment, rows: RowRemapper) -> int:
+def _count_rows_without_vector(segment: Segment, rows: RowRemapper) -> int:
     """Count those of the `rows` that have no entry. Raise if a sample shows one that should."""
     snapshot, files, present = rows.snapshot, known_files(segment.folder), BitMap64()
-    for span in spans_of(int(files.bounds[-1]), _IDS_AT_ONCE):
+    for span in spans_of(files.entry_count, _IDS_AT_ONCE):
         present |= _bitmap(rows(files.ids(span)))
     absent = BitMap64()
     for id_ in rows.fragments:
@@ -73,70 +111,24 @@ def _bitmap(ids: U64) -> BitMap64:
     return BitMap64(array("Q", np.sort(ids).tobytes()))
 
 
-class VectorCodec(Codec):
-    def recognizes(self, segment: Segment) -> bool:
-        return segment.version in (0, 1, 2) and open_files(segment.folder) is not None
-
-    def merges(self, segment: Segment) -> bool:
-        return not known_files(segment.folder).has_graphs
-
-    def model_of(self, segment: Segment) -> str:
-        # Not the version: Lance gives its newest to parts that it builds for an earlier model.
-        return known_files(segment.folder).model
-
-    def write(self, engine: Engine, spec: SegmentSpec) -> Written:
-        entries = sum(int(known_files(s.segment.folder).bounds[-1]) for s in spec.sources)
-        share = max(-(-entries // engine.cpus), _LEAST_TRANSLATED_IDS)
-        piece = min(spec.memory_budget // BYTES_PER_ID, share)
-        translations = [
-            Translation.of(
-                partial(_read_ids, source.segment.folder),
-                int(known_files(source.segment.folder).bounds[-1]),
-                piece,
-                source.remapper,
-                spec.scratch,
-            )
-            for source in spec.sources
-        ]
-        has_one_vector = VectorColumn.of(spec.snapshot, spec.reference.fields[0]) is not None
-        new_ids = translate(engine, translations, may_join=has_one_vector)
-        count, has_tombstones = engine.run(_write_files, spec, new_ids)
-        if count < sum(
-            spec.snapshot.live_rows(source.remapper.fragments) for source in spec.sources
-        ):
-            rows = ((s.segment, replace(s.remapper, address_map=None)) for s in spec.sources)
-            count += sum(engine.map(count_rows_without_vector, rows))
-        return Written(count if has_one_vector else None, has_tombstones)
-
-    def parts(self, segment: Segment, memory_budget: int) -> list[range]:
-        count = int(known_files(segment.folder).bounds[-1])
-        return spans_of(count, memory_budget // (4 * BYTES_PER_ID))
-
-    def entries(self, segment: Segment, part: range) -> Iterator[Entries]:
-        yield Entries(known_files(segment.folder).ids(part))
-
-
-CODEC = VectorCodec()
-
-
 def _read_ids(folder: Location, entries: range) -> U64:
     return known_files(folder).ids(entries)
 
 
 def _write_files(spec: SegmentSpec, new_ids: list[RowArray]) -> tuple[int, bool]:
-    """Return the number of live entries, and whether there are tombstones besides.
+    """Write the segment. Return its number of live entries, and whether it has tombstones.
 
     Holds a window of whole partitions, or a piece of one if its codes are stored by row.
     """
     sources = [known_files(source.segment.folder) for source in spec.sources]
-    model = sources[0]
+    first = sources[0]
     sizes = np.sum([np.diff(source.bounds) for source in sources], axis=0)
     lengths = np.zeros(len(sizes), np.int64)
     tombstones = 0
     version = known_files(spec.reference.folder).file_version
-    most = max(min(_WINDOW_BYTES, spec.memory_budget // 8) // model.entry_bytes, 1)
-    is_by_row = not (model.quantizer.get("transposed") or model.quantizer.get("packed"))
-    with model.create_like(spec.target, version, lengths) as writer:
+    most = max(min(_WINDOW_BYTES, spec.memory_budget // 8) // first.entry_bytes, 1)
+    is_by_row = not (first.quantizer.get("transposed") or first.quantizer.get("packed"))
+    with first.create_like(spec.target, version, lengths) as writer:
         for window in pack(sizes, most):
             spans = [source.bounds[window.start : window.stop + 1] for source in sources]
             if not (count := sizes[window].sum()):
@@ -144,10 +136,11 @@ def _write_files(spec: SegmentSpec, new_ids: list[RowArray]) -> tuple[int, bool]
             for bounds in _pieces(spans, most) if is_by_row and count > most else [spans]:
                 entries, partitions = _read_window(sources, new_ids, bounds)
                 ids = entries[ROW_ID].to_numpy()
-                if model.has_graphs:  # they refer to entries by position, so none can be dropped
+                if first.has_graphs:  # they refer to entries by position, so none can be dropped
                     tombstones += int(np.count_nonzero(ids == GONE))
                     ids = spec.sources[0].remapper.with_tombstones(ids, int(bounds[0][0]))
-                    entries = _with_column(entries, ROW_ID, pa.array(ids))
+                    position = entries.schema.get_field_index(ROW_ID)
+                    entries = entries.set_column(position, entries.field(ROW_ID), pa.array(ids))
                 kept = np.flatnonzero(ids != GONE)
                 lengths[window] += np.bincount(partitions[kept], minlength=len(window))
                 if len(sources) > 1 or len(kept) < len(ids):
@@ -201,7 +194,3 @@ def _rearrange(
         .take(order)
         .add_column(position, entries.field(name), column)
     )
-
-
-def _with_column(table: pa.Table, name: str, column: pa.Array) -> pa.Table:
-    return table.set_column(table.schema.get_field_index(name), table.field(name), column)

@@ -19,6 +19,7 @@ from raylance.indices.kinds import kind_of
 from raylance.kernels.arrays import Array, offsets_of, pack, stable_order
 from raylance.kernels.code_layouts import by_partition, transpose
 from raylance.kernels.kmeans import one_blas_thread
+from raylance.kernels.range_bounds import task_size
 from raylance.runtime.engine import Engine
 from raylance.storage.location import Location, in_parallel
 from raylance.table.scans import Span
@@ -39,10 +40,11 @@ class _Piece:
     """The entry at which each partition starts, and where the last one ends."""
 
 
-def can_encode(snapshot: Snapshot, model: Segment) -> bool:
-    if not kind_of(model).is_vector or codec_for(model) is None:
+def can_encode(snapshot: Snapshot, reference: Segment) -> bool:
+    """Whether `encode_segment` can index rows for this segment. Otherwise Lance does."""
+    if not kind_of(reference).is_vector or codec_for(reference) is None:
         return False
-    files, column = known_files(model.folder), VectorColumn.of(snapshot, model.fields[0])
+    files, column = known_files(reference.folder), VectorColumn.of(snapshot, reference.fields[0])
     if not column or column.dtype != files.centroids.dtype or column.dtype == np.uint8:
         return False
     if files.index_type == "IVF_PQ":
@@ -55,26 +57,26 @@ def can_encode(snapshot: Snapshot, model: Segment) -> bool:
 def encode_segment(
     engine: Engine,
     snapshot: Snapshot,
-    model: Segment,
+    reference: Segment,
     fragments: AbstractBitMap,
     track: Callable[[Segment], None],
     memory_budget: int,
 ) -> Segment:
-    column = VectorColumn.of(snapshot, model.fields[0])
+    column = VectorColumn.of(snapshot, reference.fields[0])
     assert column is not None
-    target = _built_at(model.successor(snapshot.table.root, fragments), snapshot.version)
+    target = _built_at(reference.successor(snapshot.table.root, fragments), snapshot.version)
     track(target)
     rows = snapshot.live_rows(fragments)
-    spans = column.spans(fragments, _task_rows(engine, column, model, rows, memory_budget))
+    spans = column.spans(fragments, _task_rows(engine, column, reference, rows, memory_budget))
     if len(spans) == 1:
-        engine.run(_encode_all, column, spans[0], model.folder, target.folder, memory_budget)
+        engine.run(_encode_all, column, spans[0], reference.folder, target.folder, memory_budget)
         return target.with_files_listed()
-    scratch = model.successor(snapshot.table.root, fragments)
+    scratch = reference.successor(snapshot.table.root, fragments)
     track(scratch)
-    memory = spans[0].rows * _ENTRY_COPIES * known_files(model.folder).entry_bytes
-    calls = ((column, span, model.folder, scratch.folder, memory_budget) for span in spans)
+    memory = spans[0].rows * _ENTRY_COPIES * known_files(reference.folder).entry_bytes
+    calls = ((column, span, reference.folder, scratch.folder, memory_budget) for span in spans)
     pieces = list(engine.map(_encode_piece, calls, memory=memory))
-    engine.run(_join_pieces, pieces, model.folder, target.folder, memory_budget)
+    engine.run(_join_pieces, pieces, reference.folder, target.folder, memory_budget)
     scratch.folder.delete_folder()
     return target.with_files_listed()
 
@@ -85,14 +87,12 @@ def _built_at(segment: Segment, version: int) -> Segment:
     return replace(segment, built_at=version, metadata=parsed.SerializeToString())
 
 
-def _task_rows(engine: Engine, column: VectorColumn, model: Segment, rows: int, budget: int) -> int:
-    """Tasks of one size, and as many for each core, so that all end together."""
-    entry_bytes = known_files(model.folder).entry_bytes + 8
+def _task_rows(
+    engine: Engine, column: VectorColumn, reference: Segment, rows: int, budget: int
+) -> int:
+    entry_bytes = known_files(reference.folder).entry_bytes + 8
     most = min(budget // (_ENTRY_COPIES * entry_bytes), _MOST_TASK_BYTES // column.point_bytes)
-    needed = -(-rows // max(most, 1))
-    worthwhile = rows * column.point_bytes // _LEAST_TASK_BYTES
-    tasks = max(min(needed + -needed % engine.cpus, worthwhile), needed, 1)
-    return -(-rows // tasks)
+    return task_size(rows, engine.cpus, most, _LEAST_TASK_BYTES // column.point_bytes)
 
 
 def _entry_type(files: VectorFiles) -> np.dtype[np.void]:
@@ -118,25 +118,25 @@ def _encode(
 
 
 def _encode_all(
-    column: VectorColumn, span: Span, model: Location, target: Location, budget: int
+    column: VectorColumn, span: Span, reference: Location, target: Location, budget: int
 ) -> None:
-    files = known_files(model)
+    files = known_files(reference)
     entries, lengths = _encode(column, span, files, budget)
     _write(files, target, [(entries, lengths)], lengths)
 
 
 def _encode_piece(
-    column: VectorColumn, span: Span, model: Location, scratch: Location, budget: int
+    column: VectorColumn, span: Span, reference: Location, scratch: Location, budget: int
 ) -> _Piece:
-    entries, lengths = _encode(column, span, known_files(model), budget)
+    entries, lengths = _encode(column, span, known_files(reference), budget)
     file = scratch / uuid.uuid4().hex
     file.write(pa.py_buffer(entries.view(np.uint8)))
     return _Piece(file, offsets_of(lengths))
 
 
-def _join_pieces(pieces: list[_Piece], model: Location, target: Location, budget: int) -> None:
-    """Holds a window of whole partitions, or one piece's share of a larger partition."""
-    files = known_files(model)
+def _join_pieces(pieces: list[_Piece], reference: Location, target: Location, budget: int) -> None:
+    """Write the pieces as one segment, a window of partitions or one piece's share at a time."""
+    files = known_files(reference)
     entry, lengths = _entry_type(files), np.diff(sum(piece.bounds for piece in pieces))
 
     def read(window: range, pieces: list[_Piece]) -> tuple[Array, Array]:

@@ -13,9 +13,11 @@ import pyarrow as pa
 
 from raylance.format import protos
 from raylance.indices.ivf import legacy_files
+from raylance.indices.kinds import kind_of
 from raylance.kernels.arrays import U64, Array, offsets_of
 from raylance.runtime.memory import cached_by_bytes
 from raylance.storage.location import Location, format_version
+from raylance.table.segments import Segment
 
 STRUCTURE, ENTRIES = "index.idx", "auxiliary.idx"
 ROW_ID = "_rowid"
@@ -78,34 +80,38 @@ class VectorFiles:
 
     @cached_property
     def codebook(self) -> Array:
-        """Of a PQ model."""
+        """The codebook of a PQ model."""
         stored = self.quantizer_buffers or [bytes(self.quantizer["codebook_tensor"])]
         return tensor_values(protos.message("Tensor", stored[0]))
 
     @property
     def has_early_codebook(self) -> bool:
-        """Whether it lies where releases up to 0.29 read it, and later ones do not write it."""
+        """Whether the codebook lies where releases up to 0.29 read it, and later ones do not."""
         return self.compression == "PQ" and not self.quantizer.get("codebook_position")
 
     @cached_property
-    def model(self) -> str:
-        """Equal for segments whose entries may be mixed."""
-        telling = {
+    def model_id(self) -> str:
+        """A digest of the IVF model, equal for segments whose entries may be mixed."""
+        significant = {
             name: value
             for name, value in self.quantizer.items()
             if name != "code_dim" and value not in (None, _RQ_DEFAULTS.get(name))
         }
-        return self._digest(telling)
+        return self._digest(significant)
 
     @cached_property
     def stored_model(self) -> str:
-        """A digest of the model just as these files spell it, by which hints name it."""
+        """A digest of the model just as these files spell it, by which table properties name it."""
         return self._digest(self.quantizer)
 
     def _digest(self, quantizer: dict[str, Any]) -> str:
         settings = [self.index_type, self.metric, self.centroids_digest, quantizer]
         described = json.dumps([*settings, self.schema.names], sort_keys=True).encode()
         return hashlib.sha256(b"".join([described, *self.quantizer_buffers])).hexdigest()
+
+    @property
+    def entry_count(self) -> int:
+        return int(self.bounds[-1])
 
     @property
     def entry_bytes(self) -> int:
@@ -136,7 +142,7 @@ class VectorFiles:
 
 
 class _LegacyFiles(VectorFiles):
-    """A segment that is one file, as `vector_legacy` describes it."""
+    """A segment that is one file, as `legacy_files` describes it."""
 
     def read_centroids(self) -> Array:
         header = legacy_files.read_header(self.folder / STRUCTURE)
@@ -174,7 +180,7 @@ def tensor_values(tensor: Any) -> Array:
     key=lambda files, _: (files.centroids_digest, len(files.bounds)),
 )
 def _shared_centroids(files: VectorFiles, at_hand: Array | None) -> Array:
-    """One copy serves all segments of a model, the replaced ones too."""
+    """The centroids, in one copy for all segments of an IVF model, the replaced ones too."""
     return files.read_centroids() if at_hand is None else at_hand
 
 
@@ -188,7 +194,7 @@ def _held_bytes(files: VectorFiles | None) -> int:
 
 @cached_by_bytes(_FILES_CACHE_BYTES, _held_bytes)
 def open_files(folder: Location) -> VectorFiles | None:
-    """None if anything in the files is new to us, or too old for Lance to extend."""
+    """Open a segment. None if anything in it is new to us, or too old for Lance to extend."""
     names = sorted(folder.files())
     if names == [STRUCTURE]:
         return _open_legacy(folder)
@@ -288,6 +294,11 @@ def _open_legacy(folder: Location) -> VectorFiles | None:
 
 def _digest_of(centroids: Array) -> str:
     return hashlib.sha256(centroids.tobytes()).hexdigest()[:16]
+
+
+def vector_files(segment: Segment) -> VectorFiles | None:
+    """Open a segment of any kind. None unless it is a vector segment of a layout that we know."""
+    return open_files(segment.folder) if kind_of(segment).is_vector else None
 
 
 def known_files(folder: Location) -> VectorFiles:

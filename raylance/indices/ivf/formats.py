@@ -1,36 +1,29 @@
-"""Which vector indices of early Lance releases can be kept up as they are, and their upgrade."""
+"""Which vector indices of early Lance releases can be maintained as they are, and their options."""
 
 import json
 from typing import Any
 
-from pyroaring import BitMap
-
-from raylance.errors import UnsupportedTableError
 from raylance.indices.codec import reference_segment
 from raylance.indices.ivf import legacy_files
-from raylance.indices.ivf.codec import check_built_segment
 from raylance.indices.ivf.encoder import can_encode
 from raylance.indices.ivf.files import ENTRIES, STRUCTURE, open_files
-from raylance.indices.ivf.options import GRAPH_OPTIONS, IndexOptions
-from raylance.indices.ivf.training import Training
-from raylance.indices.lance_builder import SegmentBuilder
+from raylance.indices.ivf.options import GRAPH_OPTIONS
 from raylance.storage.location import Location
 from raylance.table.segments import Segment
 from raylance.table.snapshot import Snapshot
-from raylance.table.vectors import VectorColumn
 
 
 def vector_format_refusal(snapshot: Snapshot, name: str) -> str | None:
     """Why only an upgrade can extend or remap the index, in whole sentences."""
-    model = reference_segment(snapshot, snapshot.indices[name])
-    if model.version > 0:
+    reference = reference_segment(snapshot, snapshot.indices[name])
+    if reference.version > 0:
         return None
-    if files := open_files(model.folder):
+    if files := open_files(reference.folder):
         # Lance's own builder stores the codebook where the index's clients do not look for it.
-        if not files.has_early_codebook or can_encode(snapshot, model):
+        if not files.has_early_codebook or can_encode(snapshot, reference):
             return None
         layout = f"the {files.index_type} layout of pylance 0.29 or older"
-    elif model.folder.files():
+    elif reference.folder.files():
         layout = "a layout of pylance 0.20 or older"
     else:  # untrained
         return None
@@ -47,43 +40,11 @@ def vector_format_refusal(snapshot: Snapshot, name: str) -> str | None:
 
 
 def is_upgradable_vector(snapshot: Snapshot, name: str) -> bool:
-    """Not so the first HNSW files, beside which Lance builds no index, nor DiskANN's."""
+    """Whether Lance can replace the index. It cannot open the first HNSW files, nor DiskANN's."""
     file = reference_segment(snapshot, snapshot.indices[name]).folder / STRUCTURE
     if header := legacy_files.read_header(file):
         return all(legacy_files.stage(header, stage) for stage in ("ivf", "pq"))
     return not legacy_files.has_columns(file)
-
-
-def build_upgraded_vector(builder: SegmentBuilder, name: str) -> Segment:
-    """One uncommitted segment for every fragment, of the index's type, metric and parameters."""
-    snapshot, live = builder.snapshot, builder.snapshot.fragment_ids
-    if not is_upgradable_vector(snapshot, name):
-        raise UnsupportedTableError(vector_format_refusal(snapshot, name))
-    old = reference_segment(snapshot, snapshot.indices[name])
-    if (column := VectorColumn.of(snapshot, old.fields[0])) is None:
-        builder.on_built(segment := builder.engine.run(_build_by_lance, snapshot, old))
-        return segment
-    options = IndexOptions.parse({"name": name, **stored_options(old)})
-    filled = options.for_column(column, snapshot.live_rows(live))
-    version = snapshot.dataset.data_storage_version
-    builder.on_built(claimed := old.successor(snapshot.table.root, BitMap()))
-    training = Training(column, filled, builder.memory_budget, version)
-    build = builder.at_once if "HNSW" in str(filled.index_type) else builder.whole
-    segment = build(training.run(builder.engine, claimed.folder), live)
-    check_built_segment(builder.engine, snapshot, segment)
-    return segment
-
-
-def _build_by_lance(snapshot: Snapshot, model: Segment) -> Segment:
-    """For a column that we cannot train on, like one with several vectors in a row."""
-    built = snapshot.table.open(snapshot.version).create_index_uncommitted(
-        snapshot.field_paths[model.fields[0]],
-        name=model.name,
-        replace=True,
-        fragment_ids=list(snapshot.fragment_ids),
-        **stored_options(model),
-    )
-    return Segment.from_lance(built, snapshot.table.root)
 
 
 def stored_options(segment: Segment) -> dict[str, Any]:

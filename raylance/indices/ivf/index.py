@@ -24,7 +24,7 @@ from raylance.table.snapshot import Snapshot
 from raylance.table.vectors import VectorColumn
 
 _OUTGROWN = 4
-"""Times the rows that a partition was meant for. Lance's own upkeep splits one at this size."""
+"""A partition is outgrown at this many times its target size, at which Lance splits one too."""
 _GROUPS = 16
 _ENOUGH_CHANGE = 0.1
 
@@ -37,16 +37,16 @@ class VectorIndex:
 
     @staticmethod
     def find(snapshot: Snapshot, name: str) -> "VectorIndex | None":
-        """None for another kind of index, or a layout or column that we could not train for."""
+        """The named index. None for another kind, or a layout or column that we cannot train."""
         segments = snapshot.indices[name]
         if not kind_of(segments[0]).is_vector or not snapshot.live_rows(coverage_of(segments)):
             return None
-        model, column = (
-            reference_segment(snapshot, segments),
-            VectorColumn.of(snapshot, segments[0].fields[0]),
-        )
-        if column and codec_for(model) and known_files(model.folder).index_type in PARTITION_ROWS:
-            return VectorIndex(column, segments, model)
+        reference = reference_segment(snapshot, segments)
+        column = VectorColumn.of(snapshot, segments[0].fields[0])
+        if not column or not codec_for(reference):
+            return None
+        if known_files(reference.folder).index_type in PARTITION_ROWS:
+            return VectorIndex(column, segments, reference)
         return None
 
     @property
@@ -79,7 +79,7 @@ class VectorIndex:
 
     @cached_property
     def sizes(self) -> Array:
-        """The entries in each partition, over the segments that have the model's centroids."""
+        """The entries in each partition, over the segments with the reference's centroids."""
         known = filter(None, (open_files(segment.folder) for segment in self.segments))
         alike = [files for files in known if files.centroids_digest == self.files.centroids_digest]
         return np.diff(sum(files.bounds for files in alike))
@@ -105,6 +105,7 @@ class VectorIndex:
 
     @property
     def partitions_due(self) -> int:
+        """The number of partitions that a retrain should make."""
         present = len(self.files.centroids)
         due = min(self.rows // max(self.partition_rows, self.options.sample_rate), MOST_PARTITIONS)
         return due if due >= _OUTGROWN * present else present

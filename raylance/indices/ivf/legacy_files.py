@@ -1,7 +1,7 @@
 """Vector index files in Lance's legacy format, which has IVF_PQ up to release 0.20.
 
 Such a segment is one file: each partition's codes and then its row ids, a message with the model
-and the partitions' places, and a footer that points at that message.
+and the partitions' offsets, and a footer that points at that message.
 """
 
 import tempfile
@@ -64,7 +64,7 @@ def codebook_of(header: Any) -> Any:
 
 
 def _tensor(tensor: Any, floats: bytes, dimension: int) -> Any:
-    """The earliest releases stored bare floats."""
+    """The tensor, or one made of the bare floats that the earliest releases stored."""
     if floats:
         tensor = protos.message("Tensor")
         tensor.data_type, tensor.data = _FLOAT32, floats

@@ -20,14 +20,14 @@ _SCANNED_SHARE = 0.1
 
 
 def points_of(vectors: Array) -> Array:
-    """As float32. Squared distances between binary vectors' points are Hamming distances."""
+    """The vectors as float32. Binary ones are unpacked, so squared distances are Hamming's."""
     with np.errstate(over="ignore"):
         wide = np.unpackbits(vectors, axis=1) if vectors.dtype == np.uint8 else vectors
         return wide.astype(np.float32, copy=False)
 
 
 def usable(vectors: Array) -> Array:
-    """Without those near the end of float32, one of which would spoil every sum."""
+    """The vectors without those near the limit of float32, one of which would spoil every sum."""
     with np.errstate(over="ignore"):
         is_usable = squared_norms(points_of(vectors)) < 1e32
     return vectors if is_usable.all() else vectors[is_usable]
@@ -40,11 +40,11 @@ def to_quantize(points: Array, own_centroids: Array, by_dot: bool) -> Array:
 
 @dataclass(frozen=True)
 class VectorModel:
-    """Vectors are as `VectorColumn` gives them."""
+    """A segment's centroids and quantizer, for vectors as `VectorColumn` gives them."""
 
     files: VectorFiles
     rows: int = 0
-    """How many it is about to encode in all."""
+    """How many vectors it is about to encode in all."""
 
     @property
     def by_dot(self) -> bool:
@@ -78,7 +78,7 @@ class VectorModel:
         return bool(_values_so_far >= _REPAYS_NUMBA)
 
     def codewords(self, points: Array, partitions: Array) -> Array:
-        """The nearest by Euclidean distance under any metric, as `create_index` picks them."""
+        """The nearest codewords by Euclidean distance, as `create_index` picks for any metric."""
         codebook = self.codebook
         assert codebook is not None
         quantized = to_quantize(points, self.centroids[partitions], self.by_dot)
@@ -108,6 +108,8 @@ class VectorModel:
 
 @dataclass(frozen=True)
 class Fit:
+    """Sampled points with their partitions, and measures of how well the model suits them."""
+
     model: VectorModel
     points: Array
     partitions: Array
@@ -128,19 +130,20 @@ class Fit:
 
     @cached_property
     def distances(self) -> Array:
-        """From each point to its centroid."""
-        points, centroids = self._placed
+        """The distance from each point to its centroid."""
+        points, centroids = self._with_centroids
         found: Array = np.sqrt(squared_norms(points - centroids) + self._floor(points))
         return found
 
     def centroids_off(self) -> Estimate:
-        points, centroids = self._placed
+        """How far the centroids are from the middle of their points."""
+        points, centroids = self._with_centroids
         if self.model.files.metric == "hamming":
             return fit.outvoted(points - centroids, self.partitions)
         return fit.off_centre(points - centroids, self.partitions[:, None], self._floor(points))
 
     def codes_off(self) -> Estimate:
-        """For PQ as for centroids. For SQ, the share of the distance to a centroid that is cut."""
+        """How far PQ codewords are from their points' middle, or the share that SQ bounds cut."""
         if self.model.codebook is not None:
             errors, floor = self.points - self._decoded, self._floor(self.points)
             return fit.off_centre(errors, self._codewords, floor)
@@ -149,18 +152,18 @@ class Fit:
         return Estimate.mean_of(cut / (whole + cut + self._floor(self.points)))
 
     def recall(self, queries: Array) -> Estimate:
-        """Against an exact search of the sample, when a query scans a fixed share of it."""
+        """The recall within the sample, when each query scans a fixed share of it."""
         centroids, by_dot = self.model.centroids, self.model.by_dot
-        places = scores(queries, centroids, by_dot).argsort().argsort().astype(np.uint32)
+        ranks = scores(queries, centroids, by_dot).argsort().argsort().astype(np.uint32)
         exact, estimated = (
             fit.distances(points, queries, by_dot).T.copy()
             for points in (self.points, self._decoded)
         )
         scanned = int(len(self) * max(_SCANNED_SHARE, 2 / len(centroids))) + fit.NEIGHBOURS + 1
-        return Estimate.mean_of(fit.recalls(exact, estimated, places[:, self.partitions], scanned))
+        return Estimate.mean_of(fit.recalls(exact, estimated, ranks[:, self.partitions], scanned))
 
     @cached_property
-    def _placed(self) -> tuple[Array, Array]:
+    def _with_centroids(self) -> tuple[Array, Array]:
         """The points and their own centroids.
 
         By dot product only directions count, so a centroid stands for its whole ray.

@@ -18,7 +18,7 @@ PARTITION_ROWS = {"IVF_FLAT": 4096, "IVF_PQ": 8192, "IVF_SQ": 8192, "IVF_RQ": 40
     f"IVF_HNSW_{compression}": 1 << 20 for compression in ("FLAT", "PQ", "SQ")
 }
 MOST_PARTITIONS = 4096
-"""Unless more are asked for by number."""
+"""The limit for a default. `num_partitions` may ask for more."""
 GRAPH_OPTIONS = ("m", "ef_construction", "max_level")
 _METRICS = {"l2": "l2", "euclidean": "l2", "cosine": "cosine", "dot": "dot", "hamming": "hamming"}
 _BITS = {"PQ": (8, 4), "SQ": (8,), "RQ": (5, 1, 2, 3, 4, 6, 7, 8, 9)}  # the default first
@@ -30,7 +30,7 @@ _ONLY_FOR = {"num_sub_vectors": ["PQ"], "pq_codebook": ["PQ"], "num_bits": list(
 
 @dataclass(frozen=True)
 class IndexOptions:
-    """None stands for a default that depends on the column; `for_column` fills those in."""
+    """An index's options. None is a default that depends on the column: see `for_column`."""
 
     index_type: str | None = None
     name: str | None = None
@@ -71,7 +71,7 @@ class IndexOptions:
         return 1 << (self.num_bits or 8) if self.compression == "PQ" else 0
 
     def for_column(self, column: VectorColumn, rows: int) -> "IndexOptions":
-        """With every default filled in, if such an index can be built on that many rows."""
+        """The options with every default filled in. Raise if they do not suit the column."""
         is_binary = column.dtype == np.uint8
         wants_codes = self.num_sub_vectors or self.num_bits or self.pq_codebook is not None
         is_plain = (is_binary or rows < 256) and not wants_codes

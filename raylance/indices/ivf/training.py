@@ -1,6 +1,6 @@
 """Trains a vector index's model, and gives it as a segment that covers no rows.
 
-Lance writes that segment, from a table of a few vectors, so its files and record are Lance's own.
+Lance writes that segment, from a table of a few vectors, so its files and metadata are Lance's own.
 """
 
 import tempfile
@@ -26,7 +26,7 @@ from raylance.table.vectors import VectorColumn
 from raylance.units import format_bytes
 
 _SAMPLE_COPIES = 4
-"""As read, as points, as scikit-learn centres them, and as residuals."""
+"""The sample is held as read, as points, as scikit-learn centres them, and as residuals."""
 _SQ_LEVELS = 256
 _CHEAP_SAMPLE = 1 << 15
 _LEAST_TASK_VALUES = 1 << 18
@@ -44,7 +44,7 @@ class _Coarse:
 class Training:
     column: VectorColumn
     options: IndexOptions
-    """With every default filled in."""
+    """The options, with every default filled in."""
     memory_budget: int
     file_version: str
 
@@ -160,15 +160,15 @@ def _write_model(training: Training, folder: Location, coarse: _Coarse, *books: 
         )
         (written,) = Table(Location(scratch)).latest().segments
         folder.copy_folder_from(written.folder)
-    record = protos.message("IndexMetadata", written.covering(BitMap()).metadata)
-    record.uuid.value = bytes.fromhex(folder.name.replace("-", ""))
-    record.fields[:] = [column.field]
-    record.dataset_version = column.snapshot.version
+    metadata = protos.message("IndexMetadata", written.covering(BitMap()).metadata)
+    metadata.uuid.value = bytes.fromhex(folder.name.replace("-", ""))
+    metadata.fields[:] = [column.field]
+    metadata.dataset_version = column.snapshot.version
     if options.target_partition_size is None:  # Lance has taken it from the few examples
-        details = protos.message("VectorDetails", record.details.value)
+        details = protos.message("VectorDetails", metadata.details.value)
         details.ClearField("target_partition_size")
-        record.details.value = details.SerializeToString()
-    return bytes(record.SerializeToString())
+        metadata.details.value = details.SerializeToString()
+    return bytes(metadata.SerializeToString())
 
 
 def _as_lists(vectors: Array) -> pa.Array:

@@ -1,1 +1,1 @@
-"""The verify job."""
+"""Checks a table's indices against its rows."""

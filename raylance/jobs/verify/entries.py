@@ -1,10 +1,11 @@
 """Compares a segment's entries with a scan of the table.
 
-Both sides are read once and reduced to a fingerprint for each fragment. Only fragments whose
-fingerprints differ are read again, to tell what is wrong with them.
+`compare_entries` is for indices that store values. Both sides are read once and reduced to a
+fingerprint for each fragment. Only fragments whose fingerprints differ are read again, to tell
+what is wrong with them.
 
-These entries hold no values to compare. The coordinator gathers which rows have one, in a bit for
-each row, and only the rows that have none are read from the table.
+`compare_rows` is for vector and full-text indices. The coordinator gathers which rows have an
+entry, in a bit for each row, and only the rows that have none are read from the table.
 """
 
 from collections import defaultdict
@@ -47,10 +48,12 @@ def compare_entries(
 ) -> Iterator[Problem]:
     parts: list[Part] = [*spans, None] if records_null_lists(checked.segment) else [*spans]
     found, wanted = np.zeros((2, 2, len(checked.fragments)), np.uint64)
-    for prints in engine.map(_index_prints, ((checked, codec, part) for part in parts)):
-        found += prints
-    for prints in engine.map(_table_prints, ((checked, group) for group in checked.groups())):
-        wanted += prints
+    for partial_sum in engine.map(_index_fingerprints, ((checked, codec, part) for part in parts)):
+        found += partial_sum
+    for partial_sum in engine.map(
+        _table_fingerprints, ((checked, group) for group in checked.groups())
+    ):
+        wanted += partial_sum
     differing = np.flatnonzero((found != wanted).any(axis=0))
     suspects = values_of(checked.fragments)[differing].tolist()
     sizes = (found[0] + wanted[0])[differing]
@@ -62,15 +65,15 @@ def compare_entries(
         yield from problems
 
 
-def _index_prints(checked: CheckedSegment, codec: Codec, part: Part) -> U64:
-    return _prints(checked, _index_entries(checked, codec, [part]))
+def _index_fingerprints(checked: CheckedSegment, codec: Codec, part: Part) -> U64:
+    return _fingerprints(checked, _index_entries(checked, codec, [part]))
 
 
-def _table_prints(checked: CheckedSegment, fragments: list[int]) -> U64:
-    return _prints(checked, _table_entries(checked, fragments))
+def _table_fingerprints(checked: CheckedSegment, fragments: list[int]) -> U64:
+    return _fingerprints(checked, _table_entries(checked, fragments))
 
 
-def _prints(checked: CheckedSegment, entries: Iterator[Hashed]) -> U64:
+def _fingerprints(checked: CheckedSegment, entries: Iterator[Hashed]) -> U64:
     count = len(checked.fragments)
     slots = np.zeros(checked.fragments.max() + 1, np.int32)
     slots[values_of(checked.fragments)] = np.arange(count)
@@ -81,7 +84,7 @@ def _prints(checked: CheckedSegment, entries: Iterator[Hashed]) -> U64:
 
 
 def _explain(checked: CheckedSegment, codec: Codec, parts: list[Part]) -> list[Problem]:
-    """Holds every entry of the claimed fragments, from both sides."""
+    """Name the rows that differ. This holds every entry of the fragments, from both sides."""
     found_at, found = _joined(_index_entries(checked, codec, parts))
     wanted_at, wanted = _joined(_table_entries(checked, list(checked.fragments)))
     missing, extra, doubled = differences(found, wanted)
@@ -151,7 +154,7 @@ def compare_rows(
         (checked, [(id_, present.pop(id_, BitMap()), repeated.pop(id_, BitMap())) for id_ in group])
         for group in checked.groups()
     )
-    for problems in engine.map(_judge, calls):
+    for problems in engine.map(_row_problems, calls):
         yield from problems
 
 
@@ -168,7 +171,9 @@ def _rows_in(
     ]
 
 
-def _judge(checked: CheckedSegment, found: list[tuple[int, BitMap, BitMap]]) -> list[Problem]:
+def _row_problems(
+    checked: CheckedSegment, found: list[tuple[int, BitMap, BitMap]]
+) -> list[Problem]:
     problems: list[Problem] = []
     for fragment, present, repeated in found:
         rows = checked.snapshot.fragments[fragment].physical_rows
@@ -198,5 +203,5 @@ def _rows_where(
 
 
 def _is_one_item(_: CheckedSegment, values: pa.Array) -> Mask:
-    """A list of vectors or of texts may have an entry for each."""
+    """Whether each value gets one entry at most. A list may have one for each element."""
     return lengths_of(values) < 2 if is_list(values.type) else np.ones(len(values), np.bool_)

@@ -55,7 +55,7 @@ def probe(
 
 
 def _sample(checked: CheckedSegment, fragments: list[int]) -> pa.Table:
-    """In random order, and the same for each run on one version."""
+    """Sample some rows, in a random order that is the same for each run on one version."""
     rng = np.random.default_rng([checked.snapshot.version, *fragments])
     tables = []
     for id_ in fragments:
@@ -77,7 +77,7 @@ def _filter(
         "ignored_scalar_indices": sorted(checked.snapshot.indices.keys() - {name}),
     }
     count, missing, extra = 0, [np.zeros(0, np.uint64)], [np.zeros(0, np.uint64)]
-    for where in filters_for(checked, values):
+    for where in _filters_for(checked, values):
         try:
             scanned = _addresses(dataset.scanner(filter=where, use_scalar_index=False, **scope))
         except (ValueError, OSError, NotImplementedError) as error:
@@ -104,7 +104,7 @@ def _addresses(scanner: Any) -> U64:
 
 
 def _look_up_pages(checked: CheckedSegment, rows: pa.Table) -> Iterator[Problem]:
-    """A query gives a row once however many entries it has, but the pages show them all."""
+    """Find doubled entries in a BTREE's pages. A query gives a row once however many it has."""
     values, addresses = rows["value"].combine_chunks(), rows["_rowaddr"].to_numpy()
     with reading_index():
         entries = entries_near(checked.segment.folder, values)
@@ -121,14 +121,14 @@ def _searchable(checked: CheckedSegment, rows: pa.Table) -> pa.Table:
 
 
 def _search_texts(checked: CheckedSegment, rows: pa.Table) -> tuple[int, list[Problem]]:
-    """A document matches its own text."""
+    """Check that each document matches its own text."""
     dataset, missing = checked.snapshot.dataset, []
-    rivals = {
+    alike = {
         segment.name
         for segment in checked.snapshot.segments
         if (segment.kind, segment.fields) == (checked.segment.kind, checked.segment.fields)
     }
-    if len(rivals) > 1 or not is_text(rows["value"].type):  # a search cannot name its index
+    if len(alike) > 1 or not is_text(rows["value"].type):  # a search cannot name its index
         return 0, []
     for row in rows.to_pylist():
         with reading_index():
@@ -146,7 +146,7 @@ def _search_texts(checked: CheckedSegment, rows: pa.Table) -> tuple[int, list[Pr
 
 
 def _search_vectors(checked: CheckedSegment, rows: pa.Table) -> tuple[int, list[Problem]]:
-    """The search is approximate, so only the failure of most probes is a problem."""
+    """Search for each row's own vector. Searches are approximate, so a few may fail."""
     if is_list(rows["value"].type):
         return 0, []
     vectors = matrix_of(rows["value"].combine_chunks())
@@ -163,7 +163,7 @@ def _search_vectors(checked: CheckedSegment, rows: pa.Table) -> tuple[int, list[
 
 
 def _finds_itself(checked: CheckedSegment, vector: Any, row_id: int) -> bool | None:
-    """None if the answer proves nothing."""
+    """Whether a search for the row's vector finds the row. None if the answer proves nothing."""
     with reading_index():
         found = checked.snapshot.dataset.scanner(
             ["_distance"],
@@ -184,8 +184,8 @@ def _finds_itself(checked: CheckedSegment, vector: Any, row_id: int) -> bool | N
     return False if ranks_tell and not has_many_ties else None
 
 
-def filters_for(checked: CheckedSegment, values: pa.Array) -> Iterator[str]:
-    """Some may not suit the index or the column. Lance's plan tells which ones do."""
+def _filters_for(checked: CheckedSegment, values: pa.Array) -> Iterator[str]:
+    """Filters that match sampled values. Lance's plan tells which of them suit the index."""
     column, query = ".".join(checked.column_names), checked.kind.query
     yield f"{column} IS NULL"
     values = values.drop_null()

@@ -35,17 +35,11 @@ def verify(
     engine: Engine, snapshot: Snapshot, *, names: list[str] | None, sample: bool, memory_budget: int
 ) -> Verification:
     chosen = sorted(snapshot.indices if names is None else names)
-    segments_to_check = [
-        checked for name in chosen for checked in _segments_to_check(snapshot, name)
-    ]
+    segments = [checked for name in chosen for checked in _segments_to_check(snapshot, name)]
     # Each thread only waits for its segment's tasks; several keep the engine busy with small ones.
     with ThreadPoolExecutor(min(engine.cpus + 1, _MOST_SEGMENTS_AT_ONCE)) as pool:
         try:
-            found = list(
-                pool.map(
-                    lambda each: _check(engine, each, sample, memory_budget), segments_to_check
-                )
-            )
+            found = list(pool.map(lambda one: _check(engine, one, sample, memory_budget), segments))
         except BaseException:
             engine.cancel()  # or Ctrl-C would wait for the other threads' segments
             raise
@@ -79,15 +73,15 @@ def _is_overlaid(snapshot: Snapshot, segment: Segment, fragment: int) -> bool:
 
 
 def _coverage_problems(snapshot: Snapshot, name: str) -> Iterator[Problem]:
-    claimed = BitMap()
+    covered = BitMap()
     newest = max(snapshot.manifest.max_fragment_id, *snapshot.fragment_ids[-1:], 0)
     for segment in snapshot.indices[name]:
-        for id_ in claimed & segment.coverage & snapshot.fragment_ids:
-            yield Problem(name, id_, "coverage", f"segment {segment.uuid} and another claim it")
+        for id_ in covered & segment.coverage & snapshot.fragment_ids:
+            yield Problem(name, id_, "coverage", f"segment {segment.uuid} and another cover it")
         for id_ in segment.coverage[segment.coverage.rank(newest) :]:
-            detail = f"segment {segment.uuid} claims it before it exists, and would hide its rows"
+            detail = f"segment {segment.uuid} covers it before it exists, and would hide its rows"
             yield Problem(name, id_, "coverage", detail)
-        claimed |= segment.coverage
+        covered |= segment.coverage
 
 
 def _check(engine: Engine, checked: CheckedSegment, sample: bool, memory_budget: int) -> _Findings:
@@ -116,7 +110,7 @@ def _check(engine: Engine, checked: CheckedSegment, sample: bool, memory_budget:
 
 
 def _dead_entries(checked: CheckedSegment) -> str | None:
-    """Dead documents that our rewrites have kept. Those that stock Lance leaves are no fault."""
+    """Describe the dead documents that our rewrites kept. Those that Lance leaves are no fault."""
     with reading_index():
         reason = why_too_many_orphaned(checked.snapshot, checked.segment)
     return f"{reason}. optimize repairs this" if reason and _has_been_rewritten(checked) else None
@@ -176,8 +170,8 @@ def _summary(snapshot: Snapshot, name: str, findings: list[_Findings]) -> IndexC
         steps.append("every entry" + (f" of {compared} segment(s)" * (compared < len(segments))))
     if probes:
         steps.append(f"{probes:,} probe(s)")
-    claimed = union_of(each.checked.fragments for each in findings)
-    if overlaid := (covered & snapshot.fragment_ids) - claimed:
+    checked = union_of(each.checked.fragments for each in findings)
+    if overlaid := (covered & snapshot.fragment_ids) - checked:
         steps.append(f"but not {len(overlaid):,} fragment(s) with newer overlays")
     return IndexCheck(
         name,

@@ -1,4 +1,4 @@
-"""What the checks of `verify` share: a segment's claim, and how a fault becomes a problem."""
+"""What the checks of `verify` share: the segment to check, and how a fault becomes a problem."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -12,9 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyroaring import FrozenBitMap
 
+from raylance.indices.inverted import tokenizer
 from raylance.indices.kinds import IndexKind, kind_of
 from raylance.indices.remap import holds_row_ids
-from raylance.indices.words import tokenizer
 from raylance.kernels.arrays import (
     GONE,
     U64,
@@ -36,7 +36,7 @@ _TASK_ROWS = 1 << 20
 _EXAMPLES = 3
 _DESCRIPTIONS = {
     "missing": "row(s) lack an entry",
-    "extra": "row(s) have an entry that the table does not bear out",
+    "extra": "row(s) have an entry that does not match the table",
     "doubled": "row(s) have the same entry more than once",
 }
 
@@ -80,13 +80,13 @@ class CheckedSegment:
         return [ids[span.start : span.stop] for span in pack(rows, _TASK_ROWS)]
 
     def locator(self) -> Callable[[U64], tuple[U64, Mask]]:
-        """Gives each stored id's address now, and whether the entry counts.
+        """A function that gives each stored id's address now, and whether the entry counts.
 
         Those of deleted rows and of other fragments do not, as Lance hides them from queries.
-        This shares no code with `Moves`, whose work it has to judge.
+        This shares no code with `RowRemapper`, whose work it has to judge.
         """
         snapshot, by_row_id = self.snapshot, holds_row_ids(self.snapshot, self.segment)
-        claimed = RowSet(dict.fromkeys(self.fragments))
+        covered = RowSet(dict.fromkeys(self.fragments))
         deleted = RowSet({id_: deleted_offsets(snapshot, id_) for id_ in self.fragments})
 
         def locate(ids: U64) -> tuple[U64, Mask]:
@@ -94,7 +94,7 @@ class CheckedSegment:
                 dataset = snapshot.dataset
                 translate = dataset.get_row_addresses if by_row_id else dataset.remap_row_addrs
                 ids = translate(pa.array(ids)).fill_null(pa.scalar(GONE)).to_numpy()
-            return ids, claimed.contains(ids) & ~deleted.contains(ids)
+            return ids, covered.contains(ids) & ~deleted.contains(ids)
 
         return locate
 
@@ -111,7 +111,7 @@ class CheckedSegment:
         return Problem(self.segment.name, fragment, kind, f"{detail} (segment {self.segment.uuid})")
 
     def problems(self, kind: Kind, addresses: U64) -> Iterator[Problem]:
-        """One for each fragment that has some of these rows."""
+        """One problem for each fragment that has some of these rows."""
         for fragment, offsets in by_fragment(np.unique(addresses)):
             examples = ", ".join(map(str, offsets[:_EXAMPLES]))
             more = ", ..." if len(offsets) > _EXAMPLES else ""
@@ -126,7 +126,10 @@ def by_fragment(ascending: U64) -> Iterator[tuple[int, Array]]:
 
 @contextmanager
 def reading_index() -> Iterator[None]:
-    """Damaged files make Lance fail in any way, panics included. A busy store is not damage."""
+    """Turn a failure into `UnreadableError`, unless it is transient or a lack of memory.
+
+    Damaged files make Lance fail in any way, panics included.
+    """
     try:
         yield
     except BaseException as error:
@@ -150,7 +153,10 @@ def lengths_of(lists: pa.Array) -> Array:
 
 
 def is_indexable(checked: CheckedSegment, values: pa.Array) -> Mask:
-    """Whether each value is certain to get an entry."""
+    """Whether each value is certain to get an entry.
+
+    This does not use `VectorColumn.indexable`, which picks the rows that our encoder indexes.
+    """
     if is_list(values.type):
         rows = np.repeat(np.arange(len(values)), lengths_of(values))
         indexable = rows[is_indexable(checked, pc.list_flatten(values))]
@@ -161,13 +167,14 @@ def is_indexable(checked: CheckedSegment, values: pa.Array) -> Mask:
         found[valid] = _are_usable(matrix_of(values.drop_null()), settings.get("metric_type"))
     elif is_text(values.type) and settings.get("lance_tokenizer") in (None, "text"):
         distinct = values.cast(pa.large_string()).drop_null().dictionary_encode()
-        has_tokens = _have_tokens(distinct.dictionary.to_pylist(), settings)
+        words = map(tokenizer(settings), distinct.dictionary.to_pylist())
+        has_tokens = np.fromiter(map(bool, words), np.bool_)
         found[valid] = has_tokens[distinct.indices.to_numpy()]
     return found
 
 
 def matrix_of(vectors: pa.Array) -> Array:
-    """As 32-bit floats, in which Lance works out distances. A null element becomes NaN."""
+    """The vectors as float32, in which Lance works out distances. A null element becomes NaN."""
     if isinstance(vectors, pa.ExtensionArray):
         vectors = vectors.storage
     flat = vectors.flatten()
@@ -185,8 +192,3 @@ def _are_usable(matrix: Array, metric: str | None) -> Any:
         squared = np.square(matrix).sum(axis=1)
     # An index that does not record its metric may be a cosine one.
     return np.isfinite(squared) & ((squared > 0) | (metric not in ("COSINE", None)))
-
-
-def _have_tokens(texts: list[str], settings: dict[str, Any]) -> Mask:
-    words_of = tokenizer(settings)
-    return np.array([bool(words_of(text)) for text in texts], np.bool_)
