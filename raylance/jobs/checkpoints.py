@@ -1,14 +1,14 @@
-"""A job's folder beside the table: its scratch, its checkpoints, and a list of its files.
+"""A job's workspace: the folder in a table that holds its checkpoints and scratch files.
 
-    _raylance/<name>/baseline.json   the version that it reads; written first
+    _raylance/<name>/baseline.json   its read set; written first
     _raylance/<name>/steps/          a checkpoint for each finished step, named by its inputs
-    _raylance/<name>/claims/         files that it made in the table's own folders
+    _raylance/<name>/claims/         lists of the uncommitted files that it wrote into the table
     _raylance/<name>/scratch/
 
-Every file but a checkpoint has a name of its own, so two drivers may share a workspace.
+Every file but a checkpoint has a random name, so two drivers may share a workspace.
 Each JSON file starts with a checksum, and counts as absent if that does not match.
 
-Work that is kept takes space, and keeps retention from removing the version that it reads.
+A workspace that is kept takes space, and keeps retention from removing the version that it reads.
 """
 
 import hashlib
@@ -19,13 +19,16 @@ import uuid
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, is_dataclass, replace
 from datetime import UTC, datetime, timedelta
-from functools import partial
-from typing import Any, TypeVar
+from functools import cache, partial
+from types import UnionType
+from typing import Any, Generic, TypeVar, Union, get_args, get_origin, get_type_hints, overload
 
+import lance
 import msgspec
 import pyarrow.compute as pc
+from pyroaring import AbstractBitMap
 
 from raylance.commit.conflicts import ReadSet
 from raylance.errors import (
@@ -46,81 +49,62 @@ from raylance.table.snapshot import Snapshot, Table
 
 T = TypeVar("T")
 FOLDER = "_raylance"
-_READ_SET = "baseline.json"
-_MERGE = "merge-"
-_HEAD = b'{"checksum": "%08x", '
-_HEAD_BYTES = len(_HEAD % 0)
-_CLAIMABLE = re.compile(r"data/\w+\.lance|_deletions/[\d-]+\.bin|_indices/[\da-f-]{36}", re.ASCII)
+_MERGE_PREFIX = "merge-"
+_FAILED_STEP = "failed"
+_HEADER = b'{"checksum": "%08x", '
+_HEADER_BYTES = len(_HEADER % 0)
+_RANDOM_PATH = re.compile(r"data/\w+\.lance|_deletions/[\d-]+\.bin|_indices/[\da-f-]{36}", re.ASCII)
 _LONGEST_COMMIT = timedelta(hours=1)
 """A job writes to its workspace just before it commits."""
-_FAILED = "failed"
-
-
-def digest(*inputs: Any) -> str:
-    return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:20]
-
-
-def _write_json(file: Location, saved: dict[str, Any]) -> None:
-    rest = json.dumps(saved).encode()[1:]
-    file.write(_HEAD % zlib.crc32(rest) + rest)
-
-
-def _checked(content: bytes) -> Any:
-    """What `_write_json` was given, or None if this is anything else."""
-    head, rest = content[:_HEAD_BYTES], content[_HEAD_BYTES:]
-    return json.loads(b"{" + rest) if head == _HEAD % zlib.crc32(rest) and rest else None
-
-
-def _unchecked(content: bytes, kind: Any) -> Any:
-    """A file as raylance 0.2 wrote it, with no checksum, or None."""
-    try:
-        return msgspec.json.decode(content, type=kind)
-    except (msgspec.DecodeError, ValueError):
-        return None
-
-
-def _unless_gone(ask: Callable[[Location], T], file: Location) -> T | None:
-    """Another job may be removing the workspace just now."""
-    try:
-        return ask(file)
-    except (OSError, ValueError):
-        return ask(file) if file.exists() else None
-
-
-def _content(file: Location) -> bytes:
-    content = _unless_gone(Location.read, file)
-    return b"" if content is None else bytes(content.to_pybytes())
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class Checkpoint(Generic[T]):
+    """The saved result of one step, which counts only while the files that it names are intact.
+
+    `kind` is any type that msgspec decodes. Its dataclasses, lists, dicts and optional fields may
+    also hold bitmaps, fragments, and the segments and locations of this table.
+    """
+
     root: Location
     file: Location
+    kind: type[T]
 
-    def save(self, result: Any, files: Iterable[Location] = ()) -> None:
-        paths = [file.path for file in files]
-        _write_json(self.file, {"result": result, "files": paths, "sizes": self._sizes(paths)})
-
-    def load(self) -> Any:
-        """The step's result, or None if it did not finish or a file of it is gone or damaged."""
-        saved = _checked(_content(self.file))
-        if saved is None or None in saved["sizes"] or saved["sizes"] != self._sizes(saved["files"]):
-            return None
-        # One at a time, since each is read whole.
-        damaged = (_unless_gone(is_damaged, self.root / path) for path in saved["files"])
-        return saved["result"] if all(found is False for found in damaged) else None
-
-    def _sizes(self, paths: list[str]) -> list[int | None]:
-        files = (self.root / path for path in paths)
-        return self.root.ask_each(partial(_unless_gone, Location.size), files)
-
-    def get(self, step: Callable[[], tuple[Any, Iterable[Location]]]) -> Any:
-        """Load the result, or else run the step, which returns it with its files."""
+    def get(self, step: Callable[[], tuple[T, Iterable[Location]]]) -> T:
+        """Load the result, or else run the step, which returns it with its files, and save it."""
         result = self.load()
         if result is None:
             result, files = step()
             self.save(result, files)
         return result
+
+    def save(self, result: T, files: Iterable[Location] = ()) -> None:
+        paths = [file.path for file in files]
+        body = _encode({"result": result, "files": paths, "sizes": self._sizes(paths)})[1:]
+        self.file.write(_HEADER % zlib.crc32(body) + body)
+
+    def load(self) -> T | None:
+        """The step's result, or None if it did not finish or a file of it is gone or damaged."""
+        content = _content(self.file)
+        header, body = content[:_HEADER_BYTES], content[_HEADER_BYTES:]
+        if not body or header != _HEADER % zlib.crc32(body):
+            return None
+        saved = msgspec.json.decode(content)
+        try:
+            result: T = _from_plain(saved["result"], self.kind, self.root)
+        except (LookupError, TypeError, msgspec.ValidationError):  # another release saved it
+            return None
+        return result if self._are_intact(saved["files"], saved["sizes"]) else None
+
+    def _are_intact(self, paths: list[str], sizes: list[int | None]) -> bool:
+        if None in sizes or sizes != self._sizes(paths):
+            return False
+        # One at a time, since each is read whole.
+        return all(_unless_gone(is_damaged, self.root / path) is False for path in paths)
+
+    def _sizes(self, paths: list[str]) -> list[int | None]:
+        files = (self.root / path for path in paths)
+        return self.root.ask_each(partial(_unless_gone, Location.size), files)
 
 
 @dataclass(frozen=True)
@@ -130,19 +114,18 @@ class Workspace:
 
     @staticmethod
     def create(read_set: ReadSet, table: Table, signature: str) -> "Workspace":
-        described = read_set.to_json()
-        workspace = Workspace(table, f"{signature}-{digest(described)}")
-        _write_json(workspace.folder / _READ_SET, described)
+        workspace = Workspace(table, f"{signature}-{digest(_encode(read_set).decode())}")
+        workspace._read_set.save(read_set)
         return workspace
 
     @staticmethod
     def merging(segment: Segment) -> str:
-        """How the names start of the workspaces whose work is to replace this segment."""
-        return f"{_MERGE}{segment.uuid}"
+        """The prefix in the name of each workspace whose merge is to replace this segment."""
+        return f"{_MERGE_PREFIX}{segment.uuid}"
 
     @staticmethod
     def all_of(table: Table) -> list["Workspace"]:
-        # A file that is still being staged may be the baseline of a job that is just starting.
+        # A file that is still being staged may be the read set of a job that is just starting.
         paths = [path for path in (table.root / FOLDER).files() if "/." not in path]
         return [Workspace(table, name) for name in sorted({p.partition("/")[0] for p in paths})]
 
@@ -154,19 +137,33 @@ class Workspace:
     def scratch(self) -> Location:
         return self.folder / "scratch"
 
+    @property
+    def _read_set(self) -> Checkpoint[ReadSet]:
+        return Checkpoint(self.table.root, self.folder / "baseline.json", ReadSet)
+
     def read_set(self) -> ReadSet | None:
-        saved = _checked(_content(self.folder / _READ_SET))
-        return ReadSet.from_json(saved) if saved else None
+        return self._read_set.load()
+
+    @overload
+    def checkpoint(self, step: str, *inputs: Any, kind: type[T]) -> Checkpoint[T]: ...
+    @overload
+    def checkpoint(self, step: str, *inputs: Any) -> Checkpoint[Any]: ...
+    def checkpoint(self, step: str, *inputs: Any, kind: Any = Any) -> Checkpoint[Any]:
+        file = self.folder / "steps" / f"{step}-{digest(*inputs)}.json"
+        return Checkpoint(self.table.root, file, kind)
+
+    def track(self, files: Sequence[Location]) -> None:
+        """Note files or index folders that are to be deleted if no version comes to use them."""
+        if files:
+            with_retries(self._file_list(f"{uuid.uuid4().hex}.json").save, list(files))
 
     def is_void(self, latest: Snapshot) -> bool:
         """Whether nobody can commit this work any more, perhaps because it has been committed."""
-        read_set = self.read_set()
-        return read_set is None or self._cannot_commit(read_set, latest)
-
-    def _cannot_commit(self, read_set: ReadSet, latest: Snapshot) -> bool:
+        if (read_set := self.read_set()) is None:
+            return True
         if read_set.version > latest.version:  # it started since, or the table was made anew
             return not self.table.has_version(read_set.version)
-        if self.name.startswith(_MERGE):
+        if self.name.startswith(_MERGE_PREFIX):
             names = [s.name for s in latest.segments if self.name.startswith(self.merging(s))]
             part = read_set.fragment_ids  # none, if it merges the whole index
             return not names or (
@@ -174,36 +171,25 @@ class Workspace:
             )
         return read_set.why_void(latest) is not None
 
-    def checkpoint(self, step: str, *inputs: Any) -> Checkpoint:
-        return Checkpoint(self.table.root, self.folder / "steps" / f"{step}-{digest(*inputs)}.json")
-
-    def track(self, files: Sequence[Location]) -> None:
-        """Note files or index folders that are to be deleted if no version comes to use them."""
-        if files:
-            track = self.folder / "claims" / f"{uuid.uuid4().hex}.json"
-            with_retries(_write_json, track, {"files": [file.path for file in files]})
+    def unused_files(self, latest: Snapshot) -> list[Location]:
+        """The tracked files and index folders that no version refers to."""
+        return _unused(latest, self._tracked_files(), self.read_set())
 
     def remove(self, latest: Snapshot) -> None:
-        """Only when no commit in flight can need its files. If this fails, a later job does it."""
+        """Delete the workspace and its unused files. If this fails, a later job does it.
+
+        Call it only when no commit in flight can need those files.
+        """
         try:
             with_retries(self._remove, latest)
         except (OSError, ValueError) as error:
             reason = describe(error, self.table.storage_options)
             logging.getLogger("raylance").warning("Could not remove %s: %s", self.name, reason)
 
-    def unused_files(self, latest: Snapshot) -> list[Location]:
-        """The files and index folders that it claims, and that no version refers to."""
-        return _unused(latest, self._claimed_files(), self.read_set())
-
-    def _claimed_files(self) -> list[Location]:
-        claims = self.folder / "claims"
-        listed = in_parallel(_claimed, [claims / name for name in claims.files()])
-        return [self.table.root / path for paths in listed for path in paths]
-
     def _remove(self, latest: Snapshot) -> None:
-        files, read_set = self._claimed_files(), self.read_set()
-        if files and read_set is None and (self.folder / _READ_SET).exists():
-            if self._may_be_committing(latest):  # so a later job deletes what it claims
+        files, read_set = self._tracked_files(), self.read_set()
+        if files and read_set is None and self._read_set.file.exists():
+            if self._may_be_committing(latest):  # so a later job deletes the tracked files
                 self.scratch.delete_folder()
                 return
             latest = self.table.latest()
@@ -211,32 +197,77 @@ class Workspace:
         self.folder.delete_folder()
 
     def _may_be_committing(self, latest: Snapshot) -> bool:
-        """For a baseline that is damaged or by raylance 0.2, whose job may still be running."""
-        saved = _unchecked(_content(self.folder / _READ_SET), dict)
-        is_whole = saved and self.name.endswith(digest(saved))
-        if is_whole and self._cannot_commit(ReadSet.from_json(saved), latest):
-            return False
+        """Whether a job whose read set is damaged, or is in raylance 0.2's form, may still commit.
+
+        A 0.2 workspace is named by the digest of its read set, which shows that to be undamaged.
+        """
+        saved = _without_checksum(self._read_set.file, dict)
+        if saved and self.name.endswith(digest(saved)) and saved["version"] <= latest.version:
+            read = {fragment["id"] for fragment in saved["fragments"]}
+            if read and read.isdisjoint(latest.fragment_ids):
+                return False
         files = latest.dataset.all_files().read_all()
         own = files.filter(pc.starts_with(files["path"], f"{self.folder.path}/"))
         last = pc.max(own["last_modified"]).as_py()
         return last is None or bool(datetime.now(UTC) - last < _LONGEST_COMMIT)
 
+    def _file_list(self, name: str) -> Checkpoint[list[Location]]:
+        return Checkpoint(self.table.root, self.folder / "claims" / name, list[Location])
 
-def _claimed(track: Location) -> list[str]:
-    """Without a checksum, only names of the forms that are drawn at random count.
+    def _tracked_files(self) -> list[Location]:
+        lists = in_parallel(self._listed_in, (self.folder / "claims").files())
+        return [file for files in lists for file in files]
 
-    Damage cannot turn one of those into the name of another file, or of a folder of the table.
-    """
-    content = _content(track)
-    if saved := _checked(content):
-        return list(saved["files"])
-    return list(filter(_CLAIMABLE.fullmatch, _unchecked(content, list[str]) or ()))
+    def _listed_in(self, name: str) -> list[Location]:
+        """The files in one list. Without a checksum, as from 0.2, only random paths count.
+
+        Damage cannot turn one of those into the path of another file, or of a folder of the table.
+        """
+        checkpoint = self._file_list(name)
+        if files := checkpoint.load():
+            return files
+        paths = _without_checksum(checkpoint.file, list[str]) or ()
+        return [self.table.root / path for path in paths if _RANDOM_PATH.fullmatch(path)]
+
+
+def digest(*inputs: Any) -> str:
+    return hashlib.sha256(json.dumps(inputs, default=asdict).encode()).hexdigest()[:20]
 
 
 def remove_void_workspaces(latest: Snapshot) -> None:
     for workspace in with_retries(Workspace.all_of, latest.table):
         if with_retries(workspace.is_void, latest):
             workspace.remove(latest)
+
+
+@contextmanager
+def removed_if_hopeless(job: Job, workspace: Workspace) -> Iterator[None]:
+    """Remove the workspace if its job is refused, fills the disk, or fails twice at one point."""
+    try:
+        yield
+    except (CancelledError, CommitOutcomeUnknownError, ConflictError):
+        raise
+    except Exception as error:
+        if not is_transient(error):
+            job.engine.abandon_tasks()
+            is_refused = isinstance(
+                error, InvalidInputError | InvariantError | UnsupportedTableError
+            )
+            with suppress(OSError, ValueError):  # the store may be what failed
+                if is_refused or is_out_of_space(error) or _failed_here_before(workspace):
+                    workspace.remove(workspace.table.latest())
+        raise
+
+
+def _failed_here_before(workspace: Workspace) -> bool:
+    steps = (workspace.folder / "steps").files()
+    finished = sum(not name.startswith(_FAILED_STEP) for name in steps)
+    failure = workspace.checkpoint(_FAILED_STEP, finished, kind=bool)
+    if failure.load():
+        return True
+    if workspace.read_set():
+        failure.save(True)
+    return False
 
 
 def _unused(latest: Snapshot, files: list[Location], since: ReadSet | None) -> list[Location]:
@@ -265,30 +296,85 @@ def _delete(file: Location) -> None:
         replace(file, path=file.path.removesuffix(".lance")).delete_folder()
 
 
-@contextmanager
-def removed_if_hopeless(job: Job, workspace: Workspace) -> Iterator[None]:
-    """Remove the work if it is refused, fills the disk, or fails twice at the same point."""
+def _unless_gone(request: Callable[[Location], T], file: Location) -> T | None:
+    """The request's answer, or None if another job is removing the file's workspace just now."""
     try:
-        yield
-    except (CancelledError, CommitOutcomeUnknownError, ConflictError):
-        raise
-    except Exception as error:
-        if not is_transient(error):
-            job.engine.abandon_tasks()
-            is_refused = isinstance(
-                error, InvalidInputError | InvariantError | UnsupportedTableError
-            )
-            with suppress(OSError, ValueError):  # the store may be what failed
-                if is_refused or is_out_of_space(error) or _failed_here_before(workspace):
-                    workspace.remove(workspace.table.latest())
-        raise
+        return request(file)
+    except (OSError, ValueError):
+        return request(file) if file.exists() else None
 
 
-def _failed_here_before(workspace: Workspace) -> bool:
-    steps = (workspace.folder / "steps").files()
-    failure = workspace.checkpoint(_FAILED, sum(not name.startswith(_FAILED) for name in steps))
-    if failure.load():
-        return True
-    if workspace.read_set():
-        failure.save(True)
-    return False
+def _content(file: Location) -> bytes:
+    content = _unless_gone(Location.read, file)
+    return b"" if content is None else bytes(content.to_pybytes())
+
+
+def _without_checksum(file: Location, kind: Any) -> Any:
+    """The value in a file as raylance 0.2 wrote it, or None."""
+    try:
+        return msgspec.json.decode(_content(file), type=kind)
+    except (msgspec.DecodeError, ValueError):
+        return None
+
+
+def _encode(value: Any) -> bytes:
+    return msgspec.json.encode(_to_plain(value), enc_hook=AbstractBitMap.serialize)
+
+
+def _decode_bitmap(kind: type[AbstractBitMap], saved: str) -> AbstractBitMap:
+    return kind.deserialize(msgspec.convert(saved, bytes))
+
+
+def _to_plain(value: Any) -> Any:
+    """The value with its segments, fragments and locations in their saved forms.
+
+    msgspec calls no hook for a dataclass, and would save a location with its credentials.
+    """
+    match value:
+        case Location():
+            return value.path
+        case Segment():
+            return value.metadata
+        case lance.FragmentMetadata():
+            return json.dumps(value.to_json())
+        case list() | tuple():
+            return list(map(_to_plain, value))
+        case dict():
+            return {key: _to_plain(item) for key, item in value.items()}
+    kind: Any = type(value)
+    if _is_plain(kind):
+        return value
+    return {name: _to_plain(getattr(value, name)) for name in _field_types(kind)}
+
+
+def _from_plain(saved: Any, kind: Any, root: Location) -> Any:
+    """The value of this kind for which `_to_plain` gave `saved`."""
+    if _is_plain(kind):
+        return msgspec.convert(saved, kind, dec_hook=_decode_bitmap, str_keys=True)
+    if kind is Location:
+        return root / saved
+    if kind is Segment:
+        return Segment.parse(msgspec.convert(saved, bytes), root / "_indices")
+    if kind is lance.FragmentMetadata:
+        return lance.FragmentMetadata.from_json(saved)
+    restore, origin, args = partial(_from_plain, root=root), get_origin(kind), get_args(kind)
+    if origin in (Union, UnionType):  # only `X | None`
+        return None if saved is None else restore(saved, args[0])
+    if origin is list:
+        return [restore(item, args[0]) for item in saved]
+    if origin is dict:
+        return {args[0](key): restore(item, args[1]) for key, item in saved.items()}
+    return kind(**{name: restore(saved[name], part) for name, part in _field_types(kind).items()})
+
+
+@cache
+def _is_plain(kind: Any) -> bool:
+    """Whether msgspec can encode and decode all of this type, which is much faster."""
+    if kind in (Location, Segment, lance.FragmentMetadata):
+        return False
+    return all(map(_is_plain, [*get_args(kind), *_field_types(kind).values()]))
+
+
+@cache
+def _field_types(kind: Any) -> dict[str, Any]:
+    return get_type_hints(kind) if is_dataclass(kind) else {}

@@ -1,8 +1,10 @@
 """Damage to an interrupted job's workspace costs work, and never a row or a file of the table."""
 
+import hashlib
 import json
 import os
 import time
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -13,12 +15,15 @@ import others
 import pytest
 import tables
 from fuzzing import damaged, flipped, seeded
+from pyroaring import BitMap, FrozenBitMap
 
 import raylance
 from raylance.commit.conflicts import ReadSet
 from raylance.jobs.checkpoints import Workspace, remove_void_workspaces
+from raylance.storage.location import Location
 from raylance.table.resolve import locate
 from raylance.table.row_array import save
+from raylance.table.segments import Segment
 
 
 def interrupt(table, job, phase, **options):
@@ -47,7 +52,7 @@ def left(table, pattern):
     return sorted(Path(table.uri).glob(f"_raylance/*/{pattern}"))
 
 
-def tidy(table, hours_later=0):
+def clean_up(table, hours_later=0):
     then = time.time() - 3600 * hours_later
     for file in left(table, "**/*"):
         os.utime(file, (then, then))
@@ -55,11 +60,40 @@ def tidy(table, hours_later=0):
 
 
 def without_checksums(table):
-    """As raylance 0.2 wrote them."""
-    for file in left(table, "**/*.json"):
+    """As raylance 0.2 wrote them, in a folder that is named by the read set."""
+    for file in [*left(table, "baseline.json"), *left(table, "steps/*"), *left(table, "claims/*")]:
         saved = json.loads(file.read_text())
-        saved = {name: saved[name] for name in saved if name not in ("checksum", "sizes")}
-        file.write_text(json.dumps(saved["files"] if file.parent.name == "claims" else saved))
+        step = {"result": saved["result"], "files": saved["files"]}
+        file.write_text(json.dumps(step if file.parent.name == "steps" else saved["result"]))
+    for file in left(table, "baseline.json"):
+        digest = hashlib.sha256(b"[%s]" % file.read_bytes()).hexdigest()[:20]
+        file.parent.rename(file.parent.with_name(file.parent.name[:-20] + digest))
+
+
+@dataclass(frozen=True)
+class Result:
+    segments: dict[int, Segment]
+    fragment: lance.FragmentMetadata | None
+    files: list[Location]
+    deleted: dict[int, BitMap]
+    coverage: FrozenBitMap
+    lineage: list[bytes] | None
+
+
+def test_a_typed_result_is_loaded_as_it_was_saved_and_holds_no_credentials(tmp_path):
+    (table := tables.write(tmp_path)).create_scalar_index("number", "BTREE")
+    snapshot = locate(table.uri, {"aws_secret_access_key": "not-for-the-disk"}).latest()
+    workspace = Workspace.create(ReadSet.of(snapshot), snapshot.table, "job")
+    segments, files = {7: snapshot.segments[0]}, [workspace.scratch / "file"]
+    whole = Result(
+        segments, snapshot.fragments[0], files, {3: BitMap([1])}, FrozenBitMap([2]), [b"\xff"]
+    )
+    checkpoint = workspace.checkpoint("step", kind=list[Result])
+    checkpoint.save(results := [whole, Result({}, None, [], {}, FrozenBitMap(), None)])
+    assert checkpoint.load() == results
+    assert isinstance(checkpoint.load()[0].coverage, FrozenBitMap)
+    assert "not-for-the-disk" not in (tmp_path / checkpoint.file.path).read_text()
+    assert workspace.checkpoint("step", kind=Result).load() is None
 
 
 @seeded
@@ -67,7 +101,7 @@ def test_a_damaged_checkpoint_or_baseline_is_absent(tmp_path, rng):
     snapshot = locate(tables.write(tmp_path, tables.rows(9)), None).latest()
     workspace = Workspace.create(read_set := ReadSet.of(snapshot), snapshot.table, "job")
     array = workspace.scratch / save(workspace.scratch, np.arange(9, dtype=np.uint64))
-    (checkpoint := workspace.checkpoint("step")).save([17], [array])
+    (checkpoint := workspace.checkpoint("step", kind=list[int])).save([17], [array])
     readers = {
         checkpoint.file: checkpoint.load,
         array: checkpoint.load,
@@ -89,7 +123,7 @@ def test_a_job_resumes_rightly_from_a_damaged_workspace(table, pattern, rng):
     for file in rng.sample(files, rng.randint(1, len(files) // 2)):
         file.write_bytes(damaged(file.read_bytes(), rng))
     assert others.recluster(table.uri).ok
-    tidy(table, hours_later=2)
+    clean_up(table, hours_later=2)
     judges.assert_finished(table, orphans=pattern == "**/*.*")
 
 
@@ -153,10 +187,10 @@ def test_files_stay_while_a_job_whose_baseline_cannot_be_read_may_commit_them(ta
     else:
         left(table, "baseline.json")[0].write_text("{")
     claimed = [name for name in judges.leftovers(table) if not name.startswith("_raylance")]
-    tidy(table)
+    clean_up(table)
     assert set(claimed) <= set(tables.files(table.uri))
     assert not left(table, "scratch/*")
-    tidy(table, hours_later=2)
+    clean_up(table, hours_later=2)
     assert judges.leftovers(table) == []
 
 
@@ -174,6 +208,6 @@ def test_no_damaged_claim_deletes_a_file_that_a_version_uses(table, is_old, rng)
         (left(table, "claims")[0] / "folders.json").write_text(json.dumps([*folders, *used]))
     for file in left(table, "claims/????????????*"):
         file.write_bytes(flipped(file.read_bytes(), rng))
-    tidy(table, hours_later=2)
+    clean_up(table, hours_later=2)
     assert not left(table, "**/*")
     assert used <= set(tables.files(table.uri))

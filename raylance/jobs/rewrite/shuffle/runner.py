@@ -287,7 +287,7 @@ def _spill_rounds(job: Job, shuffle: Shuffle, layout: ShufflePlan) -> list[list[
         )
         for splits in layout.rounds
     ]
-    rounds = in_parallel(Checkpoint.load, checkpoints)
+    rounds: list[Any] = in_parallel(Checkpoint.load, checkpoints)
     todo = [number for number, files in enumerate(rounds) if files is None]
     with job.phase("shuffle", len(todo)) as advance:
         finished = _run_rounds(job.engine, shuffle, layout, todo)

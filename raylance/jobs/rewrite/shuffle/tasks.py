@@ -57,7 +57,7 @@ class Shuffle:
     keeps_order: bool = False
     """Whether all ranks are equal, so that rows may be written as they are read."""
 
-    def checkpoint(self, step: str, *inputs: Any) -> Checkpoint:
+    def checkpoint(self, step: str, *inputs: Any) -> Checkpoint[Any]:
         source = (
             self.snapshot.version,
             self.projection.shuffled,
@@ -145,14 +145,14 @@ def in_key_order(shuffle: Shuffle, tables: list[pa.Table]) -> Iterator[pa.Table]
 
 
 def write_from_memory(
-    shuffle: Shuffle, number: int, checkpoint: Checkpoint, cuts: U64, *inputs: pa.Table | None
+    shuffle: Shuffle, number: int, checkpoint: Checkpoint[Any], cuts: U64, *inputs: pa.Table | None
 ) -> Any:
     ranges = sorted_runs.cut(filter(None, inputs), cuts)
     return checkpoint.get(lambda: shuffle.write(shuffle, number, ranges))
 
 
 def write_from_table(
-    shuffle: Shuffle, number: int, checkpoint: Checkpoint, reads: list[tuple[KeyBounds, Split]]
+    shuffle: Shuffle, number: int, checkpoint: Checkpoint[Any], reads: list[tuple[KeyBounds, Split]]
 ) -> Any:
     """Holds one key range at a time, or one read if rows keep their order."""
 
@@ -169,7 +169,7 @@ def write_from_table(
 
 
 def write_from_scratch(
-    shuffle: Shuffle, number: int, checkpoint: Checkpoint, spilled: list[list[Spilled]]
+    shuffle: Shuffle, number: int, checkpoint: Checkpoint[Any], spilled: list[list[Spilled]]
 ) -> Any:
     """Holds one key range at a time."""
 
