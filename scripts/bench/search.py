@@ -9,21 +9,28 @@ cache: a repeated load of stock queries through an LRU block cache. It needs str
 import contextlib
 import os
 import re
-import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 from collections import OrderedDict
+from functools import partial
 from pathlib import Path
 
-import bench_tables
 import lance
 import numpy as np
 import s3_server
-from benchlib import argument_parser, cached, print_table, timed
 
 import raylance
+from bench import SCRIPTS, harness, tables
+from bench.harness import (
+    cached,
+    cached_copy,
+    print_table,
+    say_left_out,
+    sized,
+    timed,
+)
 from raylance.cli.sample_table import sample_queries, write_mixture
 
 S3_BLOCK_BYTES = 65536  # makes a local table merge nearby reads as it would on S3
@@ -32,21 +39,18 @@ BUCKET = "bench-search"
 
 def small(folder):
     def build(path):
-        dataset = write_mixture(path, 20_000, 32, fragment_rows=5_000)
-        dataset.create_index("v", "IVF_SQ", num_partitions=16)
+        dataset = write_mixture(path, sized(20_000, 1_000), 32, fragment_rows=5_000)
+        dataset.create_index("v", "IVF_SQ", num_partitions=sized(16, 4))
 
     return cached(folder / "small.lance", build)
 
 
-TABLES = {"mixture": bench_tables.mixture, "lancedb": bench_tables.lancedb_defaults, "small": small}
+TABLES = {"mixture": tables.mixture, "lancedb": tables.lancedb_defaults, "small": small}
 
 
 def reclustered(written):
-    def build(path):
-        shutil.copytree(written, path, copy_function=os.link)
-        raylance.recluster(path, "v", engine="local")
-
-    return cached(written.with_stem(f"{written.stem}-reclustered"), build)
+    recluster = partial(raylance.recluster, by="v", engine="local")
+    return cached_copy(written, written.with_stem(f"{written.stem}-reclustered"), recluster)
 
 
 def probes(k):
@@ -70,10 +74,10 @@ def warm(uri, **options):
     return dataset
 
 
-def mean_io(run, dataset, queries, k, options):
+def mean_io(search, dataset, queries, k, options):
     dataset.io_stats_incremental()
     for query in queries:
-        run(dataset, query, k, **options)
+        search(dataset, query, k, **options)
     stats = dataset.io_stats_incremental()
     return stats.read_iops / len(queries), stats.read_bytes / len(queries) / 1e6
 
@@ -85,7 +89,7 @@ def bench_reads(written, queries, args):
     for k in args.k:
         assert ours(after, queries[0], k, **options).equals(stock(after, queries[0], k, **options))
         ways = [(stock, before), (stock, after), (ours, after)]
-        costs = [mean_io(run, dataset, queries, k, options) for run, dataset in ways]
+        costs = [mean_io(search, dataset, queries, k, options) for search, dataset in ways]
         gains = [f"{old / new:.1f}x" for old, new in zip(costs[0], costs[-1], strict=True)]
         rows.append([f"{k:,}", *(f"{n:,.0f}, {mb:,.1f}" for n, mb in costs), ", ".join(gains)])
     header = ["k", "Stock, as written", "Stock, reclustered", "search, reclustered", "Fewer"]
@@ -99,8 +103,8 @@ def median_ms(ways, queries, k, seconds):
         if number >= 3 and sum(map(sum, times)) > seconds:
             break
         for way in np.roll(np.arange(len(ways)), number):
-            run, dataset = ways[way]
-            times[way].append(timed(run, dataset, query, k)[0])
+            search, dataset = ways[way]
+            times[way].append(timed(search, dataset, query, k)[0])
     return len(times[0]), [1000 * statistics.median(each) for each in times]
 
 
@@ -119,7 +123,7 @@ def bench_local(written, queries, args):
 
 def bench_s3(written, queries, args):
     with contextlib.ExitStack() as stack:
-        endpoint = args.endpoint or stack.enter_context(s3_server.running())
+        endpoint = args.endpoint or stack.enter_context(new_server())
         uris = [uploaded(endpoint, path) for path in (written, reclustered(written))]
         slow = stack.enter_context(s3_server.delayed(endpoint, args.delay_ms / 1000))
         before, after = (warm(uri, storage_options=s3_server.storage_options(slow)) for uri in uris)
@@ -132,6 +136,15 @@ def bench_s3(written, queries, args):
     print_table(f"{written.stem}: median ms, with {args.delay_ms} ms added", header, rows)
 
 
+def new_server():
+    if not harness.is_tiny:
+        return s3_server.running()
+    import stores
+
+    say_left_out("Ceph, for which moto stands in")
+    return stores.moto_server()
+
+
 def uploaded(endpoint, path):
     s3 = s3_server.client(endpoint)
     s3.create_bucket(Bucket=BUCKET)
@@ -141,7 +154,7 @@ def uploaded(endpoint, path):
 
 
 def run_marked(path, queries_file, k):
-    """Runs under strace. A read of the queries' file marks the start of each query."""
+    """Run the queries, under strace. A read of the queries' file marks the start of each query."""
     dataset = warm(path, block_size=S3_BLOCK_BYTES)
     with open(queries_file, "rb") as marker:
         for query in np.load(queries_file):
@@ -149,16 +162,25 @@ def run_marked(path, queries_file, k):
             stock(dataset, query, int(k))
 
 
+def strace_log(path, queries_file, k):
+    """The lines that strace writes for the reads of `run_marked`, in order of time."""
+    if harness.is_tiny:
+        run_marked(path, queries_file, k)
+        files = [queries_file, *path.glob("data/*")] * len(np.load(queries_file))
+        return [f'0.1 pread64(3<{file}>, ""..., 4096, 0) = 4096\n' for file in files]
+    folder = queries_file.parent
+    code = "import sys; from bench.search import run_marked; run_marked(*sys.argv[1:])"
+    trace = ["strace", "-ff", "-qq", "--seccomp-bpf", "-ttt", "-y", "-s0", "-e", "pread64"]
+    command = [*trace, "-o", folder / "log", sys.executable, "-c", code]
+    subprocess.run([*command, path, queries_file, str(k)], cwd=SCRIPTS, check=True)
+    return sorted(line for log in folder.glob("log.*") for line in log.open())
+
+
 def traced_ranges(path, queries, k):
     """For each query, the (file, offset, length) of every read that Lance asked the kernel for."""
     with tempfile.TemporaryDirectory() as folder:
         np.save(queries_file := Path(folder, "queries.npy"), queries)
-        code = "import sys, bench_search; bench_search.run_marked(*sys.argv[1:])"
-        trace = ["strace", "-ff", "-qq", "--seccomp-bpf", "-ttt", "-y", "-s0", "-e", "pread64"]
-        command = [*trace, "-o", f"{folder}/log", sys.executable, "-c", code]
-        arguments = [path.resolve(), queries_file, str(k)]
-        subprocess.run([*command, *arguments], cwd=Path(__file__).parent, check=True)
-        lines = sorted(line for log in Path(folder).glob("log.*") for line in log.open())
+        lines = strace_log(path, queries_file, k)
     ranges = []
     for file, offset, length in re.findall(r"<(.+)>.*, (\d+)\) = (\d+)", "".join(lines)):
         if file == str(queries_file):
@@ -195,33 +217,37 @@ def bench_cache(written, queries, args):
     rng = np.random.default_rng(0)
     draws = rng.choice(len(queries), 2 * len(queries), p=popularity / popularity.sum())
     asked, load = np.unique(draws, return_inverse=True)
-    capacity = sum(file.stat().st_size for file in written.glob("data/*")) / 10
+    capacity = tables.data_bytes(written) / 10
+    if harness.is_tiny:
+        say_left_out("strace, for which a made-up log stands in")
     rows = []
     for k in args.k:
         traces = [traced_ranges(p, queries[asked], k) for p in (written, reclustered(written))]
         for kib in (64, 1024):
             cells = [replay([trace[i] for i in load], kib << 10, capacity) for trace in traces]
             rows.append([f"{k:,}", f"{kib} KiB", *cells])
-    title = f"{written.stem}: hit rate, megabytes fetched; {len(load)} queries, {len(asked)} unlike"
+    title = (
+        f"{written.stem}: hit rate, megabytes fetched; {len(load)} queries, {len(asked)} distinct"
+    )
     print_table(title, ["k", "Block", "As written", "Reclustered"], rows)
 
 
-def main():
-    benches = {"reads": bench_reads, "local": bench_local, "s3": bench_s3, "cache": bench_cache}
-    parser = argument_parser(__doc__)
-    parser.add_argument("bench", choices=benches)
+PARTS = {"reads": bench_reads, "local": bench_local, "s3": bench_s3, "cache": bench_cache}
+
+
+def add_arguments(parser):
+    parser.add_argument("part", choices=PARTS)
     parser.add_argument("--table", nargs="+", choices=TABLES, default=["mixture"])
-    parser.add_argument("--k", nargs="+", type=int, default=[10, 100, 1_000, 10_000, 50_000])
-    parser.add_argument("--queries", type=int, default=100)
+    ks = sized([10, 100, 1_000, 10_000, 50_000], [100])
+    parser.add_argument("--k", nargs="+", type=int, default=ks)
+    parser.add_argument("--queries", type=int, default=sized(100, 3))
     parser.add_argument("--seconds", type=float, default=3, help="to spend on each comparison")
     parser.add_argument("--refine-factor", type=int, help="for `reads`")
     parser.add_argument("--delay-ms", type=int, default=20)
     parser.add_argument("--endpoint", help="of a running s3_server.py, which keeps the tables")
-    args = parser.parse_args()
+
+
+def run(args):
     for name in args.table:
         written = TABLES[name](args.cache)
-        benches[args.bench](written, sample_queries(written, args.queries), args)
-
-
-if __name__ == "__main__":
-    main()
+        PARTS[args.part](written, sample_queries(written, args.queries), args)

@@ -1,25 +1,32 @@
 """Training beside stock Lance: a first index, new rows, and a retrain after a shift.
 
-    python scripts/bench_train.py --cache DIR [first tail drift] [--tables mixture lancedb real]
+    python scripts/bench train --cache DIR [first tail drift] [--tables mixture lancedb real]
 
 Recall is of the top 10, from stock queries without `refine_factor`, against an exact search.
 """
 
-import bench_tables
 import lance
 import numpy as np
-from benchlib import argument_parser, copy_of, in_new_process, median_seconds, print_table, timed
 
 import raylance
+from bench import tables
+from bench.harness import (
+    copy_of,
+    in_new_process,
+    median_seconds,
+    print_table,
+    sized,
+    timed,
+)
+from bench.tables import VECTOR_TABLES, dimensions_of, vectors_of
 from raylance.cli.sample_table import mixture, sample_queries, with_payload
 
-QUERIES, PROBES = 2000, 20
+PROBES = 20
 SHIFTS = {"shuffled": 0, "shuffled and moved": 1}
-TABLES = {
-    "mixture": bench_tables.mixture,
-    "lancedb": bench_tables.lancedb_defaults,
-    "real": bench_tables.real_embeddings,
-}
+
+
+def query_count():
+    return sized(2000, 20)
 
 
 def options_of(path):
@@ -31,15 +38,11 @@ def options_of(path):
     }
 
 
-def vectors_of(column):
-    return column.combine_chunks().flatten().to_numpy().reshape(len(column), -1)
-
-
 def true_neighbours(path, queries):
     from sklearn.neighbors import NearestNeighbors  # here, or a cold run would not pay for it
 
     table = lance.dataset(path).to_table(["id", "v"])
-    exact = NearestNeighbors(n_neighbors=10, algorithm="brute").fit(vectors_of(table["v"]))
+    exact = NearestNeighbors(n_neighbors=10, algorithm="brute").fit(vectors_of(table))
     return table["id"].to_numpy()[exact.kneighbors(queries, return_distance=False)]
 
 
@@ -52,7 +55,7 @@ def recall(path, queries, truth):
 
 def scanned(path, queries):
     """The index entries that a query compares, on average."""
-    dataset, centroids = lance.dataset(path), bench_tables.centroids(path)
+    dataset, centroids = lance.dataset(path), tables.centroids(path)
     (segment,) = dataset.stats.index_stats("v_idx")["indices"]
     sizes = np.array([partition["size"] for partition in segment["partitions"]])
     order = (np.square(centroids).sum(axis=1) - 2 * queries @ centroids.T).argsort()
@@ -75,7 +78,7 @@ def warm_up(path):
 
 
 def first_index(name, path):
-    options, queries = options_of(path), sample_queries(path, QUERIES)
+    options, queries = options_of(path), sample_queries(path, query_count())
     truth, seconds, recalls = true_neighbours(path, queries), [], []
     warm_up(path)
     for build in (stock_index, our_index, lambda *args: in_new_process(our_index, *args)):
@@ -96,14 +99,14 @@ def new_rows(path, rows, repeat):
 
     with copy_of(path) as grown:
         dataset = lance.dataset(grown)
-        dataset.insert(next(mixture(rows, dataset.schema.field("v").type.list_size, rows)))
+        dataset.insert(next(mixture(rows, dimensions_of(dataset), rows)))
         return f"{rows:,}", *(median_seconds(grown, merge, repeat) for merge in (stock, ours))
 
 
 def shifted(path, shift):
     """Half as many rows again, with their dimensions shuffled, and perhaps moved as well."""
     dataset, rng = lance.dataset(path), np.random.default_rng(0)
-    vectors = vectors_of(dataset.head(dataset.count_rows() // 2, columns=["v"])["v"])
+    vectors = vectors_of(dataset.head(dataset.count_rows() // 2, columns=["v"]))
     offset = SHIFTS[shift] * vectors.std() * rng.standard_normal(vectors.shape[1], np.float32)
     return vectors.take(rng.permutation(vectors.shape[1]), axis=1) + offset
 
@@ -112,7 +115,7 @@ def after_a_shift(name, path, shift):
     with copy_of(path) as copy:
         vectors, dataset = shifted(path, shift), lance.dataset(copy)
         dataset.insert(with_payload(vectors, dataset.count_rows()))
-        kinds = [sample_queries(copy, QUERIES), vectors[:QUERIES]]
+        kinds = [sample_queries(copy, query_count()), vectors[: query_count()]]
         truths = np.split(true_neighbours(copy, np.concatenate(kinds)), 2)
 
         def recalls(uri):
@@ -128,32 +131,29 @@ def after_a_shift(name, path, shift):
         return name, shift, of_old, recalls(copy), of_fresh
 
 
-def main():
-    parser = argument_parser(__doc__)
+def add_arguments(parser):
     parser.add_argument("parts", nargs="*", default=["first", "tail", "drift"])
-    parser.add_argument("--tables", nargs="+", choices=TABLES, default=["mixture"])
+    parser.add_argument("--tables", nargs="+", choices=VECTOR_TABLES, default=["mixture"])
     parser.add_argument("--rows", type=int, help="for smaller tables than the usual ones")
-    arguments = parser.parse_args()
-    paths = {name: TABLES[name](arguments.cache, arguments.rows) for name in arguments.tables}
-    if "first" in arguments.parts:
+
+
+def run(args):
+    paths = {name: VECTOR_TABLES[name](args.cache, args.rows) for name in args.tables}
+    if "first" in args.parts:
         print_table(
             "Seconds for stock create_index, and for recluster, which also sorts the rows",
             ["Table", "Stock", "Ours", "Ours, cold", "Gain", "Recall (scanned), stock", "Ours"],
             [first_index(name, path) for name, path in paths.items()],
         )
-    for name, path in paths.items() if "tail" in arguments.parts else ():
+    for name, path in paths.items() if "tail" in args.parts else ():
         print_table(
             f"Seconds to merge new rows into the index of the {name} table",
             ["New rows", "optimize_indices", "merge_indices"],
-            [new_rows(path, rows, arguments.repeat) for rows in (100, 10_000, 100_000)],
+            [new_rows(path, rows, args.repeat) for rows in sized((100, 10_000, 100_000), (100,))],
         )
-    if "drift" in arguments.parts:
+    if "drift" in args.parts:
         print_table(
             "Recall after a shift, for any rows / new rows as queries",
-            ["Table", "Shift", "Old model", "optimize(retrain=True)", "Fresh stock index"],
+            ["Table", "Shift", "Old index", "optimize(retrain=True)", "Fresh stock index"],
             [after_a_shift(*table, shift) for table in paths.items() for shift in SHIFTS],
         )
-
-
-if __name__ == "__main__":
-    main()

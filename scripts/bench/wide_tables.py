@@ -5,7 +5,8 @@ from functools import cache
 import lance
 import numpy as np
 import pyarrow as pa
-from benchlib import cached
+
+from bench.harness import cached, sized
 
 DIMENSIONS, PARTITIONS = 64, 64
 CENTRES = np.random.default_rng(0).normal(size=(PARTITIONS, DIMENSIONS)).astype(np.float32)
@@ -15,7 +16,7 @@ def images(folder, gibibytes=10, blobs=False):
     """Incompressible images of 100 KB on average, with a caption and some boxes."""
 
     def batch(rng, first):
-        sizes = rng.lognormal(np.log(100_000) - 0.125, 0.5, 256).astype(int)
+        sizes = rng.lognormal(np.log(100_000) - 0.125, 0.5, sized(256, 8)).astype(int)
         image = random_bytes(rng, sizes)
         return {
             **keyed(rng, first, len(sizes)),
@@ -25,73 +26,79 @@ def images(folder, gibibytes=10, blobs=False):
         }
 
     name = f"{'blobs' if blobs else 'images'}-{gibibytes}"
-    return _table(folder, name, int(gibibytes * 2**30 / 100_000), batch, 5120)
+    return _table(folder, name, sized(int(gibibytes * 2**30 / 100_000), 32), batch, sized(5120, 16))
 
 
 def values_of(folder, size):
     """512 MiB of incompressible values of one size."""
+    rows = sized(2**29, 2**22) // size
 
     def batch(rng, first):
-        count = (16 << 20) // size
+        count = rows // 32
         return {**keyed(rng, first, count), "value": random_bytes(rng, np.full(count, size))}
 
-    return _table(folder, f"values-{size}", 2**29 // size, batch, 2**27 // size)
+    return _table(folder, f"values-{size}", rows, batch, rows // 4)
 
 
 def skewed(folder):
     """200,000 rows of 1 KB, nine in ten with one vector, and 40 adjacent ones of 50 MB."""
+    half, large_bytes = sized((100_000, 50_000_000), (1_000, 50_000))
 
     def batch(rng, first):
-        is_heavy = 100_000 <= first < 100_040
+        is_heavy = half <= first < half + 40
         count = 10 if is_heavy else 1000
         centres = np.where(rng.random(count) < 0.9, 0, rng.integers(PARTITIONS, size=count))
-        sizes = np.full(count, 50_000_000 if is_heavy else 1000)
+        sizes = np.full(count, large_bytes if is_heavy else 1000)
         rows = keyed(rng, first, count, centres * (not is_heavy), spread=0)
         return {**rows, "value": random_bytes(rng, sizes)}
 
-    return _table(folder, "skewed", 200_040, batch, 50_000)
+    return _table(folder, "skewed", 2 * half + 40, batch, half // 2)
 
 
 def long_vectors(folder):
     """2 GiB of vectors, nine in ten of them in one partition."""
+    count, total = sized((4096, 1 << 20), (64, 256))
 
     def batch(rng, first):
-        rows = keyed(rng, first, 4096, np.where(rng.random(4096) < 0.9, 0, 1))
+        rows = keyed(rng, first, count, np.where(rng.random(count) < 0.9, 0, 1))
         short = rows["v"].values.to_numpy().reshape(-1, DIMENSIONS)
         return {**rows, "v": pa.FixedSizeListArray.from_arrays(np.tile(short, 8).ravel(), 512)}
 
-    return _table(folder, "vectors", 1 << 20, batch, 1 << 18, repeat=8)
+    return _table(folder, "vectors", total, batch, total // 4, repeat=8)
 
 
 def documents(folder):
     """2.5 GiB of text and as much in lists, 8 KB of each in a row, which compress to little."""
+    count = sized(2048, 1)
 
     def batch(rng, first):
-        tokens = pa.array(np.tile(np.arange(2048, dtype=np.int32) // 512, 2048))
+        tokens = pa.array(np.tile(np.arange(2048, dtype=np.int32) // 512, count))
         return {
-            **keyed(rng, first, 2048),
-            "text": [f"{first + row:08}" * 1024 for row in range(2048)],
-            "tokens": pa.ListArray.from_arrays(np.arange(2049, dtype=np.int32) * 2048, tokens),
+            **keyed(rng, first, count),
+            "text": [f"{first + row:08}" * 1024 for row in range(count)],
+            "tokens": pa.ListArray.from_arrays(np.arange(count + 1, dtype=np.int32) * 2048, tokens),
         }
 
-    return _table(folder, "documents", 327_680, batch, 1 << 16)
+    return _table(folder, "documents", 160 * count, batch, 32 * count)
 
 
 def token_lists(folder):
     """512 MiB in lists of 1,000 numbers on average."""
+    count = sized(4096, 8)
 
     def batch(rng, first):
-        offsets = np.append(0, rng.poisson(1000, 4096).cumsum()).astype(np.int32)
+        offsets = np.append(0, rng.poisson(1000, count).cumsum()).astype(np.int32)
         tokens = pa.ListArray.from_arrays(
             offsets, rng.integers(2**31, size=offsets[-1], dtype="i4")
         )
-        return {**keyed(rng, first, 4096), "tokens": tokens}
+        return {**keyed(rng, first, count), "tokens": tokens}
 
-    return _table(folder, "tokens", 1 << 17, batch, 1 << 15)
+    return _table(folder, "tokens", 32 * count, batch, 8 * count)
 
 
-def nested(folder, fields=1000):
+def nested(folder):
     """500 MiB in structs of ten fields, each of another width, so that pages rarely align."""
+    fields, half = sized((1000, 10_000), (20, 200))
 
     def leaf(rng, number, count):
         if number % 5 == 0:
@@ -104,17 +111,17 @@ def nested(folder, fields=1000):
     @cache
     def structs():
         rng, names = np.random.default_rng(1), [f"f{n}" for n in range(10)]
-        leaves = [leaf(rng, number, 10_000) for number in range(fields)]
+        leaves = [leaf(rng, number, half) for number in range(fields)]
         return {
             f"s{start}": pa.StructArray.from_arrays(leaves[start : start + 10], names)
             for start in range(0, fields, 10)
         }
 
     def batch(rng, first):
-        rows = {name: array.slice(first % 10_000, 50) for name, array in structs().items()}
+        rows = {name: array.slice(first % half, 50) for name, array in structs().items()}
         return {**keyed(rng, first, 50), **rows}
 
-    return _table(folder, f"nested-{fields}", 20_000, batch, 10_000, data_cache_bytes=fields << 14)
+    return _table(folder, f"nested-{fields}", 2 * half, batch, half, data_cache_bytes=fields << 14)
 
 
 def keyed(rng, first, count, centres=None, spread=0.5):

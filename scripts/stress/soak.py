@@ -5,6 +5,7 @@ limit   Ever faster writes to that table, until reclusters stop finishing.
 s3      The same for a small table on a loopback S3 server, with 20 ms added to each request.
 """
 
+import argparse
 import contextlib
 import itertools
 import multiprocessing
@@ -19,14 +20,15 @@ from typing import NamedTuple
 import lance
 import numpy as np
 import pyarrow as pa
-from benchlib import argument_parser, cached, copy_of, loopback, print_table, timed, warm_up
 
 import raylance
 from raylance.cli.sample_table import with_payload, write_mixture
 from raylance.errors import ConflictError
 
-sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
+sys.path.append(str(Path(__file__).parents[1]))
+import bench.harness  # first: it confines Ray, and puts tests/support on the path
 import stores
+from bench.harness import cached, copy_of, print_table, start_ray, timed, warm_up
 
 WRITES = ["delete", "update", "upsert", "append"]
 ROWS_PER_WRITE = 10
@@ -86,7 +88,7 @@ def keep_writing(uri, options, interval, share, shares, pipe):
 
 @contextlib.contextmanager
 def writers(uri, options, count, interval):
-    """Yields a list, which holds the writers' logs once the block has ended."""
+    """Yield a list, which holds the writers' logs once the block has ended."""
     context, log, pipes = multiprocessing.get_context("spawn"), [], []
     with contextlib.ExitStack() as stack:
         for share in range(count):
@@ -184,7 +186,7 @@ def measure(job, new_table, loads, runs):
 
 @contextlib.contextmanager
 def tables_on_s3():
-    """Yields a maker of tables. Jobs and the writer alike go through the slow proxy."""
+    """Yield a maker of tables. Jobs and the writer alike go through the slow proxy."""
     with stores.moto_server() as endpoint, stores.proxy(endpoint, delay=0.02) as proxy:
         bucket, direct = stores.new_bucket(endpoint)
 
@@ -206,7 +208,9 @@ def local_table(source):
 
 
 def main():
-    parser = argument_parser(__doc__)
+    as_written = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=as_written)
+    bench.harness.add_common_arguments(parser)
     parser.add_argument("what", choices=LOADS)
     parser.add_argument("--rows", type=int, default=1_000_000, help="of the local table")
     parser.add_argument("--loads", nargs="+", help="2x50 is two writers, each with 50 ms a write")
@@ -226,7 +230,7 @@ def main():
                 local_table,
             )
         if arguments.engine == "ray":
-            loopback.start_ray()
+            start_ray()
         warm_up(recluster)
         results = [
             row

@@ -5,9 +5,9 @@ import tempfile
 import lance
 import numpy as np
 import pyarrow as pa
-from benchlib import argument_parser, copy_of, print_table, timed, warm_up
 
 import raylance
+from bench.harness import copy_of, print_table, sized, timed, warm_up
 
 ROWS = 10
 
@@ -20,11 +20,11 @@ def build(path, count):
 
 
 def measure(path):
+    opening, _ = timed(lambda: lance.dataset(path).get_fragments())
+    idle, _ = timed(raylance.optimize, path, target_rows_per_fragment=ROWS)
     times = {
-        "opening, stock": timed(lambda: lance.dataset(path).get_fragments())[0],
-        "`optimize`, nothing to do": timed(raylance.optimize, path, target_rows_per_fragment=ROWS)[
-            0
-        ],
+        "opening, stock": opening,
+        "`optimize`, nothing to do": idle,
         "`inspect`": timed(raylance.inspect, path)[0],
         "planning a compaction": timed(raylance.optimize, path, dry_run=True)[0],
         "planning a recluster": timed(raylance.recluster, path, "id", dry_run=True)[0],
@@ -40,10 +40,11 @@ def measure(path):
     return times
 
 
-if __name__ == "__main__":
-    parser = argument_parser(__doc__)
-    parser.add_argument("--fragments", type=int, nargs="+", default=[10_000, 100_000])
-    args = parser.parse_args()
+def add_arguments(parser):
+    parser.add_argument("--fragments", type=int, nargs="+", default=sized([10_000, 100_000], [20]))
+
+
+def run(args):
     warm_up(raylance.optimize)
     columns = []
     for count in args.fragments:

@@ -1,4 +1,4 @@
-"""Run the jobs against a real S3 server (s3_server.py), on both engines. Stock pylance judges.
+"""Run the jobs on a real S3 server (scripts/s3_server.py), on both engines. Stock pylance judges.
 
 The tests use moto, which imitates S3. This script needs Ceph, and takes a few minutes.
 """
@@ -11,17 +11,16 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import benchlib
 import botocore.exceptions
 import lance
-import s3_server
 
 import raylance
-from raylance.cli import local_ray
 
-sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
+sys.path.append(str(Path(__file__).parents[1]))
+import bench.harness  # first: it confines Ray, and puts tests/support on the path
 import judges
 import others
+import s3_server
 import tables
 
 RACERS = 16
@@ -166,7 +165,7 @@ def run_checks(endpoint, template, engine):
         name = check.__name__.removeprefix("check_")
         uri = s3_server.upload(endpoint, template, f"{bucket}/{name}")
         dataset = lance.dataset(uri, storage_options=options["storage_options"])
-        seconds, _ = benchlib.timed(check, dataset, options)
+        seconds, _ = bench.harness.timed(check, dataset, options)
         print(f"ok: {name}, {template.name}, {engine} ({seconds:.1f} s)", flush=True)
 
 
@@ -178,7 +177,7 @@ def main():
         check_conditional_put(endpoint, s3_server.new_bucket(endpoint).removeprefix("s3://"))
         print("ok: conditional put", flush=True)
         if "ray" in engines:
-            local_ray.start_ray(num_cpus=2, object_store_memory=1 << 30)
+            bench.harness.start_ray(num_cpus=2, object_store_memory=1 << 30)
         for name, is_stable in {"addresses": False, "stable row ids": True}.items():
             others.build(template := Path(folder, name), is_stable, count=9_000)
             for engine in engines:

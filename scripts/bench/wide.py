@@ -1,33 +1,32 @@
 """Memory and time on wide tables, and what each technique gives.
 
-python scripts/bench_wide.py --cache /tmp/bench images memory splits fetching selection
+python scripts/bench wide --cache /tmp/bench images memory splits fetching selection
 
 `images` needs 32 GiB of disk, and `memory` 20 GiB.
 """
 
 import statistics
+from contextlib import ExitStack
 from functools import partial
-from unittest.mock import patch
 
-import bench_wide_tables as tables
 import lance
 import numpy as np
 import pyarrow as pa
-from benchlib import (
+
+import raylance
+from bench import wide_tables as tables
+from bench.harness import (
     PeakMemory,
-    argument_parser,
     compact,
     copy_of,
     in_new_process,
     print_table,
+    replaced,
+    sized,
+    start_ray,
     timed,
     warm_up,
 )
-
-import raylance
-from raylance.cli import local_ray
-from raylance.jobs.row_sizes import projection
-from raylance.jobs.row_sizes import runner as weighing
 from raylance.kernels import selection
 from raylance.kernels.range_bounds import Marks, plan_spans
 from raylance.runtime.memory import return_freed_memory
@@ -53,17 +52,18 @@ def measured(job, path):
 
 def in_one_process(job, path, changes=()):
     """Seconds, and peak memory above idle. `changes` turn techniques off."""
-    for change in changes:
-        patch.object(*TECHNIQUES[change]).start()
-    if job is not compact:
-        warm_up(job)
-    with copy_of(path) as copy:
-        seconds, idle, peaks = measured(job, copy)
+    with ExitStack() as stack:
+        for change in changes:
+            stack.enter_context(replaced(*TECHNIQUES[change]))
+        if job is not compact:
+            warm_up(job)
+        with copy_of(path) as copy:
+            seconds, idle, peaks = measured(job, copy)
     return seconds, idle["driver"], peaks["driver"]
 
 
 def on_ray(path):
-    local_ray.start_ray()
+    start_ray()
     warm_up(job := partial(recluster, engine="ray"))
     with copy_of(path) as copy:
         return measured(job, copy)
@@ -150,7 +150,7 @@ SHAPES = {
 
 
 def worker_memory(path, jobs):
-    local_ray.start_ray(object_store_memory=8 << 30)
+    start_ray(object_store_memory=8 << 30)
     warm_up(partial(recluster, engine="ray"))
     with PeakMemory() as idle:
         pass
@@ -183,12 +183,14 @@ def _eager(self):
     return self.source.combine_chunks().take(self.rows)
 
 
+PLAN_SPANS = "raylance.jobs.row_sizes.runner.plan_spans"
+FETCH_BYTES = "raylance.jobs.row_sizes.projection._LOCAL_FETCH_BYTES"
 TECHNIQUES = {
-    "every boundary": (weighing, "plan_spans", _every_boundary),
-    "no boundary": (weighing, "plan_spans", _no_boundary),
-    "never fetch": (projection, "_LOCAL_FETCH_BYTES", 1 << 40),
-    "always fetch": (projection, "_LOCAL_FETCH_BYTES", 512),
-    "eager": (selection.Selection, "rebuild", _eager),
+    "every boundary": (PLAN_SPANS, _every_boundary),
+    "no boundary": (PLAN_SPANS, _no_boundary),
+    "never fetch": (FETCH_BYTES, 1 << 40),
+    "always fetch": (FETCH_BYTES, 512),
+    "eager": ("raylance.kernels.selection.Selection.rebuild", _eager),
 }
 alone = partial(recluster, engine="local", shuffle_budget="2GiB")
 
@@ -216,7 +218,7 @@ def lazy(cache, args):
     cases = [(tables.token_lists(cache), changes) for changes in ([], ["eager"])]
     on_and_off("Lazy selection in a recluster", cases, args.repeat)
     rng, rows = np.random.default_rng(0), []
-    elements = pa.array(rng.random(1 << 24, np.float32))
+    elements = pa.array(rng.random(sized(1 << 24, 1 << 16), np.float32))
     for size in (4, 32, 256, 4096):
         count = len(elements) // size
         offsets = np.arange(count + 1, dtype=np.int32) * size
@@ -241,19 +243,23 @@ def _lazily(table, mask, first, second):
     return selection.Selection.of(table).filter(mask).take(first).take(second).rebuild()
 
 
-def main():
-    parts = {"images": images, "memory": memory, "splits": splits, "fetching": fetching}
-    parts["selection"] = lazy
-    parser = argument_parser(__doc__)
-    parser.add_argument("parts", nargs="+", choices=parts)
+PARTS = {
+    "images": images,
+    "memory": memory,
+    "splits": splits,
+    "fetching": fetching,
+    "selection": lazy,
+}
+
+
+def add_arguments(parser):
+    parser.add_argument("parts", nargs="+", choices=PARTS)
     parser.add_argument("--gibibytes", type=int, default=10, help="of images")
     parser.add_argument("--blobs", action="store_true", help="store the images as blobs")
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
-    args = parser.parse_args()
+
+
+def run(args):
     for name in args.parts:
-        parts[name](args.cache.resolve(), args)
-
-
-if __name__ == "__main__":
-    main()
+        PARTS[name](args.cache, args)

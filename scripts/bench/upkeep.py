@@ -3,15 +3,23 @@
 import itertools
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
-import bench_tables
 import lance
 import numpy as np
-import pyarrow as pa
-from benchlib import argument_parser, copy_of, median_seconds, print_table, timed, warm_up
 
 import raylance
+from bench import tables
+from bench.harness import (
+    compact,
+    copy_of,
+    median_seconds,
+    print_table,
+    sized,
+    timed,
+    warm_up,
+)
 from raylance.cli.sample_table import mixture, query_cost, sample_queries
 
 KS = (1000, 10_000)
@@ -26,30 +34,27 @@ def stock(path):
     lance.dataset(path).optimize.optimize_indices()
 
 
-def data_files(path):
-    return {file.name: file.stat().st_size for file in Path(path, "data").iterdir()}
-
-
 def grow(base, upkeep, appends, look):
     """Seconds, bytes rewritten for each appended, and what `look` gives after each step."""
-    rows = lance.dataset(base).count_rows()
-    batches = itertools.islice(mixture(rows * (100 + appends) // 100, 256, rows // 100), 100, None)
+    rows, dimensions = lance.dataset(base).count_rows(), tables.dimensions_of(lance.dataset(base))
+    longer = mixture(rows * (100 + appends) // 100, dimensions, rows // 100)
+    batches = itertools.islice(longer, 100, None)
     seconds, appended, rewritten, seen = 0, 0, 0, []
     with copy_of(base) as path:
         raylance.recluster(path, "v", engine="local")
         for step, batch in enumerate(batches, 1):
-            old = data_files(path)
+            old = tables.data_bytes(path)
             lance.dataset(path).insert(batch)
-            appended += sum((before := data_files(path)).values()) - sum(old.values())
+            appended += (before := tables.data_bytes(path)) - old
             seconds += timed(upkeep, path)[0]
-            rewritten += sum(data_files(path).values()) - sum(before.values())
+            rewritten += tables.data_bytes(path) - before
             lance.dataset(path).cleanup_old_versions(retain_versions=1)
             seen.append(look(path, step))
     return seconds, rewritten / appended, seen
 
 
 def growth(base, appends, queries, fresh_every):
-    """Each step is held against the better of the two nearest full reclusters."""
+    """Compare each step with the better of the two nearest full reclusters."""
     queries, fresh = sample_queries(base, queries), {}
 
     def reads(path, step=None):
@@ -92,29 +97,26 @@ def growth(base, appends, queries, fresh_every):
     print_table(f"{appends} appends of 1%; a full recluster then: {fresh[appends]}", header, rows)
 
 
-def compact(**options):
-    return lambda path: lance.dataset(path).optimize.compact_files(**options)
-
-
 def compaction(folder, repeat):
+    binary_copy = partial(compact, compaction_mode="try_binary_copy")
     contenders = {
         "optimize": ours,
-        "stock": compact(),
-        "stock, binary copy": compact(compaction_mode="try_binary_copy"),
-        "and deferred remap": compact(compaction_mode="try_binary_copy", defer_index_remap=True),
+        "stock": compact,
+        "stock, binary copy": binary_copy,
+        "and deferred remap": partial(binary_copy, defer_index_remap=True),
     }
     rows = []
     for name, path in {
-        "mixture": bench_tables.mixture(folder),
-        "year of days": bench_tables.year_of_days(folder),
-        "events": bench_tables.events(folder),
-        "LanceDB defaults": bench_tables.lancedb_defaults(folder),
+        "mixture": tables.mixture(folder),
+        "year of days": tables.year_of_days(folder),
+        "events": tables.events(folder),
+        "LanceDB defaults": tables.lancedb_defaults(folder),
     }.items():
         for deleted in ("", "id % 7 = 0"):
             with copy_of(path) as copy:
                 if deleted:
                     lance.dataset(copy).delete(deleted)
-                times = [median_seconds(copy, run, repeat) for run in contenders.values()]
+                times = [median_seconds(copy, job, repeat) for job in contenders.values()]
             rows.append([name, "14%" if deleted else "none", *times, f"{times[1] / times[0]:.1f}x"])
             print(*rows[-1], file=sys.stderr, flush=True)
     print_table("Compaction, in seconds", ["Table", "Deleted", *contenders, "Gain"], rows)
@@ -122,8 +124,7 @@ def compaction(folder, repeat):
 
 def idle(fragments):
     with tempfile.TemporaryDirectory() as path:
-        data = pa.table({"id": np.arange(10 * fragments)})
-        lance.write_dataset(data, path, max_rows_per_file=10).create_scalar_index("id", "BTREE")
+        tables.write_small_fragments(path, fragments)
         for file in Path(path, "data").iterdir():  # so that any read of a row fails
             file.write_bytes(b"")
         seconds, report = timed(raylance.optimize, path, engine="ray", target_rows_per_fragment=10)
@@ -131,17 +132,18 @@ def idle(fragments):
     print_table("Nothing to do", ["Fragments", "Actions", "Seconds", "Ray loaded"], facts)
 
 
-if __name__ == "__main__":
-    parser = argument_parser(__doc__)
+def add_arguments(parser):
     parser.add_argument("part", choices=["growth", "compaction", "idle"])
-    parser.add_argument("--appends", type=int, default=100)
-    parser.add_argument("--queries", type=int, default=10)
+    parser.add_argument("--appends", type=int, default=sized(100, 2))
+    parser.add_argument("--queries", type=int, default=sized(10, 1))
     parser.add_argument("--fresh-every", type=int, default=10)
-    args = parser.parse_args()
+
+
+def run(args):
     if args.part == "idle":
-        idle(10_000)
+        idle(sized(10_000, 10))
     elif args.part == "growth":
-        growth(bench_tables.mixture(args.cache), args.appends, args.queries, args.fresh_every)
+        growth(tables.mixture(args.cache), args.appends, args.queries, args.fresh_every)
     else:
         warm_up(ours)
         compaction(args.cache, args.repeat)

@@ -5,18 +5,23 @@ start-up included. Stock Lance is timed in both ways too.
 """
 
 import inspect
-import os
-import shutil
-import subprocess
 import sys
 
 import lance
 import numpy as np
 import pyarrow as pa
-from benchlib import argument_parser, cached, median_seconds, print_table
 
 import raylance
-from raylance.cli import local_ray
+from bench import harness, tables
+from bench.harness import (
+    cached,
+    median_seconds,
+    print_table,
+    python,
+    say_left_out,
+    sized,
+    start_ray,
+)
 from raylance.cli.sample_table import mixture
 
 # Rows, dimensions, fragments, further columns, and the vector index.
@@ -29,8 +34,13 @@ SHAPES = {
 }
 
 
+def sizes(shape):
+    rows, dimensions, fragments, width, kind = SHAPES[shape]
+    return *sized((rows, dimensions, fragments, width), (600, 16, 3, min(width, 3))), kind
+
+
 def batches(shape, count, rows):
-    _, dimensions, _, width, _ = SHAPES[shape]
+    _, dimensions, _, width, _ = sizes(shape)
     for number, batch in enumerate(mixture(count * rows, dimensions, rows)):
         rng = np.random.default_rng(number)
         columns = {f"c{i}": rng.integers(10 ** (1 + i % 9), size=rows) for i in range(width)}
@@ -41,7 +51,7 @@ def batches(shape, count, rows):
 
 
 def written(folder, shape):
-    rows, dimensions, fragments, _, kind = SHAPES[shape]
+    rows, dimensions, fragments, _, kind = sizes(shape)
 
     def build(path):
         schema, size = next(batches(shape, 1, 1)).schema, rows // fragments
@@ -57,18 +67,10 @@ def written(folder, shape):
 
 def grown(base, shape):
     """Reclustered, and then five appends of 2%, of which three have segments of their own."""
-
-    def build(path):
-        raylance.recluster(shutil.copytree(base, path, copy_function=os.link), "v", engine="local")
-        dataset = lance.dataset(path)
-        for number, batch in enumerate(batches(shape, 5, SHAPES[shape][0] // 50)):
-            dataset.insert(batch)
-            if number < 3:
-                dataset.optimize.optimize_indices(num_indices_to_merge=0)
-
-    return cached(base.with_stem(f"{base.stem}-grown"), build)
+    return tables.grown(base, batches(shape, 5, sizes(shape)[0] // 50), indexed=3)
 
 
+# These four use no helper, since each one's source is also run as a script.
 def stock_sort(path, by):
     """Sort, write anew, and index again. Only a PQ codebook is trained again."""
     old = lance.dataset(path)
@@ -108,15 +110,12 @@ CALLS = {
 }
 
 
-def python(*arguments):
-    subprocess.run([sys.executable, *map(str, arguments)], check=True, capture_output=True)
-
-
 def measure(path, name, key, stock, repeat):
     keys = [key] if key else []
 
     def warm(call):
-        median_seconds(path, call, 1)
+        if not harness.is_tiny:
+            median_seconds(path, call, 1)
         return median_seconds(path, call, repeat)
 
     def ours(engine):
@@ -139,12 +138,15 @@ def measure(path, name, key, stock, repeat):
     return times
 
 
-if __name__ == "__main__":
-    parser = argument_parser(__doc__)
+def add_arguments(parser):
     parser.add_argument("--shape", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--call", nargs="+", choices=CALLS, default=list(CALLS))
-    args = parser.parse_args()
-    local_ray.start_ray()
+
+
+def run(args):
+    if harness.is_tiny:
+        say_left_out("the start-up of commands, which run in this process")
+    start_ray()
     rows = []
     for shape in args.shape:
         base = written(args.cache, shape)

@@ -1,19 +1,21 @@
 """What several keys and buckets give, in reads and bytes. Nothing here is timed."""
 
 import contextlib
-from unittest import mock
+import pkgutil
 
-import bench_tables
 import lance
 import numpy as np
-from benchlib import argument_parser, copy_of, print_table, scan_cost
 
 import raylance
+from bench import tables
+from bench.harness import copy_of, print_table, replaced, scan_cost, sized
 from raylance.cli.sample_table import query_cost, sample_queries
-from raylance.jobs.sort_order.ranking import rank_partitions
 from raylance.kernels.locality import interleave
 
 QUERIES = 30
+HILBERT_INDEX = "raylance.jobs.sort_order.ranking.hilbert_index"
+RANK_PARTITIONS = "raylance.jobs.rewrite.shuffle.row_keys.rank_partitions"
+rank_partitions = pkgutil.resolve_name(RANK_PARTITIONS)
 
 
 def z_order(axes, bits):
@@ -25,18 +27,16 @@ def raw_ids(folder):
 
 
 ORDERS = {
-    "Z-order": lambda: mock.patch("raylance.jobs.sort_order.ranking.hilbert_index", z_order),
-    "Hilbert on raw ids": lambda: mock.patch(
-        "raylance.jobs.rewrite.shuffle.row_keys.rank_partitions", raw_ids
-    ),
+    "Z-order": lambda: replaced(HILBERT_INDEX, z_order),
+    "Hilbert on raw ids": lambda: replaced(RANK_PARTITIONS, raw_ids),
     "ours": contextlib.nullcontext,
 }
 
 
 def several_keys(path, keys):
-    queries = {column: sample_queries(path, QUERIES, column) for column in "vw"}
+    queries = {column: sample_queries(path, sized(QUERIES, 1), column) for column in "vw"}
     prices = np.sort(lance.dataset(path).to_table(["price"])["price"])
-    starts = np.random.default_rng(0).integers(len(prices) - 1000, size=QUERIES)
+    starts = np.random.default_rng(0).integers(len(prices) - 1000, size=sized(QUERIES, 1))
     ranges = [f"price >= {prices[i]} AND price < {prices[i + 1000]}" for i in starts]
 
     def reads(table):
@@ -44,11 +44,8 @@ def several_keys(path, keys):
         return np.array([*found, scan_cost(table, ranges)[0]])
 
     def row(by, order, after):
-        return [
-            by,
-            order,
-            *(f"{a:,.0f} ({b / a:.1f}x)" for a, b in zip(after, before, strict=True)),
-        ]
+        cells = (f"{a:,.0f} ({b / a:.1f}x)" for a, b in zip(after, before, strict=True))
+        return [by, order, *cells]
 
     def sorted_by(by, order):
         with copy_of(path) as copy, ORDERS[order]():
@@ -63,7 +60,7 @@ def several_keys(path, keys):
 
 
 def buckets(path):
-    queries, rows = sample_queries(path, QUERIES), []
+    queries, rows = sample_queries(path, sized(QUERIES, 1)), []
     month = ["ts >= timestamp '2026-06-01' AND ts < timestamp '2026-07-01'"]
     day = ["ts >= timestamp '2026-06-10' AND ts < timestamp '2026-06-11'"]
     for name, options in {
@@ -81,16 +78,17 @@ def buckets(path):
             left = lance.dataset(copy).stats.dataset_stats()["num_deleted_rows"]
             rewritten = raylance.optimize(copy, engine="local").rows_rewritten if options else ""
             rows.append([name, *(f"{r:,.0f}, {b / 1e6:,.1f}" for r, b in costs), left, rewritten])
-    header = ["Layout", "top 1,000", "one month", "one day", "Dead rows", "Rows rewritten"]
+    header = ["Layout", "top 1,000", "one month", "one day", "Deleted rows", "Rows rewritten"]
     print_table("Reads and MB; then January expires, and optimize runs", header, rows)
 
 
-if __name__ == "__main__":
-    parser = argument_parser(__doc__)
+def add_arguments(parser):
     parser.add_argument("part", choices=["keys", "buckets"])
     parser.add_argument("--keys", nargs="*", default=["v,w", "v,price", "v,w,price"])
-    args = parser.parse_args()
+
+
+def run(args):
     if args.part == "keys":
-        several_keys(bench_tables.two_mixtures(args.cache), args.keys)
+        several_keys(tables.two_mixtures(args.cache), args.keys)
     else:
-        buckets(bench_tables.year_of_days(args.cache))
+        buckets(tables.year_of_days(args.cache))

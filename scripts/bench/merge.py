@@ -1,7 +1,7 @@
 """Time raylance.merge_indices beside stock optimize_indices, for BITMAP and LABEL_LIST.
 
-python scripts/bench_merge.py --cache /tmp/bench
-python scripts/bench_merge.py --cache /tmp/bench 'merge-BITMAP-1000-*' 'large-*'
+python scripts/merge.py --cache /tmp/bench
+python scripts/merge.py --cache /tmp/bench 'merge-BITMAP-1000-*' 'large-*'
 """
 
 import fnmatch
@@ -14,14 +14,14 @@ from functools import partial
 from itertools import product
 from pathlib import Path
 
-import benchlib
 import lance
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 import raylance
-from raylance.cli import local_ray
+from bench import harness
+from bench.harness import sized, start_ray
 
 SEGMENTS = 26
 ENGINES = ("ray", "local")
@@ -54,7 +54,7 @@ class Case:
         return pc.binary_join_element_wise("key-", pa.array(keys).cast(pa.string()), "")
 
     def batch(self, rng):
-        count = self.rows // SEGMENTS
+        count = sized(self.rows // SEGMENTS, 200)
         if self.kind == "BITMAP":
             return pa.table({"key": self.draw(rng, count)})
         ends = np.concatenate([[0], np.cumsum(rng.integers(4, size=count))])
@@ -64,7 +64,7 @@ class Case:
         rng = np.random.default_rng(0)
         dataset = lance.write_dataset(self.batch(rng), path)
         dataset.create_scalar_index("key", self.kind)
-        for _ in range(SEGMENTS - 1):
+        for _ in range(sized(SEGMENTS, 3) - 1):
             dataset.insert(self.batch(rng))
             if self.work != "tail":
                 dataset.optimize.optimize_indices(num_indices_to_merge=0)
@@ -91,8 +91,8 @@ CASES = [
 def merge(path, engine):
     """Seconds, from opening the table to the end of the commit."""
     if engine != "stock":
-        return benchlib.timed(raylance.merge_indices, path, engine=engine)[0]
-    return benchlib.timed(
+        return harness.timed(raylance.merge_indices, path, engine=engine)[0]
+    return harness.timed(
         lambda: lance.dataset(path).optimize.optimize_indices(num_indices_to_merge=SEGMENTS)
     )[0]
 
@@ -106,7 +106,7 @@ def count(path, filters):
 
 def compare_queries(paths, filters, repeat):
     """The median seconds of stock queries on each table, opened afresh and taken in turn."""
-    runs = [[benchlib.timed(count, path, filters) for path in paths] for _ in range(repeat)]
+    runs = [[harness.timed(count, path, filters) for path in paths] for _ in range(repeat)]
     assert all(counts == runs[0][0][1] for run in runs for _, counts in run), "answers differ"
     return np.median([[seconds for seconds, _ in run] for run in runs], axis=0)
 
@@ -114,15 +114,15 @@ def compare_queries(paths, filters, repeat):
 def measure(case, table, repeat):
     """One row of results."""
     is_large = case.work == "large"
-    apart = benchlib.in_new_process if is_large else lambda function, *args: function(*args)
+    apart = harness.in_new_process if is_large else lambda function, *args: function(*args)
     seconds, merged, peaks = {}, {}, []
     with ExitStack() as copies:
         for engine in (*ENGINES, "stock"):
             times = []
             # Sampling memory would disturb the short runs.
-            with benchlib.PeakMemory(0.1) if is_large else nullcontext() as memory:
-                while sum(times) < SHORT or (len(times) < repeat and sum(times) < LONG):
-                    path = merged[engine] = copies.enter_context(benchlib.copy_of(table))
+            with harness.PeakMemory(0.1) if is_large else nullcontext() as memory:
+                while sum(times) < sized(SHORT, 0) or (len(times) < repeat and sum(times) < LONG):
+                    path = merged[engine] = copies.enter_context(harness.copy_of(table))
                     run = partial(merge, path, engine)
                     times.append(apart(run) if engine == "stock" else run())
             seconds[engine] = statistics.median(times)
@@ -142,32 +142,33 @@ def measure(case, table, repeat):
 
 def warm_up():
     """Start Ray, and have every process import its modules and load its kernels."""
-    local_ray.start_ray()
+    start_ray()
     with tempfile.TemporaryDirectory() as folder:
         table = Path(folder, "table")
         Case("tail", "BITMAP", 1_000_000, "uniform", "string", 1_300_000).build(table)
         for engine in (*ENGINES, "ray", "ray"):
-            with benchlib.copy_of(table) as copy:
+            with harness.copy_of(table) as copy:
                 merge(copy, engine)
 
 
-def main():
-    parser = benchlib.argument_parser(__doc__)
+def add_arguments(parser):
     parser.add_argument("patterns", nargs="*", default=["*"], help="the cases to run, as globs")
     parser.add_argument("--build-only", action="store_true", help="write the tables, time nothing")
-    arguments = parser.parse_args()
-    cases = [c for c in CASES if any(fnmatch.fnmatch(str(c), p) for p in arguments.patterns)]
+
+
+def run(args):
+    cases = [c for c in CASES if any(fnmatch.fnmatch(str(c), p) for p in args.patterns)]
     if not cases:
-        parser.error(f"no case matches; they are {', '.join(map(str, CASES))}")
-    tables = [benchlib.cached(arguments.cache / str(case), case.build) for case in cases]
-    if arguments.build_only:
+        sys.exit(f"No case matches; they are {', '.join(map(str, CASES))}")
+    tables = [harness.cached(args.cache / str(case), case.build) for case in cases]
+    if args.build_only:
         return
     warm_up()
     rows = []
     for case, table in zip(cases, tables, strict=True):
-        rows.append(measure(case, table, arguments.repeat))
+        rows.append(measure(case, table, args.repeat))
         print(*rows[-1], sep=" | ", file=sys.stderr)
-    benchlib.print_table(
+    harness.print_table(
         "Seconds for one call, commit included",
         [
             "Case",
@@ -179,7 +180,3 @@ def main():
         ],
         rows,
     )
-
-
-if __name__ == "__main__":
-    main()

@@ -3,30 +3,33 @@
 import lance
 import numpy as np
 import pyarrow as pa
-from benchlib import cached
 from lance.file import LanceFileReader
 
+import raylance
+from bench import harness
+from bench.harness import cached, cached_copy, say_left_out, sized
 from raylance.cli.sample_table import with_payload, write_mixture
 
 MODEL = "FacebookAI/xlm-roberta-base"
 
 
 def mixture(folder, rows=None, dimensions=256):
+    """A million rows in fragments of 50,000."""
+
     def build(path):
-        dataset = write_mixture(path, rows or 1_000_000, dimensions)
-        dataset.create_index("v", "IVF_PQ", num_partitions=256, num_sub_vectors=dimensions // 8)
+        count, width = rows or sized(1_000_000, 4_000), sized(dimensions, 16)
+        _index(write_mixture(path, count, width, sized(50_000, 1_000)), 256, width // 8)
 
     shape = f"-{rows or 1_000_000}x{dimensions}" if rows or dimensions != 256 else ""
     return cached(folder / f"mixture{shape}.lance", build)
 
 
 def longer_mixture(base, times):
-    """`times` the rows of a mixture table, indexed with its model."""
+    """`times` the rows of a mixture table, indexed with its centroids and codebook."""
     source = lance.dataset(base)
 
     def build(path):
-        dimensions = source.schema.field("v").type.list_size
-        index_like(write_mixture(path, times * source.count_rows(), dimensions), base)
+        index_like(write_mixture(path, times * source.count_rows(), dimensions_of(source)), base)
 
     return base if times == 1 else cached(base.with_stem(f"{base.stem}-times{times}"), build)
 
@@ -56,21 +59,22 @@ def year_of_days(folder):
         rows_a_day = -(-len(data) // 365)
         seconds = (np.arange(len(data)) * 86_400 // rows_a_day).astype("m8[s]")
         data = data.append_column("ts", pa.array(np.datetime64("2026-01-01", "us") + seconds))
-        dataset = lance.write_dataset(data, path, max_rows_per_file=rows_a_day)
+        dataset = lance.write_dataset(data, path, max_rows_per_file=rows_a_day * sized(1, 30))
         index_like(dataset, base)
         dataset.create_scalar_index("ts", "BTREE")
 
     return cached(folder / "year-of-days.lance", build)
 
 
-def events(folder, rows=4_000_000):
+def events(folder):
     """Narrow rows in 80 fragments, with two BTREE indices and a BITMAP."""
+    rows = sized(4_000_000, 2_000)
 
     def build(path):
         rng = np.random.default_rng(0)
         columns = {"user": rng.integers(10**6, size=rows), "kind": rng.integers(50, size=rows)}
         data = pa.table({"id": np.arange(rows), **columns, "value": rng.normal(size=rows)})
-        dataset = lance.write_dataset(data, path, max_rows_per_file=rows // 80)
+        dataset = lance.write_dataset(data, path, max_rows_per_file=rows // sized(80, 4))
         for column, kind in {"id": "BTREE", "user": "BTREE", "kind": "BITMAP"}.items():
             dataset.create_scalar_index(column, kind)
 
@@ -79,49 +83,103 @@ def events(folder, rows=4_000_000):
 
 def lancedb_defaults(folder, rows=None):
     """99 daily appends of short vectors, with the few partitions that LanceDB gives them."""
-    rows = rows or 198_000
+    rows = rows or sized(198_000, 2_000)
 
     def build(path):
-        dataset = write_mixture(path, rows, 64, fragment_rows=rows // 99)
-        dataset.create_index("v", "IVF_PQ", num_partitions=21, num_sub_vectors=4)
+        _index(write_mixture(path, rows, 64, fragment_rows=rows // sized(99, 4)), 21, 4)
 
     return cached(folder / f"lancedb-{rows}.lance", build)
 
 
 def real_embeddings(folder, rows=None):
     """A language model's token embeddings, 250,002 of 768 dimensions, in the model's order."""
+    if harness.is_tiny:
+        say_left_out(f"the download of {MODEL}, for which random vectors stand in")
 
     def build(path):
-        from huggingface_hub import hf_hub_download
-        from safetensors import safe_open
-
-        with safe_open(hf_hub_download(MODEL, "model.safetensors"), "numpy") as weights:
-            vectors = weights.get_tensor("roberta.embeddings.word_embeddings.weight")[:rows]
-        size = -(-len(vectors) // 20)
+        vectors = _token_embeddings()[:rows]
+        size = -(-len(vectors) // sized(20, 4))
         batches = [with_payload(vectors[i : i + size], i) for i in range(0, len(vectors), size)]
         dataset = lance.write_dataset(pa.Table.from_batches(batches), path, max_rows_per_file=size)
-        dataset.create_index("v", "IVF_PQ", num_partitions=256, num_sub_vectors=48)
+        _index(dataset, 256, vectors.shape[1] // 16)
 
     return cached(folder / f"real-{rows or 'all'}.lance", build)
+
+
+def _token_embeddings():
+    if harness.is_tiny:
+        return np.random.default_rng(0).standard_normal((2_000, 32), np.float32)
+    from huggingface_hub import hf_hub_download
+    from safetensors import safe_open
+
+    with safe_open(hf_hub_download(MODEL, "model.safetensors"), "numpy") as weights:
+        return weights.get_tensor("roberta.embeddings.word_embeddings.weight")
+
+
+def _index(dataset, partitions, sub_vectors):
+    options = sized({"num_partitions": partitions}, {"num_partitions": 32, "max_iters": 2})
+    dataset.create_index("v", "IVF_PQ", num_sub_vectors=sub_vectors, **options)
+
+
+VECTOR_TABLES = {"mixture": mixture, "lancedb": lancedb_defaults, "real": real_embeddings}
+
+
+def grown(base, batches, indexed):
+    """A reclustered copy with appends, of which the first `indexed` have segments of their own."""
+
+    def grow(dataset):
+        raylance.recluster(dataset.uri, "v", engine="local")
+        dataset.checkout_latest()
+        for number, batch in enumerate(batches):
+            dataset.insert(batch)
+            if number < indexed:
+                dataset.optimize.optimize_indices(num_indices_to_merge=0)
+
+    return cached_copy(base, base.with_stem(f"{base.stem}-grown"), grow)
+
+
+def write_small_fragments(path, count):
+    """Write `count` fragments of ten ids, with a BTREE."""
+    data = pa.table({"id": np.arange(10 * count)})
+    lance.write_dataset(data, path, max_rows_per_file=10).create_scalar_index("id", "BTREE")
+
+
+def dimensions_of(dataset):
+    return dataset.schema.field("v").type.list_size
+
+
+def vectors_of(table):
+    return table["v"].combine_chunks().flatten().to_numpy().reshape(len(table), -1)
+
+
+def data_bytes(path):
+    return sum(file.stat().st_size for file in path.glob("data/*"))
 
 
 def centroids(path):
     return np.stack(lance.dataset(path).centroids(index_name="v_idx").to_numpy(False))
 
 
+def nearest_centroids(table, centroids):
+    """For each row, the number of the centroid that is nearest to its vector."""
+    scores = vectors_of(table) @ centroids.T
+    scores -= (centroids**2).sum(axis=1) / 2
+    return scores.argmax(axis=1)
+
+
 def index_like(dataset, path, column="v"):
     """Have stock Lance index `dataset` with the centroids and codebook of the table at `path`."""
-    model = centroids(path)
+    ivf = centroids(path)
     [file] = path.glob("_indices/*/auxiliary.idx")
     reader = LanceFileReader(str(file))
     sub_vectors = reader.metadata().schema.field("__pq_code").type.list_size
     # pylance has no call for the codebook, which ends this buffer.
-    codebook = np.frombuffer(reader.read_global_buffer(2)[-256 * model[0].nbytes :], np.float32)
+    codebook = np.frombuffer(reader.read_global_buffer(2)[-256 * ivf[0].nbytes :], np.float32)
     dataset.create_index(
         column,
         "IVF_PQ",
-        num_partitions=len(model),
+        num_partitions=len(ivf),
         num_sub_vectors=sub_vectors,
-        ivf_centroids=model,
+        ivf_centroids=ivf,
         pq_codebook=codebook.reshape(sub_vectors, 256, -1),
     )

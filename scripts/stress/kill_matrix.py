@@ -11,9 +11,8 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from benchlib import loopback, print_table, warm_up
-
-sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
+sys.path.append(str(Path(__file__).parents[1]))
+import bench.harness  # first: it confines Ray, and puts tests/support on the path
 import judges
 import others
 import processes
@@ -23,7 +22,7 @@ VICTIMS = ["worker", "committer", "coordinator", "node", "driver", "ctrl-c"]
 
 @contextlib.contextmanager
 def striker(victim):
-    """Yields a call that runs a job on a table, and strikes at a phase."""
+    """Yield a call that runs a job on a table, and strikes at a phase."""
     if victim == "node":
         with processes.two_nodes() as replace_node:
             yield partial(kill_within, replace_node)
@@ -32,9 +31,11 @@ def striker(victim):
     else:
         import ray
 
-        loopback.start_ray(num_cpus=2, object_store_memory=200 << 20, log_to_driver=False)
+        bench.harness.start_ray(num_cpus=2, object_store_memory=200 << 20, log_to_driver=False)
         try:
-            warm_up(partial(others.recluster, engine="ray"))  # so that there are workers to kill
+            bench.harness.warm_up(
+                partial(others.recluster, engine="ray")
+            )  # so that there are workers to kill
             yield partial(kill_within, partial(processes.kill, victim))
         finally:
             ray.shutdown()
@@ -77,7 +78,7 @@ def main():
                 for phase in filter(arguments.phases.__contains__, phases):
                     rows.append([victim, job, phase, outcome(strike, job, phase)])
                     print(*rows[-1], file=sys.stderr)
-    print_table("Kills", ["victim", "job", "phase", "table afterwards"], rows)
+    bench.harness.print_table("Kills", ["victim", "job", "phase", "table afterwards"], rows)
     return any(row[-1].startswith("FAILED") for row in rows)
 
 

@@ -1,22 +1,30 @@
-"""Holds what `inspect` and the dry run predict against measured reads, and counts what they read.
+"""What `inspect` and the dry run predict beside measured reads, and what they read.
 
-python scripts/bench_inspect.py --cache /tmp/bench                # every table, and every order
-python scripts/bench_inspect.py --cache /tmp/bench --table mixture noise
-python scripts/bench_inspect.py --cache /tmp/bench --table year   # buckets, several keys, filters
+python scripts/bench inspect --cache /tmp/bench                # every table, and every order
+python scripts/bench inspect --cache /tmp/bench --table mixture noise
+python scripts/bench inspect --cache /tmp/bench --table year   # buckets, several keys, filters
 """
 
-import bench_tables
+from unittest import mock
+
 import lance
 import numpy as np
 import psutil
 import pyarrow as pa
-from benchlib import argument_parser, cached, copy_of, in_new_process, print_table, timed
 
 import raylance
+from bench import tables
+from bench.harness import (
+    cached,
+    copy_of,
+    in_new_process,
+    print_table,
+    sized,
+    timed,
+)
 from raylance.cli.sample_table import mixture, query_cost, sample_queries, with_payload
 from raylance.storage.location import Location
 
-YEAR_ROWS = 365_000
 ORDERS = [
     {"by": ["v"]},
     {"by": ["v"], "within": "insertion"},
@@ -31,9 +39,12 @@ def noise(folder):
     """Vectors with no structure at all, under cosine: the worst case for any order."""
 
     def build(path):
-        vectors = np.random.default_rng(0).standard_normal((200_000, 128), dtype=np.float32)
-        dataset = lance.write_dataset(with_payload(vectors, 0), path, max_rows_per_file=40_000)
-        dataset.create_index("v", "IVF_SQ", metric="cosine", num_partitions=64, max_iters=10)
+        rows = sized(200_000, 2_000)
+        vectors = np.random.default_rng(0).standard_normal((rows, 128), dtype=np.float32)
+        dataset = lance.write_dataset(with_payload(vectors, 0), path, max_rows_per_file=rows // 5)
+        dataset.create_index(
+            "v", "IVF_SQ", metric="cosine", num_partitions=sized(64, 8), max_iters=10
+        )
 
     return cached(folder / "inspect-noise.lance", build)
 
@@ -42,15 +53,15 @@ def wide(folder):
     """Long values, lists and 30 numbers beside the vector; format 2.0, with stable row ids."""
 
     def build(path):
-        rng, rows = np.random.default_rng(0), 120_000
+        rng, rows = np.random.default_rng(0), sized(120_000, 1_000)
         vectors = next(mixture(rows, 96, rows))["v"]
         columns = {f"n{i}": rng.integers(1 << (2 * i + 2), size=rows) for i in range(30)}
         columns["body"] = [rng.bytes(size) for size in rng.integers(300, 3000, rows)]
         columns["tags"] = [[tag, tag + 1] for tag in rng.integers(99, size=rows).tolist()]
         options = {"data_storage_version": "2.0", "enable_stable_row_ids": True}
         data = pa.table({"v": vectors, **columns})
-        dataset = lance.write_dataset(data, path, max_rows_per_file=30_000, **options)
-        dataset.create_index("v", "IVF_RQ", num_partitions=100, max_iters=10)
+        dataset = lance.write_dataset(data, path, max_rows_per_file=rows // 4, **options)
+        dataset.create_index("v", "IVF_RQ", num_partitions=sized(100, 4), max_iters=10)
 
     return cached(folder / "inspect-wide.lance", build)
 
@@ -60,7 +71,9 @@ def few_partitions(folder):
 
     def build(path):
         rng = np.random.default_rng(0)
-        vectors = (rng.random((200_000, 6)) @ rng.normal(size=(6, 192))).astype(np.float32)
+        vectors = (rng.random((sized(200_000, 1_000), 6)) @ rng.normal(size=(6, 192))).astype(
+            np.float32
+        )
         dataset = lance.write_dataset(with_payload(vectors, 0), path)
         dataset.create_index("v", "IVF_FLAT", num_partitions=4, max_iters=10)
         dataset.delete("id % 10 = 0")
@@ -72,24 +85,23 @@ def year(folder):
     """A year of daily appends, with 8 tenants and two independent vectors."""
 
     def build(path):
-        rng = np.random.default_rng(0)
-        data = pa.Table.from_batches(mixture(YEAR_ROWS, 128, YEAR_ROWS))
-        seconds = np.arange(YEAR_ROWS) * 365 * 86_400 // YEAR_ROWS
-        data = data.append_column("w", data["v"].take(rng.permutation(YEAR_ROWS)))
+        rng, rows = np.random.default_rng(0), sized(365_000, 2_000)
+        data = pa.Table.from_batches(mixture(rows, 128, rows))
+        seconds = np.arange(rows) * 365 * 86_400 // rows
+        data = data.append_column("w", data["v"].take(rng.permutation(rows)))
         data = data.append_column("ts", pa.array(np.datetime64("2025-01-01", "s") + seconds))
-        data = data.append_column("tenant", pa.array(rng.integers(8, size=YEAR_ROWS)))
-        dataset = lance.write_dataset(data, path, max_rows_per_file=YEAR_ROWS // 365)
+        data = data.append_column("tenant", pa.array(rng.integers(8, size=rows)))
+        dataset = lance.write_dataset(data, path, max_rows_per_file=rows // sized(365, 4))
         for column in ("v", "w"):
-            dataset.create_index(column, "IVF_SQ", num_partitions=90, max_iters=10)
+            dataset.create_index(column, "IVF_SQ", num_partitions=sized(90, 8), max_iters=10)
         dataset.create_scalar_index("id", "BTREE")
 
     return cached(folder / "inspect-year.lance", build)
 
 
 TABLES = {
-    "mixture": bench_tables.mixture,
-    "lancedb": bench_tables.lancedb_defaults,
-    "real": lambda folder: bench_tables.real_embeddings(folder, 100_000),
+    **tables.VECTOR_TABLES,
+    "real": lambda folder: tables.real_embeddings(folder, 100_000),
     "noise": noise,
     "wide": wide,
     "few": few_partitions,
@@ -97,7 +109,7 @@ TABLES = {
 
 
 def bytes_read_by(action, *args):
-    """By this process, from any file and through any library. Linux only."""
+    """The bytes that this process reads, from any file and through any library. Linux only."""
     before = psutil.Process().io_counters().read_chars
     action(*args)
     return psutil.Process().io_counters().read_chars - before
@@ -114,8 +126,8 @@ def inspection_cost(path):
         mapped.append(len(content := read(*args)))
         return content
 
-    Location.read = counted_read
-    seconds, size = timed(bytes_read_by, raylance.inspect, path)
+    with mock.patch.object(Location, "read", counted_read):
+        seconds, size = timed(bytes_read_by, raylance.inspect, path)
     scan = bytes_read_by(lambda: sum(map(len, lance.dataset(path).to_batches())))
     return size + sum(mapped), scan, seconds
 
@@ -136,7 +148,8 @@ def filtered(predicted, path, rows):
     for fragment in dataset.get_fragments():
         fragment.head(1)
     dataset.io_stats_incremental()
-    for start in range(YEAR_ROWS // 9, YEAR_ROWS, YEAR_ROWS // 5):
+    total = dataset.count_rows()
+    for start in range(total // 9, total, total // 5):
         dataset.to_table(filter=f"id >= {start} AND id < {start + rows}")
     stats = dataset.io_stats_incremental()
     return beside(predicted, stats.read_iops / 5, stats.read_bytes / 5)
@@ -157,9 +170,9 @@ def searches(name, path, count):
 def orders(path, count):
     queries = sample_queries(path, count)
     for order in ORDERS:
-        told = raylance.recluster(path, dry_run=True, **order).forecast
-        top = next(search.top_k[1] for search in told.searches if search.column == "v")
-        range_ = next(range_ for range_ in told.filters if range_.column == "id")
+        forecast = raylance.recluster(path, dry_run=True, **order).forecast
+        top = next(search.top_k[1] for search in forecast.searches if search.column == "v")
+        range_ = next(range_ for range_ in forecast.filters if range_.column == "id")
         if order is ORDERS[0]:
             yield (
                 "as written",
@@ -176,11 +189,12 @@ def orders(path, count):
             )
 
 
-def main():
-    parser = argument_parser(__doc__)
+def add_arguments(parser):
     parser.add_argument("--table", nargs="+", choices=[*TABLES, "year"], default=[*TABLES, "year"])
-    parser.add_argument("--queries", type=int, default=20)
-    args = parser.parse_args()
+    parser.add_argument("--queries", type=int, default=sized(20, 1))
+
+
+def run(args):
     paths = {name: TABLES[name](args.cache) for name in args.table if name in TABLES}
     if paths:
         costs = {name: in_new_process(inspection_cost, path) for name, path in paths.items()}
@@ -203,7 +217,3 @@ def main():
             ["Order", "Top 1,000: reads", "MB", "1% of the rows by id: reads", "MB"],
             list(orders(year(args.cache), args.queries)),
         )
-
-
-if __name__ == "__main__":
-    main()
