@@ -1,0 +1,116 @@
+"""Lance files from format 2.0 on: the footer, the page metadata, and how blobs are described."""
+
+import struct
+from operator import add
+from typing import TypeAlias
+
+import pyarrow as pa
+from google.protobuf.message import DecodeError
+from lance.file import LanceFileMetadata
+
+from raylance.errors import StorageError
+from raylance.format import protos
+from raylance.format.manifests import Read
+
+PageLayout: TypeAlias = (
+    protos.MiniBlock
+    | protos.ConstantLayout
+    | protos.FullZip
+    | protos.ListEncoding
+    | protos.BinaryEncoding
+    | protos.DictionaryEncoding
+    | protos.ArrayEncoding  # one that is none of the three above
+)
+# The `kind` in a blob's description.
+INLINE, PACKED, DEDICATED, EXTERNAL, MANAGED, MANAGED_IN_A_BASE = range(6)
+_FOOTER = struct.Struct("<QQ12xI4x4s")
+"""Where the columns' metadata and its offset table start, the columns, and the magic bytes."""
+_OFFSET_AND_LENGTH = struct.Struct("<QQ")
+_FIRST_READ_BYTES = 64 << 10
+_MOST_PAGE_ROWS = 1 << 40
+
+
+def format_version(metadata: LanceFileMetadata) -> str:
+    """A file's version, in the form that Lance's file writer takes."""
+    version = f"{metadata.major_version}.{metadata.minor_version}"
+    return "2.0" if version == "0.3" else version  # 2.0 files have its earlier number
+
+
+def damaged(path: str) -> StorageError:
+    return StorageError(f"The footer or the page metadata of {path} is damaged.")
+
+
+def read_columns(path: str, size: int, read: Read) -> list[protos.Column]:
+    """Read each column's page metadata, usually in one request. It must point inside the file."""
+    end = read(start := max(size - _FIRST_READ_BYTES, 0), size - start)
+    if size < _FOOTER.size or len(end) != size - start:
+        raise damaged(path)
+    first, table, count, magic = _FOOTER.unpack(end[-_FOOTER.size :])
+    table_bytes = count * _OFFSET_AND_LENGTH.size
+    if magic != b"LANC" or table + table_bytes > size - _FOOTER.size:
+        raise damaged(path)
+    listed = end.slice(table - start, table_bytes) if table >= start else read(table, table_bytes)
+    spans = list(_OFFSET_AND_LENGTH.iter_unpack(listed))
+    if not all(first <= offset and offset + length <= table for offset, length in spans):
+        raise damaged(path)
+    if (least := min(spans, default=(start, 0))[0]) < start:
+        end = read(start := least, table - least)
+    serialized = (end.slice(offset - start, length).to_pybytes() for offset, length in spans)
+    try:
+        columns = list(map(protos.Column.FromString, serialized))
+    except DecodeError as error:
+        raise damaged(path) from error
+    if not all(_lies_within(page, size) for column in columns for page in column.pages):
+        raise damaged(path)
+    return columns
+
+
+def _lies_within(page: protos.Page, size: int) -> bool:
+    starts, sizes = page.buffer_offsets, page.buffer_sizes
+    is_inside = len(starts) == len(sizes) and max(map(add, starts, sizes), default=0) <= size
+    return is_inside and page.rows < _MOST_PAGE_ROWS
+
+
+def layout_of(page: protos.Page) -> PageLayout | None:
+    """A page's layout. None if it cannot be parsed, or the page lacks the buffers that it needs."""
+    described = page.encoding.direct.described
+    name = str(described.type_url).rpartition(".")[2]  # bytes, if it is not UTF-8
+    if name not in ("PageLayout", "ArrayEncoding"):
+        return None
+    try:
+        found = getattr(protos, name).FromString(described.value).ListFields()
+    except DecodeError:
+        return None
+    layout: PageLayout = found[0][1] if found else protos.ArrayEncoding()
+    return layout if _has_buffers_for(layout, page.buffer_sizes) else None
+
+
+def _has_buffers_for(layout: PageLayout, sizes: list[int]) -> bool:
+    if not isinstance(layout, protos.MiniBlock):
+        return bool(sizes) or not isinstance(layout, protos.BinaryEncoding | protos.ListEncoding)
+    if layout.HasField("dictionary") and (len(sizes) < 3 or sizes[2] < 4):
+        return False
+    return not layout.index_depth or (bool(sizes) and sizes[-1] % 8 == 0)
+
+
+def is_mini_block(encoding: str) -> bool:
+    """Whether pylance's text for a page's `encoding` describes a mini-block page."""
+    return "MiniBlock" in encoding[:100]
+
+
+def is_blob_v2(field: pa.Field) -> bool:
+    return getattr(field.type, "extension_name", None) == "lance.blob.v2"
+
+
+def is_blob(field: pa.Field) -> bool:
+    """Whether a field of a table's schema, or of a scan's, holds blobs of either generation."""
+    return is_blob_v2(field) or b"lance-encoding:blob" in (field.metadata or {})
+
+
+def has_managed_blobs(schema_metadata: dict[str, str]) -> bool:
+    return schema_metadata.get("lance.blob.managed") == "true"
+
+
+def blob_file_path(data_file_path: str, blob_id: int) -> str:
+    """The path of a packed or dedicated blob. Its name is its id's bits, lowest first."""
+    return f"{data_file_path.removesuffix('.lance')}/{f'{blob_id:032b}'[::-1]}.blob"
