@@ -72,7 +72,6 @@ class Manifest(Message):
     transaction_file: str = _field(12)
     writer_version: WriterVersion = _field(13)
     branch: str = _field(20)
-    transaction_section: UInt64 = _field(23)
 
 
 @_message
@@ -281,7 +280,6 @@ class ConstantLayout(Message):
 
 @_message
 class FullZip(Message):
-    repetition_bits: UInt32 = _field(1)
     definition_bits: UInt32 = _field(2)
     offset_bits: UInt32 = _field(4)
     values: Compression = _field(7)

@@ -4,11 +4,11 @@ import lance
 import pytest
 import tables
 from fuzzing import damaged, flipped, seeded
-from test_old_vectors import unpack
+from old_releases import unpack
 
+from raylance.format.faults import is_panic
 from raylance.indices.ivf import legacy_files
 from raylance.indices.ivf.files import ENTRIES, STRUCTURE, open_files
-from raylance.runtime.retry import is_panic
 from raylance.storage.location import Location
 from raylance.table.resolve import locate
 
