@@ -1,6 +1,6 @@
 """Optimize Lance tables in place, on Ray."""
 
-from raylance.api import inspect, merge_indices, optimize, recluster, verify
+from raylance.api import inspect, maintain, merge_indices, optimize, recluster, verify
 from raylance.errors import (
     CommitFailedError,
     CommitOutcomeUnknownError,
@@ -12,10 +12,10 @@ from raylance.errors import (
     UnsupportedTableError,
 )
 from raylance.health.render import Health
-from raylance.jobs.maintain import Maintenance, maintain
+from raylance.jobs.maintain import Maintenance
 from raylance.jobs.search import search
-from raylance.version import __version__ as __version__
 from raylance.report import Action, IndexOutcome, Problem, Progress, Report, Verification
+from raylance.version import __version__ as __version__
 
 __all__ = [
     "Action",

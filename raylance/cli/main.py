@@ -11,11 +11,11 @@ from typing import Annotated, Any, Literal, NoReturn
 import typer
 
 import raylance
-from raylance.api import MAX_MANIFEST_BYTES, MEMORY_BUDGET
 from raylance.cli import options as o
 from raylance.cli.options import keywords, option, parse_pairs
 from raylance.cli.progress import progress_bars
 from raylance.errors import InvalidInputError, RaylanceError
+from raylance.jobs.options import MAX_MANIFEST_BYTES, MEMORY_BUDGET
 from raylance.report import Progress, Report, printable
 from raylance.runtime.cancel import Terminated, sigterm_raises
 

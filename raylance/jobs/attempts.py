@@ -1,6 +1,6 @@
 """The attempt loop of every job: work that other writers made stale is done again."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -15,7 +15,10 @@ T = TypeVar("T")
 
 
 def until_not_stale(
-    job: Job, attempt: Callable[[bool], T], redone: dict[type[ConflictError], str], most: int = 4
+    job: Job,
+    attempt: Callable[[bool], T],
+    redone: Mapping[type[ConflictError], str | None],
+    most: int = 4,
 ) -> T:
     """Call `attempt` until it raises none of the errors in `redone`, and tell it if it is the last.
 
@@ -26,7 +29,8 @@ def until_not_stale(
             return with_retries(attempt, number == most)
         except tuple(redone) as error:
             job.engine.abandon_tasks()
-            job.redone.append(f"{redone[type(error)]}: {error}")
+            if work := redone[type(error)]:
+                job.redone.append(f"{work}: {error}")
     raise ConflictError(
         "Others kept changing the table, so nothing was committed. Redone were "
         f"{'; '.join(dict.fromkeys(job.redone))}. Run the same call again when it is quieter."

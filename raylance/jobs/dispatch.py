@@ -4,37 +4,46 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
 from raylance.errors import InvalidInputError, RaylanceError, StorageError
 from raylance.format.faults import Fault, fault_of, is_storage_failure
-from raylance.report import Progress
+from raylance.indices.formats import upgradable_indices
+from raylance.jobs import upgrade
+from raylance.jobs.options import Options
+from raylance.report import Progress, Report
 from raylance.runtime.engine import LocalEngine, TaskSettings
 from raylance.runtime.job import Job
 from raylance.runtime.memory import TASK_BUDGET, Container
 from raylance.runtime.redact import describe
-from raylance.table.snapshot import Table
-from raylance.units import parse_bytes, parse_count
+from raylance.runtime.retry import with_retries
+from raylance.table.resolve import open_latest, refuse_unknown_features
+from raylance.table.snapshot import Snapshot, Table
+from raylance.units import parse_count
 
 T = TypeVar("T")
+OptionsT = TypeVar("OptionsT", bound=Options)
 # Threads share one interpreter lock, so with many cores and much work processes repay their start.
 _RAY_REPAYS_CPUS, _RAY_REPAYS_BYTES = 16, 16 << 30
 
 
 class _CallbackError(BaseException):
-    """Carries an error of the user's own callback past our handlers."""
+    """Takes an error of the user's own callback past our handlers."""
 
 
 @dataclass(frozen=True)
 class Dispatcher:
-    engine: str
-    remote_args: Mapping[str, Any] | None = None
+    """Runs a call's flows on Ray or on threads. Its fields are keywords of the API."""
+
+    engine: str = "auto"
+    ray_remote_args: Mapping[str, Any] | None = None
     on_progress: Callable[[Progress], None] | None = None
     max_concurrency: int | str | None = None
     """The most tasks that run at once."""
     commit_lock: object = None
-    memory_budget: int | str = TASK_BUDGET
+    memory_budget: int = TASK_BUDGET
 
     def __post_init__(self) -> None:
         if (engine := str(self.engine).strip().lower()) not in ("auto", "ray", "local"):
@@ -54,10 +63,9 @@ class Dispatcher:
         return "ray" if ray_is_running() or os.environ.get("RAY_ADDRESS") or repays else "local"
 
     def task_budget(self) -> int:
-        """`memory_budget` in bytes. The default shrinks to fit a small container, on threads."""
-        budget = parse_bytes(self.memory_budget, "memory_budget")
-        is_default_here = budget == TASK_BUDGET and self.choose(0) == "local"
-        return Container.current().task_budget if is_default_here else budget
+        """Return `memory_budget`. On threads, the default shrinks to fit a small container."""
+        is_default_here = self.memory_budget == TASK_BUDGET and self.choose(0) == "local"
+        return Container.current().task_budget if is_default_here else self.memory_budget
 
     def connect(self) -> None:
         """Join or start Ray now, and not in the first job."""
@@ -66,7 +74,7 @@ class Dispatcher:
         connect(self._settings())
 
     def capacity(self, work_bytes: int) -> tuple[int, int]:
-        """The cores and the default shuffle budget, as far as known without starting Ray."""
+        """Return the cores and default shuffle budget, as far as known without starting Ray."""
         if self.choose(work_bytes) == "ray" and ray_is_running():
             from raylance.actors.ray_engine import RayEngine
 
@@ -82,7 +90,7 @@ class Dispatcher:
         commits: bool = True,
         table: Table | None = None,
     ) -> T:
-        """Given the `table`, a local path that other nodes do not share is refused at once."""
+        """Run a flow. Given the `table`, a path that other nodes do not share is refused."""
         on_progress = self._tell if self.on_progress else None
         if self.choose(work_bytes) == "ray":
             from raylance.actors.driver import refuse_unsendable, run_on_ray
@@ -95,10 +103,14 @@ class Dispatcher:
         finally:
             engine.close()
 
+    def report(self, flow: Callable[[Job], Report], work_bytes: int, table: Table) -> Report:
+        """Run a flow that writes, and add to its report how it ran."""
+        return self.run(partial(_timed, flow), work_bytes, table=table)
+
     def _settings(self, table: Table | None = None) -> TaskSettings:
         limit = self.max_concurrency
         return TaskSettings(
-            dict(self.remote_args or {}),
+            dict(self.ray_remote_args or {}),
             None if limit is None else parse_count(limit, "max_concurrency"),
             table.uri if table and table.root.is_local else None,
         )
@@ -119,16 +131,45 @@ class Dispatcher:
             raise _CallbackError(error) from None
 
 
+def _timed(flow: Callable[[Job], Report], job: Job) -> Report:
+    report = flow(job)
+    return replace(report, engine=job.engine.name, seconds=job.seconds, redone=tuple(job.redone))
+
+
+def after_upgrades(
+    call: Callable[[Snapshot, OptionsT, Dispatcher], Report],
+    snapshot: Snapshot,
+    options: OptionsT,
+    dispatcher: Dispatcher,
+    among: list[str] | None = None,
+) -> Report:
+    """Make the call, and if the user allows it, first upgrade the indices that need it."""
+    names = options.upgrade_indices and with_retries(upgradable_indices, snapshot, among)
+    if not names:
+        return call(snapshot, options, dispatcher)
+    refuse_unknown_features(snapshot)
+    # A dry run, so that whatever else is refused, is refused before the upgrade.
+    report = call(snapshot, replace(options, dry_run=True, upgraded=names), dispatcher)
+    upgrades = with_retries(upgrade.preview_upgrades, snapshot, names)
+    if not options.dry_run:
+        table, size = snapshot.table, sum(action.bytes for action in upgrades)
+        flow = partial(upgrade.upgrade_indices, table, names, options.memory_budget)
+        upgrades = dispatcher.run(flow, size, table=table)
+        report = call(open_latest(table), options, dispatcher)
+    return upgrade.with_upgrades(report, snapshot, upgrades)
+
+
 def ray_is_running() -> bool:
     return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
 
 
 @contextmanager
 def own_errors(table: Table) -> Iterator[None]:
+    """Turn whatever the block raises into one of our errors, without credentials in its text."""
     try:
         yield
-    except _CallbackError as carried:
-        raise carried.args[0] from carried.args[0].__cause__
+    except _CallbackError as wrapper:
+        raise wrapper.args[0] from wrapper.args[0].__cause__
     except RaylanceError as error:
         error.args = (describe(error, table.storage_options),)
         error.__notes__ = []

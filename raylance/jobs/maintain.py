@@ -6,14 +6,14 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
-from raylance import api
 from raylance.errors import CancelledError, InvalidInputError
 from raylance.jobs.dispatch import Dispatcher, ray_is_running
 from raylance.report import Report, printable
@@ -23,8 +23,8 @@ from raylance.table.resolve import TableLike, locate
 from raylance.units import format_bytes, parse_count, parse_duration
 
 _log = logging.getLogger("raylance.maintenance")
-# Large work takes turns in a lane of its own, so that no amount of it holds up the rest. Small work
-# has two, so that neither does one table whose store is slow to answer.
+# Large work takes turns in a queue of its own, so that no amount of it holds up the rest. Small
+# work has two, so that neither does one table whose store is slow to answer.
 _LARGE_BYTES = 1 << 30
 _LARGE_AT_ONCE, _SMALL_AT_ONCE = 1, 2
 _POLL_SECONDS = 0.1
@@ -96,42 +96,31 @@ def _lines(
 
 
 def maintain(
+    optimize: Callable[..., Report],
+    keywords: Mapping[str, Any],
+    dispatcher: Dispatcher,
     uris: TableLike | Iterable[TableLike],
     interval: timedelta | float | str,
-    *,
-    stop: threading.Event | None = None,
-    rounds: int | str | None = None,
-    **optimize_options: Any,
+    stop: threading.Event | None,
+    rounds: int | str | None,
 ) -> Maintenance:
-    """Call `optimize` on each table once in each `interval`, until SIGTERM or `stop`.
-
-    A table that fails is logged, and tried again at its next turn. Jobs that are running at the
-    end are stopped, and keep their finished work for the next call.
-
-    Args:
-        uris: With `namespace_client`, table ids.
-        interval: From the start of a table's turn to the start of its next.
-        rounds: Return once each table has had this many turns.
-        optimize_options: Their limits hold for each turn. Up to three tables have one at a time.
-    """
+    """Give each table its turns, each of which is a call of `optimize` with these keywords."""
     seconds = parse_duration(interval, "interval").total_seconds()
     turns = float("inf") if rounds is None else parse_count(rounds, "rounds")
     if not seconds and rounds is None:
         raise InvalidInputError("interval must be above zero, unless rounds sets an end.")
     if not isinstance(stop, threading.Event | None):
         raise InvalidInputError("stop must be a threading.Event.")
-    api.check_optimize_options(**optimize_options)
-    tables = _tables(uris, optimize_options, turns)
+    tables = _tables(uris, keywords, turns)
     # Chosen once: a Ray that one large job had started would stay, with its idle workers.
-    wanted = optimize_options.get("engine", "auto")
-    runner = Dispatcher(wanted, optimize_options.get("ray_remote_args"))
-    engine = runner.choose(0)
+    engine = dispatcher.choose(0)
     journal = Journal()
     with suppress(Terminated), sigterm_raises():
         if engine == "ray":
-            runner.connect()  # here, as a Ray that it starts ends with the thread
+            dispatcher.connect()  # here, as a Ray that it starts ends with the thread
         _log.info("Maintaining %d table(s) every %g s, on engine %s.", len(tables), seconds, engine)
-        schedule = _Schedule(tables, seconds, optimize_options | {"engine": engine}, journal)
+        turn = partial(optimize, **{**keywords, "engine": engine})
+        schedule = _Schedule(tables, seconds, turn, journal)
         try:
             while schedule.step() and not (stop and stop.is_set()):
                 pass
@@ -167,9 +156,9 @@ def _tables(uris: Any, options: Mapping[str, Any], turns: float) -> list[_Table]
 
 class _Schedule:
     def __init__(
-        self, tables: list[_Table], seconds: float, options: dict[str, Any], journal: Journal
+        self, tables: list[_Table], seconds: float, optimize: partial[Report], journal: Journal
     ) -> None:
-        self._seconds, self._options, self._journal = seconds, options, journal
+        self._seconds, self._call, self._journal = seconds, optimize, journal
         self._resting = tables
         self._running: dict[Future[Report | None], _Table] = {}
         self._halt = threading.Event()
@@ -195,8 +184,8 @@ class _Schedule:
 
     def close(self) -> None:
         self._halt.set()
-        for lane in (self._small, self._large):
-            lane.shutdown(cancel_futures=True)
+        for pool in (self._small, self._large):
+            pool.shutdown(cancel_futures=True)
         for turn, table in self._running.items():
             is_stopped = turn.cancelled() or isinstance(turn.exception(), CancelledError)
             if is_stopped or (outcome := _outcome(turn)) is None:
@@ -209,7 +198,7 @@ class _Schedule:
     def _turn_if_small(self, table: _Table) -> Report | None:
         table.began = time.monotonic()
         plan = self._optimize(table, dry_run=True)
-        if self._options.get("dry_run"):
+        if self._call.keywords.get("dry_run"):
             return plan
         if (size := sum(action.bytes for action in plan.actions)) < _LARGE_BYTES:
             return self._optimize(table)
@@ -217,7 +206,7 @@ class _Schedule:
         return None
 
     def _optimize(self, table: _Table, **options: Any) -> Report:
-        return api.optimize(**{**self._options, **table.named_by, **options})
+        return self._call(**table.named_by, **options)
 
     def _conclude(self, turn: "Future[Report | None]", table: _Table) -> None:
         if (outcome := _outcome(turn)) is None:

@@ -1,8 +1,9 @@
-"""The recluster job: index the key's vectors if need be, rewrite the rows, and record the key."""
+"""The recluster job: index the key's vectors if need be, rewrite the rows, and store the key."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 from pyroaring import FrozenBitMap
 
@@ -14,25 +15,28 @@ from raylance.indices.ivf.options import IndexOptions
 from raylance.indices.registry import codec_for
 from raylance.indices.remap import holds_row_ids
 from raylance.indices.segment_writer import reference_segment
+from raylance.jobs.dispatch import Dispatcher
 from raylance.jobs.rewrite.planner import NoWork, RewritePlan, RewriteRequest, plan_rewrite
-from raylance.jobs.rewrite.remap_indices import remapped_index_bytes
+from raylance.jobs.rewrite.remap_indices import (
+    remapped_index_bytes,
+    remove_dead_entries,
+    restore_coverage,
+)
 from raylance.jobs.rewrite.runner import (
     Rewritten,
     has_no_leftovers,
-    remove_dead_entries,
     remove_leftovers,
-    restore_coverage,
     rewrite_rows,
 )
 from raylance.jobs.rewrite.shuffle.planner import TaskSizes
 from raylance.jobs.rewrite.shuffle.runner import refuse_oversized_rows
 from raylance.jobs.train.runner import check_trainable, create_index
-from raylance.report import IndexOutcome, Report
+from raylance.report import Forecast, IndexOutcome, Report
 from raylance.runtime.job import Job
 from raylance.runtime.retry import with_retries
 from raylance.table import properties
 from raylance.table.resolve import declared_clustering_key
-from raylance.table.segments import Segment, coverage_of
+from raylance.table.segments import coverage_of
 from raylance.table.snapshot import Snapshot
 
 _SCRATCH_BYTES_PER_ROW = 48  # keys and addresses, each scattered with its row number and gathered
@@ -40,61 +44,79 @@ _PRICE = (
     "Sorting changes scan order, offsets and, without stable row ids, _rowid. Filters that follow "
     "insertion order get dearer."
 )
-_PART = "With where=, the table's recorded key stays as it is, so optimize does not sort the rest."
-OLD_FILES = "The old files stay until their versions are cleaned up."
+_PART = "With where=, the table's stored key stays as it is, so optimize does not sort the rest."
+_OLD_FILES = "The old files stay until their versions are cleaned up."
 
 
-def new_indices(plan: RewritePlan, options: IndexOptions) -> list[IndexOptions]:
-    """One for each vector of the key that has none, with every default filled in."""
-    new = [check_trainable(plan.snapshot, field, options) for field in plan.sort_order.unindexed]
+def recluster(
+    index_options: IndexOptions | None,
+    forecast: Callable[[RewritePlan], Forecast],
+    snapshot: Snapshot,
+    request: RewriteRequest,
+    dispatcher: Dispatcher,
+) -> Report:
+    """Plan the job, and then run it or, in a dry run, tell what it would gain."""
+    plan, table = with_retries(plan_rewrite, snapshot, request), snapshot.table
+    if isinstance(plan, NoWork):
+        if request.dry_run or _is_finished(snapshot, request, plan):
+            return replace(_unchanged(snapshot, plan, snapshot), dry_run=request.dry_run)
+        return Dispatcher("local").run(partial(_finish, snapshot, request, plan), 0)
+    options, size = index_options or IndexOptions(), plan.stored_bytes
+    new = [check_trainable(snapshot, field, options) for field in plan.sort_order.unindexed]
     if len({index.name for index in new}) < len(new):
         raise InvalidInputError("Several columns get an index, so they cannot share one name=.")
-    return new
+    if request.dry_run:
+        is_readable = not any(part.index in request.upgraded for part in plan.sort_order.vectors)
+        report = replace(
+            _preview(plan, new, *dispatcher.capacity(size)),
+            dry_run=True,
+            engine=dispatcher.choose(size),
+            forecast=with_retries(forecast, plan) if is_readable else None,
+        )
+    else:
+        report = dispatcher.report(partial(_run, plan, options, new), size, table)
+    unused = ["the index options: no key lacks an index"] if index_options and not new else []
+    return replace(report, skipped=(*report.skipped, *unused))
 
 
-def recluster(job: Job, first: RewritePlan, options: IndexOptions) -> Report:
-    engine, snapshot, table = job.engine, first.snapshot, first.snapshot.table
-    new = new_indices(first, options)
-    before = with_retries(preview, first, new, engine.cpus, engine.default_shuffle_budget)
+def _run(plan: RewritePlan, options: IndexOptions, new: list[IndexOptions], job: Job) -> Report:
+    engine, table, budget = job.engine, plan.snapshot.table, plan.request.memory_budget
+    preview = with_retries(_preview, plan, new, engine.cpus, engine.default_shuffle_budget)
     if new:
-        refuse_oversized_rows(job, first)
-    for field in first.sort_order.unindexed:
-        create_index(job, table, field, options, first.request.memory_budget)
-    outcome = rewrite_rows(job, first)
-    if isinstance(outcome, NoWork):
-        return with_retries(settle, job, snapshot, first.request, outcome)
-    rewrites, after = [outcome], with_retries(remove_leftovers, job, table)
+        refuse_oversized_rows(job, plan)
+    for field in plan.sort_order.unindexed:
+        create_index(job, table, field, options, budget)
+    if isinstance(done := rewrite_rows(job, plan), NoWork):
+        return with_retries(_finish, plan.snapshot, plan.request, done, job)
+    rewrites, after = [done], with_retries(remove_leftovers, job, table)
     # A job that was taken up again lacks the rows that came between it and this call.
-    if rest := first.fragments & after.fragment_ids:
-        plan = with_retries(plan_rewrite, after, replace(first.request, fragments=rest))
-        if isinstance(plan, RewritePlan) and isinstance(
-            outcome := rewrite_rows(job, plan), Rewritten
-        ):
-            rewrites, after = [*rewrites, outcome], with_retries(remove_leftovers, job, table)
-    budget = first.request.memory_budget
-    merges = [merged for done in rewrites if (merged := restore_coverage(job, done, after, budget))]
+    if rest := plan.fragments & after.fragment_ids:
+        more = with_retries(plan_rewrite, after, replace(plan.request, fragments=rest))
+        if isinstance(more, RewritePlan) and isinstance(done := rewrite_rows(job, more), Rewritten):
+            rewrites, after = [*rewrites, done], with_retries(remove_leftovers, job, table)
+    merges = [m for done in rewrites if (m := restore_coverage(job, done.rewrite, after, budget))]
     after = with_retries(table.latest) if merges else after
     if merged := remove_dead_entries(job, after, budget):
         merges, after = [*merges, merged], with_retries(table.latest)
-    return with_retries(finished, before, first, rewrites, merges, after)
+    return with_retries(_report, preview, plan, rewrites, merges, after)
 
 
-def is_settled(snapshot: Snapshot, request: RewriteRequest, plan: NoWork) -> bool:
+def _is_finished(snapshot: Snapshot, request: RewriteRequest, plan: NoWork) -> bool:
     key = plan.sort_order.recorded(snapshot)
     if request.names_key and properties.changes(snapshot, properties.naming(snapshot, key)):
         return False
     return has_no_leftovers(snapshot)
 
 
-def settle(job: Job, snapshot: Snapshot, request: RewriteRequest, plan: NoWork) -> Report:
-    """With no rows to move, the key may still be new, or a call that died may have left files."""
+def _finish(snapshot: Snapshot, request: RewriteRequest, plan: NoWork, job: Job) -> Report:
+    """With no rows to move, store the key, and remove what a call that died may have left."""
     table = snapshot.table
     if request.names_key:
         job.engine.commit(table.uri, metadata.record_key, table, plan.sort_order.recorded(snapshot))
-    return unchanged(snapshot, plan, remove_leftovers(job, table))
+    return _unchanged(snapshot, plan, remove_leftovers(job, table))
 
 
-def unchanged(before: Snapshot, plan: NoWork, after: Snapshot) -> Report:
+def _unchanged(before: Snapshot, plan: NoWork, after: Snapshot) -> Report:
     return Report(
         job="recluster",
         uri=before.table.uri,
@@ -106,10 +128,10 @@ def unchanged(before: Snapshot, plan: NoWork, after: Snapshot) -> Report:
     )
 
 
-def preview(
+def _preview(
     plan: RewritePlan, new: list[IndexOptions], cpus: int, default_shuffle_budget: int
 ) -> Report:
-    """`new` are the indices to be made."""
+    """Estimate what the plan writes. `new` are the indices to be made."""
     snapshot, sizes = plan.snapshot, TaskSizes.choose(plan, cpus, default_shuffle_budget)
     index_bytes = remapped_index_bytes(snapshot, plan.fragments)
     others = snapshot.fragment_ids - plan.fragments
@@ -129,15 +151,7 @@ def preview(
         peak_extra_bytes=written + index_bytes + scratch,
         manifest_bytes=plan.manifest_bytes,
         indices=(
-            *(
-                IndexOutcome(
-                    name,
-                    _action(snapshot, name, plan.fragments),
-                    len(old),
-                    _segments_left(old, others),
-                )
-                for name, old in snapshot.indices.items()
-            ),
+            *(_outcome(snapshot, name, plan.fragments) for name in snapshot.indices),
             *(IndexOutcome(str(i.name), f"train {i.index_type}", 0, 1) for i in new),
         ),
         notes=(_PRICE, *_notes(plan, new)),
@@ -156,11 +170,13 @@ def _notes(plan: RewritePlan, new: list[IndexOptions]) -> Iterator[str]:
         )
     if not plan.request.names_key:
         yield _PART
-    yield OLD_FILES
+    yield _OLD_FILES
 
 
-def _segments_left(segments: tuple[Segment, ...], others: FrozenBitMap) -> int:
-    return max(sum(bool(segment.coverage & others) for segment in segments), 1)
+def _outcome(snapshot: Snapshot, name: str, rewritten: FrozenBitMap) -> IndexOutcome:
+    segments, others = snapshot.indices[name], snapshot.fragment_ids - rewritten
+    left = max(sum(bool(segment.coverage & others) for segment in segments), 1)
+    return IndexOutcome(name, _action(snapshot, name, rewritten), len(segments), left)
 
 
 def _action(snapshot: Snapshot, name: str, rewritten: FrozenBitMap) -> str:
@@ -175,14 +191,14 @@ def _action(snapshot: Snapshot, name: str, rewritten: FrozenBitMap) -> str:
     return "keep" if keeps_files else "remap" if codec else "rebuild"
 
 
-def finished(
+def _report(
     before: Report,
     plan: RewritePlan,
     rewrites: list[Rewritten],
     merges: list[Report],
     after: Snapshot,
 ) -> Report:
-    """`before` is the preview, made while the version that the job started from was still there."""
+    """Complete the preview, `before`, which was made while the job's first version was there."""
     others = plan.snapshot.fragment_ids - plan.fragments
     new = [fragment for done in rewrites for fragment in done.rewrite.fragments_in(after)]
     unsorted = after.live_rows(after.fragment_ids - others) - sum(f.num_rows for f in new)

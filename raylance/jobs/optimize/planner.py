@@ -1,7 +1,7 @@
-"""Plans a table's upkeep: what pays, in which order, and what fits a limit. Nothing here writes."""
+"""Plans a table's upkeep: which steps are due, and which of them fit. Nothing here writes."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -9,12 +9,10 @@ from pyroaring import FrozenBitMap
 
 from raylance.errors import InvalidInputError, UnsupportedTableError
 from raylance.indices.formats import refused_indices
-from raylance.indices.segment_writer import segment_bytes
-from raylance.jobs.merge_indices.planner import inseparable, why_untrained
+from raylance.jobs.merge_indices.planner import why_untrained
 from raylance.jobs.optimize.detect_sorted import find_sorted
-from raylance.jobs.optimize.steps import ADOPT, RETRAIN, Needs, Step
-from raylance.jobs.rewrite import planner as sizing
-from raylance.jobs.rewrite.remap_indices import merged_first_bytes, remapped_index_bytes
+from raylance.jobs.optimize.steps import STEPS, RewriteStep, Step, TableState
+from raylance.jobs.options import Options
 from raylance.jobs.sort_order.spec import SortOrder, stored_sort_order
 from raylance.jobs.train.drift import Drift, measure_drift, signs_in_index
 from raylance.kernels.arrays import union_of
@@ -24,164 +22,126 @@ from raylance.table.resolve import refuse_unknown_features
 from raylance.table.segments import coverage_of
 from raylance.table.snapshot import Snapshot
 
-
-@dataclass(frozen=True)
-class Settings:
-    target_rows_per_fragment: int | None = None
-    max_bytes: int | None = None
-    is_bounded: bool = False
-    """Whether the call may end before all is done."""
-    samples_rows: bool = False
-    """Whether to look for fragments that are in order, though no run names them."""
-    among: FrozenBitMap | None = None
-    """Leave other fragments alone, so that a call ends however fast others append."""
-    retrain: tuple[Drift, ...] = ()
-    upgraded: frozenset[str] = frozenset()
-    """In a dry run, the indices that the call would upgrade first."""
+Settings = Options
 
 
 @dataclass(frozen=True)
 class UpkeepPlan:
-    snapshot: Snapshot
-    sort_order: SortOrder
+    state: TableState
     steps: tuple[Step, ...]
-    """Best gain first. Each is planned again once those before it are done."""
-    deferred: tuple[Step, ...]
-    """What `max_bytes` leaves out."""
+    """In order. Each is planned again once those before it are done."""
     skipped: tuple[str, ...]
     refused: Mapping[str, str]
     """The indices that cannot be kept up in their format, and why. Their fragments stay too."""
+    drifts: tuple[Drift, ...] = ()
 
     @cached_property
     def actions(self) -> tuple[Action, ...]:
-        return tuple(map(self.action, self.steps))
-
-    def action(self, step: Step) -> Action:
-        return Action(step.kind, step.reason, _cost(self.snapshot, step))
+        return tuple(step.action(self.state.snapshot) for step in self.steps)
 
 
-def plan_upkeep(snapshot: Snapshot, settings: Settings) -> UpkeepPlan:
+def plan_optimize(snapshot: Snapshot, options: Options) -> UpkeepPlan:
+    """Plan a call's steps, and look for drift.
+
+    Vectors are sampled only with `retrain`, or where an index has new rows to take in.
+    """
+    plan = plan_upkeep(snapshot, options, samples_rows=True)
+    due, drifts = {step.index for step in plan.steps}, []
+    for name, segments in snapshot.indices.items():
+        unindexed = snapshot.fragment_ids - coverage_of(segments)
+        if options.retrain or (name in due and unindexed):
+            drifts.append(measure_drift(snapshot, name, unindexed))
+        else:
+            drifts.append(Drift(name, tuple(signs_in_index(snapshot, name))))
+    if options.retrain and (drifted := [drift for drift in drifts if drift.degraded]):
+        plan = plan_upkeep(snapshot, options, samples_rows=True, drifted=drifted)
+    return replace(plan, drifts=tuple(drifts))
+
+
+def plan_upkeep(
+    snapshot: Snapshot,
+    options: Options,
+    samples_rows: bool = False,
+    among: FrozenBitMap | None = None,
+    drifted: Sequence[Drift] = (),
+) -> UpkeepPlan:
+    """Plan the steps for all fragments, or for those `among` these.
+
+    With `samples_rows`, it looks for fragments that are sorted though no property says so.
+    """
     refuse_unknown_features(snapshot)
-    live, refused = snapshot.fragment_ids, refused_indices(snapshot, settings.upgraded)
-    among = live if settings.among is None else live & settings.among
-    needs = Needs(snapshot, among, {*refused, *settings.upgraded})
-    held = {name: coverage_of(snapshot.indices[name]) for name in refused}
-    movable = replace(needs, among=among - union_of(held.values()))
-    key, skipped = _usable_key(snapshot)
-    runs = key.runs_in(snapshot) if key.parts else []
-    unsorted = movable.outside(runs) if key.parts else FrozenBitMap()
-    found = find_sorted(snapshot, key, unsorted) if settings.samples_rows and unsorted else []
-
-    def rewrites_among(needs: Needs) -> list[Step]:
-        if properties.has_unreadable_key(snapshot):  # compaction would mix the rows of sorted runs
-            return []
-        if key.parts:
-            return list(needs.sorting(key, [*runs, *found]))
-        return list(needs.compaction(settings.target_rows_per_fragment))
-
-    rewrites = rewrites_among(movable)
-    certain = union_of(() if settings.is_bounded else (step.fragments for step in rewrites))
-    steps = [
-        *(_retraining(snapshot, d) for d in settings.retrain if d.name in needs.indices),
-        *needs.indexing(),
-        *([Step(ADOPT, f"{len(found)} run(s) are in order", runs=tuple(found))] if found else []),
-        *needs.segment_merges(certain),
-        *rewrites,
-        *needs.dead_entry_removals(certain),
-    ]
+    fragments = snapshot.fragment_ids if among is None else snapshot.fragment_ids & among
+    refused = refused_indices(snapshot, options.upgraded)
+    held = union_of(coverage_of(snapshot.indices[name]) for name in refused)
+    order, skipped = _usable_sort_order(snapshot)
+    runs, left_alone = order.runs_in(snapshot) if order.parts else [], {*refused, *options.upgraded}
+    state = TableState(snapshot, options, order, fragments, held, left_alone, runs, (), drifted)
+    if samples_rows and state.unsorted and (found := find_sorted(snapshot, order, state.unsorted)):
+        state = replace(state, detected_runs=found)
+    steps, beyond = _within_max_bytes(state, list(_due_steps(state)))
     skipped += filter(None, (why_untrained(snapshot, name) for name in snapshot.indices))
-    skipped += _waiting(needs, needs.outside([*runs, *found]) & unsorted)
-    if refused:  # only those that hold up some work
-        wanted = union_of(step.fragments for step in rewrites_among(needs))
-        refused = {n: why for n, why in refused.items() if held[n] & wanted or among - held[n]}
-    within = _within(snapshot, steps, settings.max_bytes)
-    return UpkeepPlan(snapshot, key, *within, tuple(skipped), refused)
+    skipped += _waiting_rows(state)
+    skipped += (f"{step.action(snapshot)} is beyond max_bytes" for step in beyond)
+    return UpkeepPlan(state, tuple(steps), tuple(skipped), _holding_up_work(state, refused))
 
 
-def _usable_key(snapshot: Snapshot) -> tuple[SortOrder, list[str]]:
+def _due_steps(state: TableState) -> Iterator[Step]:
+    rewrites = iter(state.rewrites)  # planned already, and given at the first of their kinds
+    for kind in STEPS:
+        yield from rewrites if issubclass(kind, RewriteStep) else kind.due(state)
+
+
+def _usable_sort_order(snapshot: Snapshot) -> tuple[SortOrder, list[str]]:
+    """Return the table's sort order, or an empty one and the reason why rows are not sorted."""
     if properties.has_unreadable_key(snapshot):
-        return SortOrder(), [
-            "every rewrite: the table's key cannot be read. Name it with recluster."
-        ]
-    if properties.key(snapshot) is None:
-        return SortOrder(), []
+        reason = "every rewrite: the table's key cannot be read. Name it with recluster."
+        return SortOrder(), [reason]
     try:
-        key = stored_sort_order(snapshot) or SortOrder()
+        order = stored_sort_order(snapshot) or SortOrder()
     except (InvalidInputError, UnsupportedTableError) as error:
         return SortOrder(), [f"sorting: {error} Name the key again with recluster."]
-    if key.unindexed:
-        path = snapshot.field_paths[key.unindexed[0]]
+    if order.unindexed:
+        path = snapshot.field_paths[order.unindexed[0]]
         return SortOrder(), [f"sorting: {path} has no vector index. recluster makes one."]
-    return key, []
+    return order, []
 
 
-def _waiting(needs: Needs, unsorted: FrozenBitMap) -> Iterator[str]:
-    unindexed = (needs.among - coverage_of(segments) for segments in needs.indices.values())
-    if few := union_of(ids for ids in (unsorted, *unindexed) if not needs.pays(ids)):
-        yield f"{needs.snapshot.live_rows(few):,} new row(s): too few to repay a step, so far"
+def _waiting_rows(state: TableState) -> Iterator[str]:
+    unindexed = (state.fragments - coverage_of(segments) for segments in state.indices.values())
+    if few := union_of(i for i in (state.unsorted, *unindexed) if not state.is_worth_a_step(i)):
+        yield f"{state.snapshot.live_rows(few):,} new row(s): too few to repay a step, so far"
 
 
-def _retraining(snapshot: Snapshot, drift: Drift) -> Step:
-    reason = f"{drift.name}: {'; '.join(drift.reasons)}"
-    return Step(RETRAIN, reason, (snapshot.fragment_ids,), index=drift.name)
+def _holding_up_work(state: TableState, refused: dict[str, str]) -> dict[str, str]:
+    """Pick the refused indices that lack rows, or whose fragments are due for a rewrite."""
+    if not refused:
+        return {}
+    wanted = union_of(step.fragments for step in replace(state, held=FrozenBitMap()).rewrites)
+    covered = {name: coverage_of(state.snapshot.indices[name]) for name in refused}
+    return {n: refused[n] for n, ids in covered.items() if ids & wanted or state.fragments - ids}
 
 
-def _cost(snapshot: Snapshot, step: Step) -> int:
-    """An estimate of the bytes that it writes."""
-    if not step.units:
-        return 0
-    if step.index is not None:
-        rows = snapshot.live_rows(step.fragments | inseparable(snapshot, step.index))
-        return segment_bytes(snapshot, step.index, rows)
-    return sizing.stored_bytes(snapshot, step.fragments) + remapped_index_bytes(
-        snapshot, step.fragments
-    )
-
-
-def _within(
-    snapshot: Snapshot, steps: Sequence[Step], limit: int | None
-) -> tuple[tuple[Step, ...], tuple[Step, ...]]:
-    """The steps, or parts of them, that fit; and the steps that do not fit whole."""
-    if limit is None:
-        return tuple(steps), ()
+def _within_max_bytes(state: TableState, steps: list[Step]) -> tuple[list[Step], list[Step]]:
+    """Return the steps, or parts of them, that fit; and the steps that do not fit whole."""
+    if (limit := state.options.max_bytes) is None:
+        return steps, []
     fitting: list[Step] = []
-    deferred = []
-
-    def cost(step: Step) -> int:
-        """A rewrite makes up for the indexing that it needs, if no step before it did."""
-        if step.index is not None or not step.units:
-            return _cost(snapshot, step)
-        indexed = {done.index for done in fitting if step.fragments & done.fragments}
-        merges = merged_first_bytes(snapshot, step.fragments)
-        return _cost(snapshot, step) + sum(merges[name] for name in merges.keys() - indexed)
-
+    beyond = []
     for step in steps:
-        if (part := _part_within(step, limit, cost)) is not step:
-            deferred.append(step)
+        if (part := _part_within(step, limit, fitting, state.snapshot)) is not step:
+            beyond.append(step)
         if part:
-            limit -= cost(part)
+            limit -= part.cost_after(fitting, state.snapshot)
             fitting.append(part)
-    return tuple(fitting), tuple(deferred)
+    return fitting, beyond
 
 
-def _part_within(step: Step, limit: int, cost: Callable[[Step], int]) -> Step | None:
+def _part_within(step: Step, limit: int, earlier: list[Step], snapshot: Snapshot) -> Step | None:
     def first(count: int) -> Step:
         return replace(step, units=step.units[:count], reason=f"{step.reason}; as much as fits")
 
-    if cost(step) <= max(limit, 0):
+    if step.cost_after(earlier, snapshot) <= max(limit, 0):
         return step
     counts = range(step.least_units, len(step.units))
-    fitting = bisect_right(counts, limit, key=lambda count: cost(first(count)))
+    fitting = bisect_right(counts, limit, key=lambda n: first(n).cost_after(earlier, snapshot))
     return first(counts[fitting - 1]) if fitting else None
-
-
-def watch_drift(agenda: UpkeepPlan, always: bool) -> list[Drift]:
-    """Rows are sampled only when an index has new ones to take in, or `always`."""
-    snapshot = agenda.snapshot
-    due = {step.index for step in agenda.steps}
-    return [
-        measure_drift(snapshot, name, snapshot.fragment_ids - coverage_of(segments))
-        if always or (name in due and snapshot.fragment_ids - coverage_of(segments))
-        else Drift(name, tuple(signs_in_index(snapshot, name)))
-        for name, segments in snapshot.indices.items()
-    ]

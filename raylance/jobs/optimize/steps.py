@@ -1,180 +1,412 @@
-"""The pieces of upkeep that a table is due for, from its metadata alone."""
+"""The steps of upkeep: when each is due, what it costs, and how it runs.
 
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+To add one, write its class and list it in `STEPS`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import ClassVar, Self
 
 import numpy as np
 from pyroaring import AbstractBitMap, BitMap, FrozenBitMap
 
-from raylance.indices.segment_writer import model_bytes
-from raylance.jobs.merge_indices.planner import why_untrained, with_dead_entries
-from raylance.jobs.rewrite import planner as sizing
+from raylance.commit import metadata
+from raylance.indices.segment_writer import model_bytes, segment_bytes
+from raylance.jobs.merge_indices.planner import (
+    inseparable,
+    plan_scoped_merge,
+    why_untrained,
+    with_dead_entries,
+)
+from raylance.jobs.merge_indices.runner import merge_indices
+from raylance.jobs.options import Options
+from raylance.jobs.rewrite.planner import (
+    SMALL_SHARE,
+    NoWork,
+    RewritePlan,
+    RewriteRequest,
+    bytes_by_fragment,
+    full_fragment_rows,
+    plan_rewrite,
+    stored_bytes,
+)
+from raylance.jobs.rewrite.remap_indices import (
+    merged_first_bytes,
+    remapped_index_bytes,
+    restore_coverage,
+)
+from raylance.jobs.rewrite.runner import remove_leftovers, rewrite_rows
 from raylance.jobs.sort_order.spec import SortOrder
+from raylance.jobs.train.drift import Drift
+from raylance.jobs.train.runner import retrain
 from raylance.kernels.arrays import union_of
+from raylance.report import Action, IndexOutcome
+from raylance.runtime.job import Job
+from raylance.runtime.retry import with_retries
+from raylance.table import properties
 from raylance.table.properties import MIXED, Run
 from raylance.table.segments import Segment, coverage_of
 from raylance.table.snapshot import Snapshot
 
-INDEX, MERGE_SEGMENTS, RETRAIN = "index", "merge segments", "retrain"
-REMOVE_DEAD = "remove dead entries"
-ADOPT, SORT, MERGE_RUNS, COMPACT = "adopt", "sort", "merge runs", "compact"
-_RUN_RATIO, _RATIO = 0.5, 1.25  # runs are the dearest to merge, and the cheapest to leave
-_MOST_DELETED = 0.1
-_LEAST_SHARE, _MOST_WAITING_FRAGMENTS = 0.005, 32
-_COMMITS = 4
-_CHEAP_BYTES = 64 << 20
+_RUN_RATIO, _RATIO = 0.5, 1.25  # sorted runs are the dearest to merge, and the cheapest to leave
 _RATIO_PER_TIER, _MOST_RATIO = 0.4, 2.5
+_DELETION_THRESHOLD = 0.1
+_LEAST_SHARE, _MOST_WAITING_FRAGMENTS, _COMMITS_IN_A_STEP = 0.005, 32, 4
+_CHEAP_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
-class Step:
-    kind: str
-    reason: str
-    units: tuple[FrozenBitMap, ...] = ()
-    """Sets of fragments. Under a limit, the first few make a smaller step."""
-    least_units: int = 1
-    index: str | None = None
-    runs: tuple[Run, ...] = ()
-    """To adopt."""
-    pools_buckets: bool = False
+class TableState:
+    """One version of a table, as steps see it when they decide whether they are due."""
 
-    @cached_property
-    def fragments(self) -> FrozenBitMap:
-        return union_of(self.units)
-
-
-@dataclass(frozen=True)
-class Needs:
     snapshot: Snapshot
-    among: FrozenBitMap
+    options: Options
+    sort_order: SortOrder
+    fragments: FrozenBitMap
     """The live fragments that may be worked on."""
-    left_alone: Collection[str] = ()
+    held: FrozenBitMap
+    """Those that may not be rewritten, since an index of theirs cannot be remapped."""
+    left_alone: Collection[str]
     """Indices that get no step."""
+    runs: Sequence[Run]
+    """The sorted runs in the table's properties."""
+    detected_runs: Sequence[Run]
+    """Fragments that a sample showed to be sorted, though no property says so."""
+    drifted: Sequence[Drift]
+    """The indices to retrain."""
 
     @cached_property
     def indices(self) -> dict[str, tuple[Segment, ...]]:
         return {n: s for n, s in self.snapshot.indices.items() if n not in self.left_alone}
 
-    def indexing(self) -> Iterator[Step]:
-        for name, segments in self.indices.items():
-            unindexed = self.among - coverage_of(segments)
-            if self.pays(unindexed) and not why_untrained(self.snapshot, name):
-                reason = f"{name} lacks {self._rows(unindexed)}, which every query scans"
-                yield Step(INDEX, reason, _each(unindexed), index=name)
+    @cached_property
+    def rewrites(self) -> list["RewriteStep"]:
+        if properties.has_unreadable_key(self.snapshot):  # compaction would mix sorted runs
+            return []
+        return [step for kind in STEPS if issubclass(kind, RewriteStep) for step in kind.due(self)]
 
-    def segment_merges(self, rewritten: AbstractBitMap) -> Iterator[Step]:
-        """A rewrite merges the segments of its own fragments."""
-        for name, segments in self.indices.items():
-            covered = [segment.coverage & self.snapshot.fragment_ids for segment in segments]
-            if due := self._due([ids for ids in covered if ids - rewritten], _RATIO):
-                reason = f"{name} has {len(due)} segments of like size, and a query reads each"
-                yield Step(MERGE_SEGMENTS, reason, due, least_units=2, index=name)
+    @cached_property
+    def rewritten(self) -> FrozenBitMap:
+        """The fragments that this call is certain to rewrite, which also merges their segments."""
+        may_stop = self.options.max_bytes is not None or self.options.deadline is not None
+        return union_of(() if may_stop else (step.fragments for step in self.rewrites))
 
-    def dead_entry_removals(self, rewritten: AbstractBitMap) -> Iterator[Step]:
-        """A rewrite rids the segments of its own fragments of them."""
-        for name, segments in self.indices.items():
-            if coverage_of(segments) & self.snapshot.fragment_ids <= rewritten:
-                continue
-            fragments, reason = with_dead_entries(self.snapshot, name)
-            if fragments:
-                yield Step(REMOVE_DEAD, f"{name}: {reason}", (fragments,), index=name)
-
-    def sorting(self, key: SortOrder, runs: Sequence[Run]) -> Iterator[Step]:
-        buckets: dict[str, list[FrozenBitMap]] = {} if key.bucketing else {"": []}
-        for run in runs:
-            if fragments := run.fragments(self.snapshot) & self.among:
+    @cached_property
+    def runs_by_bucket(self) -> dict[str, list[FrozenBitMap]]:
+        buckets: dict[str, list[FrozenBitMap]] = {}
+        for run in [*self.runs, *self.detected_runs]:
+            if fragments := (run.fragments(self.snapshot) & self.fragments) - self.held:
                 buckets.setdefault(run.bucket, []).append(fragments)
-        if self.pays(unsorted := self.outside(runs)):
-            # Without buckets, they go straight into the merge that their run would start.
-            due = () if key.bucketing else self._due([unsorted, *buckets[""]], _RUN_RATIO)
-            joined = [ids for ids in due if ids != unsorted] if unsorted in due else []
-            reason = f"{self._rows(unsorted)} are in no run"
-            reason += f", and join {len(joined)} run(s) of like size" if joined else ""
-            yield Step(SORT, reason, (*_each(unsorted), *joined), pools_buckets=True)
-            buckets |= {"": [ids for ids in buckets[""] if ids not in joined]} if joined else {}
-        merges = [step for item in buckets.items() for step in self._run_merges(*item)]
-        yield from sorted(merges, key=lambda s: self.snapshot.live_rows(s.fragments) / len(s.units))
+        return buckets
 
-    def _run_merges(self, bucket: str, runs: list[FrozenBitMap]) -> Iterator[Step]:
-        place, is_mixed = f" of bucket {bucket}" if bucket else "", bucket == MIXED
-        if due := self._due(runs, _RUN_RATIO):
-            reason = f"{len(due)} runs{place} are of like size, and a query reads each"
-            yield Step(MERGE_RUNS, reason, due, least_units=2, pools_buckets=is_mixed)
-        for ids in runs:
-            if ids not in due and (share := self._deleted(ids)) >= _MOST_DELETED and self.pays(ids):
-                reason = f"{share:.0%} of the rows in a run{place} are deleted"
-                yield Step(COMPACT, reason, (ids,), pools_buckets=is_mixed)
+    @cached_property
+    def unsorted(self) -> FrozenBitMap:
+        in_runs = union_of(ids for runs in self.runs_by_bucket.values() for ids in runs)
+        return self.fragments - self.held - in_runs if self.sort_order.parts else FrozenBitMap()
 
-    def compaction(self, target_rows: int | None) -> Iterator[Step]:
-        fullness, over_threshold = {}, BitMap()
-        for id_, size in sizing.bytes_by_fragment(self.snapshot, self.among).items():
-            fragment = self.snapshot.fragments[id_]
-            rows = fragment.num_rows
-            if (
-                share := rows / sizing.full_fragment_rows(rows, size, target_rows)
-            ) < sizing.SMALL_SHARE:
-                fullness[id_] = share
-            if fragment.physical_rows - rows >= _MOST_DELETED * fragment.physical_rows:
-                over_threshold.add(id_)
-        ids = list(fullness)
-        small = BitMap(ids[place] for place in due_to_merge(list(fullness.values()), _RATIO))
-        if not self.pays(chosen := small | over_threshold):
-            return
-        reasons = [f"{len(small):,} fragments are small"] if small else []
-        reasons += (
-            [f"{len(over_threshold):,} fragment(s) have many deleted rows"]
-            if over_threshold
-            else []
-        )
-        # Lance puts new fragments last, so only taking the later ones along keeps the scan order.
-        later = self.among[self.among.rank(chosen.min()) :] - chosen
-        if self._bytes(later) <= max(self._bytes(chosen), _CHEAP_BYTES):
-            chosen |= later
-        least = chosen.rank(min([*over_threshold[:1], *small[1:2]]))
-        yield Step(COMPACT, ", and ".join(reasons), _each(chosen), least)
+    @cached_property
+    def runs_joining_unsorted(self) -> list[FrozenBitMap]:
+        """Without buckets, unsorted rows go straight into the merge that their run would start."""
+        if self.sort_order.bucketing or not self.is_worth_a_step(self.unsorted):
+            return []
+        due = self.due_to_merge([self.unsorted, *self.runs_by_bucket.get("", [])], _RUN_RATIO)
+        return [ids for ids in due if ids != self.unsorted] if self.unsorted in due else []
 
-    def outside(self, runs: Sequence[Run]) -> FrozenBitMap:
-        return self.among - union_of(run.fragments(self.snapshot) for run in runs)
-
-    def pays(self, fragments: AbstractBitMap) -> bool:
-        """Whether the rows outweigh what any step writes: manifests, and each index's model."""
+    def is_worth_a_step(self, fragments: AbstractBitMap) -> bool:
+        """Whether their rows are more than what any step writes: manifests, and IVF models."""
         return bool(fragments) and (
             len(fragments) >= _MOST_WAITING_FRAGMENTS
             or self.snapshot.live_rows(fragments) >= _LEAST_SHARE * self._table_rows
-            or self._bytes(fragments) >= self._overhead
+            or stored_bytes(self.snapshot, fragments) >= self._bytes_of_any_step
         )
+
+    def due_to_merge(self, sets: list[FrozenBitMap], ratio: float) -> tuple[FrozenBitMap, ...]:
+        sizes = [self.snapshot.live_rows(ids) for ids in sets]
+        return tuple(sets[position] for position in due_to_merge(sizes, ratio))
+
+    def describe(self, fragments: AbstractBitMap) -> str:
+        return f"{self.snapshot.live_rows(fragments):,} rows in {len(fragments):,} fragment(s)"
 
     @cached_property
     def _table_rows(self) -> int:
         return self.snapshot.live_rows(self.snapshot.fragment_ids)
 
     @cached_property
-    def _overhead(self) -> int:
+    def _bytes_of_any_step(self) -> int:
         models = sum(model_bytes(self.snapshot, name) for name in self.indices)
-        return 2 * models + _COMMITS * int(self.snapshot.manifest.ByteSize())
-
-    def _due(self, sets: list[FrozenBitMap], ratio: float) -> tuple[FrozenBitMap, ...]:
-        sizes = [self.snapshot.live_rows(ids) for ids in sets]
-        return tuple(sets[place] for place in due_to_merge(sizes, ratio))
-
-    def _bytes(self, fragments: AbstractBitMap) -> int:
-        return sizing.stored_bytes(self.snapshot, fragments)
-
-    def _deleted(self, fragments: AbstractBitMap) -> float:
-        written = sum(self.snapshot.fragments[id_].physical_rows for id_ in fragments)
-        return float((written - self.snapshot.live_rows(fragments)) / written)
-
-    def _rows(self, fragments: AbstractBitMap) -> str:
-        return f"{self.snapshot.live_rows(fragments):,} rows in {len(fragments):,} fragment(s)"
+        return 2 * models + _COMMITS_IN_A_STEP * int(self.snapshot.manifest.ByteSize())
 
 
-def _each(fragments: AbstractBitMap) -> tuple[FrozenBitMap, ...]:
-    return tuple(FrozenBitMap([id_]) for id_ in fragments)
+@dataclass(frozen=True)
+class StepResult:
+    actions: Sequence[Action] = ()
+    failed: Sequence[IndexOutcome] = ()
+    new_fragments: Mapping[int, int] = field(default_factory=dict)
+    """The rows written to each."""
+
+
+@dataclass(frozen=True)
+class Step(ABC):
+    kind: ClassVar[str]
+    """Its name in reports."""
+    reason: str
+    units: tuple[FrozenBitMap, ...] = ()
+    """Sets of fragments. Under `max_bytes`, the first few make a smaller step."""
+    least_units: int = 1
+    index: str | None = None
+
+    @classmethod
+    @abstractmethod
+    def due(cls, state: TableState) -> Iterator["Step"]:
+        """Yield the steps of this kind that the table needs."""
+
+    @abstractmethod
+    def run(self, batch: list[Self], job: Job, state: TableState) -> StepResult:
+        """Run this step together with the others in its batch."""
+
+    def cost(self, snapshot: Snapshot) -> int:
+        """Estimate the bytes that the step writes."""
+        return 0
+
+    def cost_after(self, earlier: Sequence["Step"], snapshot: Snapshot) -> int:
+        """Estimate them if only the `earlier` steps run before it."""
+        return self.cost(snapshot)
+
+    def runs_with(self, other: "Step") -> bool:
+        return type(other) is type(self)
+
+    @cached_property
+    def fragments(self) -> FrozenBitMap:
+        return union_of(self.units)
+
+    def action(self, snapshot: Snapshot) -> Action:
+        return Action(self.kind, self.reason, self.cost(snapshot))
+
+
+@dataclass(frozen=True)
+class IndexStep(Step):
+    """Gives the step's fragments one segment of its index."""
+
+    index: str = ""
+
+    def cost(self, snapshot: Snapshot) -> int:
+        rows = snapshot.live_rows(self.fragments | inseparable(snapshot, self.index))
+        return segment_bytes(snapshot, self.index, rows)
+
+    def run(self, batch: list[Self], job: Job, state: TableState) -> StepResult:
+        scopes = {step.index: step.fragments for step in batch}
+        plan = plan_scoped_merge(state.snapshot, scopes, state.options.memory_budget)
+        report = merge_indices(job, plan)
+        merged = {index.name for index in report.indices if not index.error}
+        actions = _done([s for s in batch if s.index in merged], state, report.bytes_written)
+        return StepResult(actions, [index for index in report.indices if index.error])
+
+
+@dataclass(frozen=True)
+class RewriteStep(Step):
+    """Rewrites the step's fragments, in the table's sort order if it has one."""
+
+    pools_buckets: bool = False
+
+    @classmethod
+    @abstractmethod
+    def due(cls, state: TableState) -> Iterator["RewriteStep"]: ...
+
+    def cost(self, snapshot: Snapshot) -> int:
+        data = stored_bytes(snapshot, self.fragments)
+        return data + remapped_index_bytes(snapshot, self.fragments)
+
+    def cost_after(self, earlier: Sequence[Step], snapshot: Snapshot) -> int:
+        """A rewrite first does the indexing that it needs, if no earlier step did."""
+        indexed = {step.index for step in earlier if step.fragments & self.fragments}
+        merges = merged_first_bytes(snapshot, self.fragments)
+        return self.cost(snapshot) + sum(merges[name] for name in merges.keys() - indexed)
+
+    def runs_with(self, other: Step) -> bool:
+        return type(other) is type(self) and other.pools_buckets == self.pools_buckets
+
+    def plan(self, batch: list[Self], state: TableState) -> RewritePlan | NoWork:
+        """Plan one rewrite for the whole batch. It keeps their buckets apart."""
+        fragments = union_of(step.fragments for step in batch)
+        request = RewriteRequest(**vars(state.options), pools_buckets=self.pools_buckets)
+        if key := state.sort_order.recorded(state.snapshot):
+            request = request.sorting(key.by, key.bucket_by, key.within, None)
+        return plan_rewrite(state.snapshot, replace(request, fragments=fragments))
+
+    def run(self, batch: list[Self], job: Job, state: TableState) -> StepResult:
+        plan = with_retries(self.plan, batch, state)
+        if isinstance(plan, NoWork) or isinstance(done := rewrite_rows(job, plan), NoWork):
+            return StepResult()
+        actions, failed = _done(batch, state, done.size), []
+        after = with_retries(remove_leftovers, job, state.snapshot.table)
+        if merged := restore_coverage(job, done.rewrite, after, state.options.memory_budget):
+            reason = "rows that a compaction beside ours left unindexed"
+            actions.append(Action(IndexRows.kind, reason, merged.bytes_written, done=True))
+            failed = [index for index in merged.indices if index.error]
+        return StepResult(actions, failed, {f.id: f.physical_rows for f in done.rewrite.fragments})
+
+
+class Retrain(IndexStep):
+    kind = "retrain"
+
+    @classmethod
+    def due(cls, state: TableState) -> Iterator[Self]:
+        for drift in state.drifted:
+            if drift.name in state.indices:
+                reason = f"{drift.name}: {'; '.join(drift.reasons)}"
+                yield cls(reason, (state.snapshot.fragment_ids,), index=drift.name)
+
+    def runs_with(self, other: Step) -> bool:
+        return other is self
+
+    def run(self, batch: list[Self], job: Job, state: TableState) -> StepResult:
+        table = state.snapshot.table
+        result = retrain(job, table, self.index, state.options.memory_budget)
+        if result.kept and any(part.index == self.index for part in state.sort_order.vectors):
+            job.engine.commit(table.uri, metadata.forget_runs, table)  # so they are sorted anew
+        reason = f"{self.reason}; recall {result.recall_before:.1%} -> {result.recall_after:.1%}"
+        reason += "" if result.kept else ", so the old index stays"
+        return StepResult([Action(self.kind, reason, result.bytes_written, done=True)])
+
+
+class IndexRows(IndexStep):
+    kind = "index"
+
+    @classmethod
+    def due(cls, state: TableState) -> Iterator[Self]:
+        for name, segments in state.indices.items():
+            unindexed = state.fragments - coverage_of(segments)
+            if state.is_worth_a_step(unindexed) and not why_untrained(state.snapshot, name):
+                reason = f"{name} lacks {state.describe(unindexed)}, which every query scans"
+                yield cls(reason, _each(unindexed), index=name)
+
+
+class Adopt(Step):
+    """Notes in the table's properties that some fragments are sorted already."""
+
+    kind = "adopt"
+
+    @classmethod
+    def due(cls, state: TableState) -> Iterator[Self]:
+        if runs := state.detected_runs:
+            starts = FrozenBitMap(run.first for run in runs)
+            yield cls(f"{len(runs)} run(s) of fragments are sorted already", (starts,))
+
+    def run(self, batch: list[Self], job: Job, state: TableState) -> StepResult:
+        table, newest = state.snapshot.table, state.snapshot.fragment_ids.max()
+        job.engine.commit(table.uri, metadata.record_runs, table, list(state.detected_runs), newest)
+        return StepResult(_done(batch, state, 0))
+
+
+class MergeSegments(IndexStep):
+    kind = "merge segments"
+
+    @classmethod
+    def due(cls, state: TableState) -> Iterator[Self]:
+        for name, segments in state.indices.items():
+            covered = [segment.coverage & state.snapshot.fragment_ids for segment in segments]
+            if due := state.due_to_merge([ids for ids in covered if ids - state.rewritten], _RATIO):
+                reason = f"{name} has {len(due)} segments of like size, and a query reads each"
+                yield cls(reason, due, least_units=2, index=name)
+
+
+class Sort(RewriteStep):
+    kind = "sort"
+
+    @classmethod
+    def due(cls, state: TableState) -> Iterator[Self]:
+        if state.is_worth_a_step(state.unsorted):
+            joining = state.runs_joining_unsorted
+            reason = f"{state.describe(state.unsorted)} are unsorted"
+            reason += f", and join {len(joining)} sorted run(s) of like size" if joining else ""
+            yield cls(reason, (*_each(state.unsorted), *joining), pools_buckets=True)
+
+
+class MergeRuns(RewriteStep):
+    kind = "merge runs"
+
+    @classmethod
+    def due(cls, state: TableState) -> Iterator[RewriteStep]:
+        """Yield the merges of each bucket, and compactions of its other runs; smallest first."""
+        steps = [step for bucket in state.runs_by_bucket for step in cls._due_in(state, bucket)]
+        yield from sorted(steps, key=lambda s: state.snapshot.live_rows(s.fragments) / len(s.units))
+
+    @classmethod
+    def _due_in(cls, state: TableState, bucket: str) -> Iterator[RewriteStep]:
+        runs = [r for r in state.runs_by_bucket[bucket] if r not in state.runs_joining_unsorted]
+        where, is_mixed = f" of bucket {bucket}" if bucket else "", bucket == MIXED
+        if due := state.due_to_merge(runs, _RUN_RATIO):
+            reason = f"{len(due)} sorted runs{where} are of like size, and a query reads each"
+            yield cls(reason, due, least_units=2, pools_buckets=is_mixed)
+        for ids in runs:
+            written = sum(state.snapshot.fragments[id_].physical_rows for id_ in ids)
+            share = (written - state.snapshot.live_rows(ids)) / written
+            if ids not in due and share >= _DELETION_THRESHOLD and state.is_worth_a_step(ids):
+                reason = f"{share:.0%} of the rows in a sorted run{where} are deleted"
+                yield Compact(reason, (ids,), pools_buckets=is_mixed)
+
+
+class Compact(RewriteStep):
+    kind = "compact"
+
+    @classmethod
+    def due(cls, state: TableState) -> Iterator[Self]:
+        """Yield the compaction of a table that has no sort order."""
+        if state.sort_order.parts:
+            return
+        snapshot, movable = state.snapshot, state.fragments - state.held
+        fullness, much_deleted = {}, BitMap()
+        for id_, size in bytes_by_fragment(snapshot, movable).items():
+            rows, written = snapshot.fragments[id_].num_rows, snapshot.fragments[id_].physical_rows
+            share = rows / full_fragment_rows(rows, size, state.options.target_rows_per_fragment)
+            if share < SMALL_SHARE:
+                fullness[id_] = share
+            if written - rows >= _DELETION_THRESHOLD * written:
+                much_deleted.add(id_)
+        ids = list(fullness)
+        small = BitMap(ids[position] for position in due_to_merge([*fullness.values()], _RATIO))
+        if not state.is_worth_a_step(chosen := small | much_deleted):
+            return
+        # Lance puts new fragments last, so only taking the later ones along keeps the scan order.
+        later = movable[movable.rank(chosen.min()) :] - chosen
+        if stored_bytes(snapshot, later) <= max(stored_bytes(snapshot, chosen), _CHEAP_BYTES):
+            chosen |= later
+        reasons = [f"{len(small):,} fragments are small"] if small else []
+        if much_deleted:
+            reasons.append(f"{len(much_deleted):,} fragment(s) have many deleted rows")
+        least = chosen.rank(min([*much_deleted[:1], *small[1:2]]))
+        yield cls(", and ".join(reasons), _each(chosen), least)
+
+
+class RemoveDeadEntries(IndexStep):
+    kind = "remove dead entries"
+
+    @classmethod
+    def due(cls, state: TableState) -> Iterator[Self]:
+        for name, segments in state.indices.items():
+            if (coverage_of(segments) & state.snapshot.fragment_ids) - state.rewritten:
+                fragments, reason = with_dead_entries(state.snapshot, name)
+                if fragments:
+                    yield cls(f"{name}: {reason}", (fragments,), index=name)
+
+
+STEPS: tuple[type[Step], ...] = (
+    Retrain,
+    IndexRows,
+    Adopt,
+    MergeSegments,
+    Sort,
+    MergeRuns,
+    Compact,
+    RemoveDeadEntries,
+)
+"""In the order in which they run: the best gain for the bytes first."""
 
 
 def due_to_merge(sizes: Sequence[float], top_ratio: float) -> list[int]:
-    """The places of the smallest few, smallest first, or of none.
+    """Return the positions of the smallest few sizes that are due to merge, smallest first.
 
     One is due, with all smaller ones, when it is within a ratio of their sum. So those that stay
     grow geometrically, and each merge grows what it takes in. The ratio is `top_ratio` for the
@@ -185,3 +417,14 @@ def due_to_merge(sizes: Sequence[float], top_ratio: float) -> list[int]:
     ratios = np.minimum(top_ratio + _RATIO_PER_TIER * np.arange(len(order))[::-1], _MOST_RATIO)
     due = np.flatnonzero(ascending[1:] <= ratios[1:] * np.cumsum(ascending)[:-1])
     return list(order[: due[-1] + 2].tolist()) if len(due) else []
+
+
+def _each(fragments: AbstractBitMap) -> tuple[FrozenBitMap, ...]:
+    return tuple(FrozenBitMap([id_]) for id_ in fragments)
+
+
+def _done(batch: Sequence[Step], state: TableState, written: int) -> list[Action]:
+    """Return the actions of steps that ran as one. They share its bytes as their estimates do."""
+    actions = [step.action(state.snapshot) for step in batch]
+    factor = written / max(sum(action.bytes for action in actions), 1)
+    return [replace(action, bytes=round(action.bytes * factor), done=True) for action in actions]

@@ -11,6 +11,7 @@ from pyroaring import AbstractBitMap, BitMap, FrozenBitMap
 from raylance.errors import InvalidInputError, UnsupportedTableError
 from raylance.format.faults import is_storage_failure
 from raylance.indices.formats import refuse_rewrite
+from raylance.jobs.options import Options
 from raylance.jobs.row_sizes.projection import Projection, sample_sizes
 from raylance.jobs.row_sizes.runner import RowSizer, survey
 from raylance.jobs.sort_order.spec import SortOrder, parse_sort_order
@@ -32,16 +33,14 @@ ROWS_IN_A_TASK = 8
 """A task holds this many copies of a row at most: to read, decode, sort, and encode it."""
 VERSION_SORT_ROWS = 256
 """With stable row ids, this many neighbours at a time are put in order of their versions."""
-_QUICKLY_WEIGHED_BYTES = 16 << 30
+_QUICKLY_MEASURED_BYTES = 16 << 30
 _BYTES_PER_ROW_ID, _BYTES_PER_VERSION_RUN = 4, 10
 
 
 @dataclass(frozen=True)
-class RewriteRequest:
-    memory_budget: int
-    shuffle_budget: int | None
-    target_rows_per_fragment: int | None
-    max_manifest_bytes: int
+class RewriteRequest(Options):
+    """A call's options, and which rows to rewrite in which order."""
+
     by: tuple[str, ...] = ()
     """With none, rows keep their order."""
     bucket_by: str | None = None
@@ -51,13 +50,11 @@ class RewriteRequest:
     """Those that upkeep chose. They are rewritten even if they are in order."""
     pools_buckets: bool = True
     """Whether small buckets may share fragments, where there are many."""
-    upgraded: frozenset[str] = frozenset()
-    """In a dry run, the indices that the call would upgrade first."""
 
     def sorting(
         self, by: object, bucket_by: object, within: object, where: object
     ) -> "RewriteRequest":
-        """With these arguments of a user's."""
+        """Return the request with a sort key, as a user gives it."""
         columns = tuple(by) if isinstance(by, Iterable) and not isinstance(by, str) else (by,)
         if not all(isinstance(column, str) for column in columns):
             raise InvalidInputError(f"by={by!r} must name columns, as in by=['embedding'].")
@@ -84,6 +81,11 @@ class RewritePlan:
     row_bytes: float
     """Of a decoded row, on average."""
     manifest_bytes: int
+
+    def at(self, snapshot: Snapshot) -> "RewritePlan | NoWork":
+        """Return this plan, or for another version the plan of the same request."""
+        is_same = snapshot.version == self.snapshot.version
+        return self if is_same else plan_rewrite(snapshot, self.request)
 
     @property
     def decoded_bytes(self) -> int:
@@ -113,6 +115,7 @@ class NoWork:
 
 
 def plan_rewrite(snapshot: Snapshot, request: RewriteRequest) -> RewritePlan | NoWork:
+    """Choose the fragments to rewrite, and refuse what cannot be done."""
     refuse_unknown_features(snapshot)
     key = parse_sort_order(snapshot, request.by, request.bucket_by, request.within)
     if request.fragments is not None:
@@ -142,7 +145,7 @@ def plan_rewrite(snapshot: Snapshot, request: RewriteRequest) -> RewritePlan | N
 
 
 def _is_in_order(snapshot: Snapshot, key: SortOrder, fragments: FrozenBitMap) -> bool:
-    """Whether they make one run for each bucket."""
+    """Whether the fragments make one sorted run for each bucket."""
     rest, buckets = BitMap(fragments), set()
     for run in key.runs_in(snapshot):
         if run.model == key.model and (ours := run.fragments(snapshot) & fragments):
@@ -173,7 +176,7 @@ def _touched_by(snapshot: Snapshot, where: str) -> FrozenBitMap:
 
 
 def bytes_by_fragment(snapshot: Snapshot, fragments: AbstractBitMap) -> dict[int, int]:
-    """What the live rows of each take in storage, with the blobs that a rewrite would copy."""
+    """Return what each fragment's live rows take in storage, with the blobs to be copied."""
     chosen = [snapshot.fragments[id_] for id_ in fragments]
     return {
         fragment.id: size * fragment.num_rows // max(fragment.physical_rows, 1)
@@ -186,42 +189,42 @@ def stored_bytes(snapshot: Snapshot, fragments: AbstractBitMap) -> int:
 
 
 def full_fragment_rows(rows: int, size: int, target_rows: int | None) -> int:
-    """How many rows fill a fragment, if `rows` of them are stored in `size` bytes."""
+    """Return how many rows fill a fragment, if `rows` of them are stored in `size` bytes."""
     return target_rows or max(min(FRAGMENT_ROWS, FRAGMENT_BYTES * rows // max(size, 1)), 1)
 
 
 def estimate_row_bytes(
     snapshot: Snapshot, fragments: FrozenBitMap, budgets: Mapping[str, int | None]
 ) -> float:
-    """The bytes of a decoded row, on average, by a sample. Refuses what shows not to fit."""
+    """Estimate a decoded row's mean size from a sample. Refuse a row that exceeds a budget."""
     projection = Projection.of(snapshot, fragments, snapshot.dataset.schema.names, None)
     rows = snapshot.live_rows(fragments)
     row_bytes = max(projection.row_bytes, stored_bytes(snapshot, fragments) / rows)
-    heaviest = int(np.sum([*sample_sizes(snapshot, fragments).values()], axis=0).max())
-    if any(budget and budget < ROWS_IN_A_TASK * heaviest for budget in budgets.values()):
-        if rows * row_bytes <= _QUICKLY_WEIGHED_BYTES:  # so that the budget named is enough
-            scale = RowSizer(snapshot, projection, 0)
-            heaviest = max(
-                survey(scale, lot)[0] for lot in scale.lots(RowSpace.of(snapshot, fragments), 1)
+    largest_row = int(np.sum([*sample_sizes(snapshot, fragments).values()], axis=0).max())
+    if any(budget and budget < ROWS_IN_A_TASK * largest_row for budget in budgets.values()):
+        if rows * row_bytes <= _QUICKLY_MEASURED_BYTES:  # so that the budget named is enough
+            sizer = RowSizer(snapshot, projection, 0)
+            largest_row = max(
+                survey(sizer, rows)[0] for rows in sizer.lots(RowSpace.of(snapshot, fragments), 1)
             )
-        check_budgets(heaviest, budgets)
+        check_budgets(largest_row, budgets)
     return row_bytes
 
 
-def check_budgets(heaviest: int, budgets: Mapping[str, int | None]) -> None:
-    needed = ROWS_IN_A_TASK * heaviest
+def check_budgets(largest_row: int, budgets: Mapping[str, int | None]) -> None:
+    needed = ROWS_IN_A_TASK * largest_row
     for name, budget in budgets.items():
         if budget is not None and budget < needed:
             raise InvalidInputError(
                 f"{name}={format_bytes(budget)} is too small for one row of "
-                f"{format_bytes(heaviest)}. It must be at least {needed:,} bytes."
+                f"{format_bytes(largest_row)}. It must be at least {needed:,} bytes."
             )
 
 
 def estimate_manifest_bytes(
     snapshot: Snapshot, fragments: AbstractBitMap, version_sort_rows: int, limit: int
 ) -> int:
-    """What stable row ids take once these fragments are reordered. Refuses more than `limit`."""
+    """Estimate what stable row ids take once rows are reordered. Refuse more than `limit`."""
     rows = snapshot.live_rows(fragments)
     others = 1 - rows / snapshot.live_rows(snapshot.fragment_ids)
     size = int(others * snapshot.manifest.ByteSize()) + rows * _BYTES_PER_ROW_ID
@@ -243,7 +246,10 @@ def check_manifest_size(size: int, limit: int) -> None:
 
 
 def _version_runs(snapshot: Snapshot, fragments: AbstractBitMap, group_rows: int) -> float:
-    """For each row. A group takes two runs for each pair of versions that it draws."""
+    """Estimate the manifest's version runs for each row, with rows in random groups.
+
+    A group takes two runs for each pair of created and updated versions that it has.
+    """
     counts: Counter[int] = Counter()
     dataset, rows = snapshot.dataset, snapshot.live_rows(fragments)
     chosen = [dataset.get_fragment(id_) for id_ in fragments]

@@ -1,18 +1,20 @@
-"""Carries every index through a rewrite: one new segment each, to be swapped in with the rows."""
+"""Remaps every index for a rewrite: one new segment each, to be swapped in with the rows.
+
+Lance gives the new fragments to the segments that cover one old fragment, the host fragment.
+"""
 
 import threading
 from dataclasses import dataclass, field
 
-import lance
 from pyroaring import BitMap, FrozenBitMap
 
-from raylance.commit.conflicts import DeletionReader, ReadSet
-from raylance.commit.rewrite import SegmentSwap, follows_rewrite
+from raylance.commit.conflicts import DeletionReader
+from raylance.commit.rewrite import Rewrite, SegmentSwap, follows_rewrite
 from raylance.commit.staging import stage
 from raylance.errors import RaylanceError, StaleIndexError
 from raylance.indices.formats import refuse_rewrite, refused_indices
 from raylance.indices.lance_builder import SegmentBuilder
-from raylance.indices.remap import RowAddressMap, holds_row_ids
+from raylance.indices.remap import holds_row_ids
 from raylance.indices.segment_writer import (
     SegmentInputs,
     check_entries,
@@ -23,14 +25,16 @@ from raylance.jobs.checkpoints import Workspace
 from raylance.jobs.merge_indices.planner import inseparable, plan_scoped_merge, with_dead_entries
 from raylance.jobs.merge_indices.runner import merge_indices
 from raylance.jobs.rewrite.planner import RewritePlan
+from raylance.report import Report
 from raylance.runtime.job import Job
+from raylance.runtime.retry import with_retries
 from raylance.storage.location import Location
 from raylance.table.segments import Segment, coverage_of
 from raylance.table.snapshot import Snapshot
 
 
 def remapped_index_bytes(snapshot: Snapshot, old: FrozenBitMap) -> int:
-    """An estimate of the segments that a rewrite of these fragments writes."""
+    """Estimate the size of the segments that a rewrite of these fragments writes."""
     size, rows = 0, snapshot.live_rows(old)
     for name, segments in snapshot.indices.items():
         outside = [snapshot.live_rows(s.coverage - old) for s in segments if s.coverage & old]
@@ -41,7 +45,7 @@ def remapped_index_bytes(snapshot: Snapshot, old: FrozenBitMap) -> int:
 
 
 def _touched(snapshot: Snapshot, old: FrozenBitMap) -> dict[str, tuple[Segment, ...]]:
-    """The indices that would lose coverage if the rewrite left them alone."""
+    """Return the indices that would lose coverage if the rewrite left them alone."""
     return {
         name: segments
         for name, segments in snapshot.indices.items()
@@ -54,7 +58,10 @@ def _host_fragments(snapshot: Snapshot, old: FrozenBitMap) -> FrozenBitMap:
 
 
 def _segments_to_replace(snapshot: Snapshot, old: FrozenBitMap) -> list[Segment]:
-    """Those that cover one anchor. The entries of their other fragments must be copied too."""
+    """For each index, pick the segment to replace. All must cover one host fragment.
+
+    The entries of their other fragments are copied too, so the host with the fewest is chosen.
+    """
     touched, hosts = _touched(snapshot, old), _host_fragments(snapshot, old)
     if not hosts or any(holds_row_ids(snapshot, s[0]) for s in touched.values()):
         raise StaleIndexError("an index changed while the others were merged")
@@ -68,10 +75,10 @@ def _segments_to_replace(snapshot: Snapshot, old: FrozenBitMap) -> list[Segment]
 
 
 def must_merge_first(snapshot: Snapshot, fragments: FrozenBitMap) -> dict[str, FrozenBitMap]:
-    """For each index that a rewrite cannot carry as it is, the fragments that need one segment.
+    """For each index that cannot be remapped as it is, return the fragments that need one segment.
 
-    Lance gives the new fragments to the segments that cover one old fragment, the anchor. So every
-    index must cover it, and one whose segment is not swapped must hold all the rows already.
+    Every index must cover the host fragment, and one whose segment is not swapped must hold all the
+    rows already.
     """
     old = fragments & snapshot.fragment_ids
     has_host, scopes = bool(_host_fragments(snapshot, old)), {}
@@ -91,7 +98,7 @@ def must_merge_first(snapshot: Snapshot, fragments: FrozenBitMap) -> dict[str, F
 
 
 def merged_first_bytes(snapshot: Snapshot, old: FrozenBitMap) -> dict[str, int]:
-    """By index, an estimate of what `merge_first` writes."""
+    """Estimate, by index, what `merge_first` writes."""
     sizes = {}
     for name, scope in must_merge_first(snapshot, old).items():
         sources = (s for s in snapshot.indices[name] if s.coverage & scope)
@@ -101,7 +108,7 @@ def merged_first_bytes(snapshot: Snapshot, old: FrozenBitMap) -> dict[str, int]:
 
 
 def merge_first(job: Job, plan: RewritePlan, latest: Snapshot) -> int:
-    """Merge the indices that cannot be carried as they are, and return the bytes written."""
+    """Merge the indices that cannot be remapped as they are, and return the bytes written."""
     old = plan.fragments
     merges = plan_scoped_merge(
         latest, must_merge_first(latest, old), plan.request.memory_budget, precedes_rewrite=True
@@ -112,19 +119,19 @@ def merge_first(job: Job, plan: RewritePlan, latest: Snapshot) -> int:
     for index in report.indices:
         # One that covers none of the rows has nothing to lose.
         if index.error and coverage_of(latest.indices[index.name]) & old:
-            raise RaylanceError(f"Index {index.name} cannot be carried: {index.error}")
+            raise RaylanceError(f"Index {index.name} cannot be remapped: {index.error}")
     return report.bytes_written
 
 
 @dataclass
 class IndexRemapper:
+    """Writes the new segments of one rewrite, or takes them from its checkpoints."""
+
     job: Job
     workspace: Workspace
     snapshot: Snapshot
-    """The version whose indices are carried. It may be later than the one whose rows were."""
-    read_set: ReadSet
-    address_map: RowAddressMap
-    fragments: list[lance.FragmentMetadata]
+    """The version whose indices are remapped. It may be later than the one whose rows were."""
+    rewrite: Rewrite
     prebuilt: list[Segment]
     memory_budget: int
     _staged: Snapshot | None = None
@@ -133,36 +140,29 @@ class IndexRemapper:
 
     @property
     def _old(self) -> FrozenBitMap:
-        return self.address_map.old_fragments & self.snapshot.fragment_ids
+        return self.rewrite.address_map.old_fragments & self.snapshot.fragment_ids
 
     def remap_all(self) -> list[SegmentSwap]:
         refuse_rewrite(self.snapshot, self._old)  # an old client may have built one meanwhile
-        replaced_segments = _segments_to_replace(self.snapshot, self._old)
-        swaps = []
-        for replaced, outcome in zip(
-            replaced_segments,
-            self.job.for_each_index(self._swap_for, replaced_segments),
-            strict=True,
-        ):
+        segments, swaps = _segments_to_replace(self.snapshot, self._old), []
+        outcomes = self.job.for_each_index(self._swap_for, segments)
+        for replaced, outcome in zip(segments, outcomes, strict=True):
             if isinstance(outcome, Exception):
                 outcome.add_note(
-                    f"Index {replaced.name} could not be carried, so nothing was committed."
+                    f"Index {replaced.name} could not be remapped, so nothing was committed."
                 )
                 raise outcome
             swaps.append(outcome)
         return swaps
 
     def _swap_for(self, replaced: Segment) -> SegmentSwap:
-        snapshot, address_map, reader = self.snapshot, self.address_map, self._deletions
+        snapshot, address_map, reader = self.snapshot, self.rewrite.address_map, self._deletions
         fields = {id_ for indexed in replaced.fields for id_ in snapshot.fields[indexed].family}
-        values = [file.path for f in self.fragments for file in f.files if fields & {*file.fields}]
-        checkpoint = self.workspace.checkpoint(
-            "index",
-            replaced.uuid,
-            address_map.first_fragment,
-            address_map.new_addresses.files,
-            values,
-        )
+        values = [
+            file.path for f in self.rewrite.fragments for file in f.files if fields & {*file.fields}
+        ]
+        inputs = replaced.uuid, address_map.first_fragment, address_map.new_addresses.files, values
+        checkpoint = self.workspace.checkpoint("index", *inputs)
         if saved := checkpoint.load():
             swap = SegmentSwap.from_json(saved, snapshot.table)
             if swap.is_current(snapshot, address_map.old_fragments, reader):
@@ -177,27 +177,24 @@ class IndexRemapper:
         return swap
 
     def _remap(self, name: str, outside: FrozenBitMap) -> tuple[Segment, bool]:
-        """A segment for the new fragments and those `outside`, and whether it has tombstones."""
+        """Write a segment for the new fragments and those `outside`; tell if it has tombstones."""
         snapshot, old = self.snapshot, self._old
         prebuilt = [
             s for s in self.prebuilt if s.name == name and s.with_files_listed().size == s.size
         ]
         inputs = SegmentInputs.choose(snapshot, name, old | outside, prebuilt)
-        coverage = BitMap(fragment.id for fragment in self.fragments) | outside
+        coverage = BitMap(fragment.id for fragment in self.rewrite.fragments) | outside
         if inputs.codec is None:
             return self._build_anew(inputs.reference, coverage), False
         inputs = inputs.without_dead_entries(snapshot, is_rewrite=True)
         target = inputs.reference.successor(snapshot.table.root, coverage)
         self._track(target)
+        budget, address_map = self.memory_budget, self.rewrite.address_map
+        builder = SegmentBuilder(self.job.engine, snapshot, self._track, budget)
         written = write_segment(
-            SegmentBuilder(self.job.engine, snapshot, self._track, self.memory_budget),
-            inputs,
-            target,
-            self.workspace.scratch,
-            self.memory_budget,
-            self.address_map,
+            builder, inputs, target, self.workspace.scratch, budget, address_map
         )
-        copied = sum(f.rows - f.deleted for f in self.read_set.fragments if f.id in old)
+        copied = sum(f.rows - f.deleted for f in self.rewrite.read_set.fragments if f.id in old)
         most = copied + snapshot.live_rows(outside)
         check_entries(name, written, snapshot.live_rows(old | outside), most)
         return target, written.has_tombstones
@@ -206,10 +203,13 @@ class IndexRemapper:
         self.workspace.track([segment.folder])
 
     def _build_anew(self, reference: Segment, coverage: BitMap) -> Segment:
+        """Have Lance build the segment, on a private clone that has the new fragments."""
         with self._lock:
             if self._staged is None:
-                staging = (self.snapshot, self.address_map, self.fragments, self.workspace.scratch)
-                self._staged = self.job.engine.run(stage, *staging)
+                new = self.rewrite.address_map, self.rewrite.fragments
+                self._staged = self.job.engine.run(
+                    stage, self.snapshot, *new, self.workspace.scratch
+                )
         (cloned,) = (s for s in self._staged.segments if s.uuid == reference.uuid)
         # What it builds lies in the scratch folder, and goes with that.
         built = SegmentBuilder(self.job.engine, self._staged, lambda _: None).whole(
@@ -219,3 +219,37 @@ class IndexRemapper:
         self._track(target)
         self.job.engine.run(Location.copy_folder_from, target.folder, built.folder)
         return target
+
+
+def restore_coverage(
+    job: Job, rewrite: Rewrite, latest: Snapshot, memory_budget: int
+) -> Report | None:
+    """Index the rows that lost their coverage to a compaction beside our commit.
+
+    A commit cannot make a compaction of fragment 0 a conflict. If both swap the same segment, Lance
+    silently skips the later swap.
+    """
+    live = latest.fragment_ids
+    newer = live[live.rank(rewrite.read_set.fragment_ids.max()) :]
+    scopes = {
+        swap.segment.name: newer - coverage_of(segments)
+        for swap in rewrite.swaps
+        if (segments := latest.indices.get(swap.segment.name))
+        and swap.replaced_coverage - rewrite.read_set.fragment_ids - live
+    }
+    return _merge(job, latest, scopes, memory_budget)
+
+
+def remove_dead_entries(job: Job, latest: Snapshot, memory_budget: int) -> Report | None:
+    """Remove the dead entries that a rewrite leaves in segments that it does not replace."""
+    names = latest.indices.keys() - refused_indices(latest).keys()
+    scopes = {name: with_retries(with_dead_entries, latest, name)[0] for name in sorted(names)}
+    return _merge(job, latest, scopes, memory_budget)
+
+
+def _merge(
+    job: Job, latest: Snapshot, scopes: dict[str, FrozenBitMap], memory_budget: int
+) -> Report | None:
+    if not (scopes := {name: scope for name, scope in scopes.items() if scope}):
+        return None
+    return merge_indices(job, with_retries(plan_scoped_merge, latest, scopes, memory_budget))

@@ -1,0 +1,61 @@
+"""The options that jobs share, parsed once from what the user typed."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from raylance.errors import InvalidInputError
+from raylance.units import parse_bytes, parse_count, parse_duration
+
+MEMORY_BUDGET = "1GiB"
+MAX_MANIFEST_BYTES = "64MiB"
+
+
+@dataclass(frozen=True)
+class Options:
+    """Each has the name of its keyword in the API, but for the last two."""
+
+    memory_budget: int = parse_bytes(MEMORY_BUDGET, "memory_budget")
+    shuffle_budget: int | None = None
+    target_rows_per_fragment: int | None = None
+    max_manifest_bytes: int = parse_bytes(MAX_MANIFEST_BYTES, "max_manifest_bytes")
+    max_bytes: int | None = None
+    retention: timedelta | None = None
+    retrain: bool = False
+    upgrade_indices: bool = False
+    dry_run: bool = False
+    deadline: float | None = None
+    """When `max_time` is over, in seconds since 1970."""
+    upgraded: frozenset[str] = frozenset()
+    """In a dry run, the indices that the call would upgrade first."""
+
+    @staticmethod
+    def parse(keywords: Mapping[str, Any]) -> "Options":
+        """Parse those of a call's keywords that are options. None stands for the default."""
+        given = {name: keywords[name] for name in PARSERS if keywords.get(name) is not None}
+        parsed = {name: PARSERS[name](value, name) for name, value in given.items()}
+        if "max_time" in parsed:
+            parsed["deadline"] = time.time() + parsed.pop("max_time").total_seconds()
+        return Options(**parsed)
+
+
+def _parse_flag(value: object, name: str) -> bool:
+    if value not in (True, False):
+        raise InvalidInputError(f"{name}={value!r} must be True or False.")
+    return bool(value)
+
+
+PARSERS: dict[str, Callable[[Any, str], Any]] = {
+    "memory_budget": parse_bytes,
+    "shuffle_budget": parse_bytes,
+    "target_rows_per_fragment": parse_count,
+    "max_manifest_bytes": parse_bytes,
+    "max_bytes": parse_bytes,
+    "max_time": parse_duration,
+    "retention": parse_duration,
+    "retrain": _parse_flag,
+    "upgrade_indices": _parse_flag,
+    "dry_run": lambda value, _: bool(value),
+}
