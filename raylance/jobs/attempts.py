@@ -23,6 +23,7 @@ def until_not_stale(
     """Call `attempt` until it raises none of the errors in `redone`, and tell it if it is the last.
 
     `redone` names, for the report, the work that each of those errors makes the job repeat.
+    None means that the attempt reports that itself.
     """
     for number in range(1, most + 1):
         try:
@@ -50,8 +51,17 @@ def stale_if_cleaned_up(
     except RaylanceError:
         raise
     except Exception as error:
-        if (workspace and workspace.read_set() is None) or missing(list(files)):
-            raise stale(FILES_GONE) from error
-        if snapshot and not snapshot.table.has_version(snapshot.version):
-            raise stale(VERSION_GONE) from error
+        if reason := why_cleaned_up(workspace, snapshot, files):
+            raise stale(reason) from error
         raise
+
+
+def why_cleaned_up(
+    workspace: Workspace | None = None,
+    snapshot: Snapshot | None = None,
+    files: Sequence[Location] = (),
+) -> str | None:
+    """Say which of these inputs somebody has removed, if any."""
+    if (workspace and workspace.read_set() is None) or missing(list(files)):
+        return FILES_GONE
+    return VERSION_GONE if snapshot and not snapshot.table.has_version(snapshot.version) else None

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from raylance.errors import InvalidInputError, RaylanceError, StorageError
-from raylance.format.faults import Fault, fault_of, is_storage_failure
+from raylance.format.faults import Fault, fault_of, is_storage_failure, names_lance_error
 from raylance.indices.formats import upgradable_indices
 from raylance.jobs import upgrade
 from raylance.jobs.options import Options
@@ -176,8 +176,9 @@ def own_errors(table: Table) -> Iterator[None]:
         raise
     except Exception as error:
         text = describe(error, table.storage_options)
-        # Lance raises OSError for faults of all kinds, and names the kind in the text.
-        if is_storage_failure(error) or (isinstance(error, OSError) and "LanceError(" not in text):
+        if is_storage_failure(error) or (
+            isinstance(error, OSError) and not names_lance_error(text)
+        ):
             advice = _storage_advice(fault_of(error), table)
             raise StorageError(f"{advice} The store said: {text}") from error
         raise RaylanceError(f"The job on {table.uri} failed: {text}") from error

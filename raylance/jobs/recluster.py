@@ -9,12 +9,11 @@ from pyroaring import FrozenBitMap
 
 from raylance.commit import metadata
 from raylance.errors import InvalidInputError
+from raylance.indices.codec import codec_for, reference_segment
 from raylance.indices.dead_entries import why_too_many_dead
 from raylance.indices.formats import refused_indices
 from raylance.indices.ivf.options import IndexOptions
-from raylance.indices.registry import codec_for
 from raylance.indices.remap import holds_row_ids
-from raylance.indices.segment_writer import reference_segment
 from raylance.jobs.dispatch import Dispatcher
 from raylance.jobs.rewrite.planner import NoWork, RewritePlan, RewriteRequest, plan_rewrite
 from raylance.jobs.rewrite.remap_indices import (

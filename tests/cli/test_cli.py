@@ -29,7 +29,7 @@ def with_stand_in(body, *arguments, **options):
     """Run the real command in a process where `recluster` is these statements."""
     code = f"""
 import raylance
-from raylance.cli import main
+from raylance.cli.main import main
 from raylance.report import Progress, Report
 def recluster(uri, by, on_progress, **options):
     {body}
@@ -179,7 +179,7 @@ def test_a_table_with_no_index_is_sorted_inspected_kept_up_and_released(tmp_path
     assert cli("inspect", uri, "--html", tmp_path / "no" / "page").exit_code == 2
 
     tables.append(tables.latest(dataset))
-    assert "in no run" in cli("optimize", uri, "--dry-run").stdout
+    assert "unsorted" in cli("optimize", uri, "--dry-run").stdout
     report = json.loads(
         cli("optimize", uri, "--retention", "0s", "--max-time", "1 h", "--json").stdout
     )

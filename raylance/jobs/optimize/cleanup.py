@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raylance.commit.conflicts import ReadSet
-from raylance.format import internals
+from raylance.format import internals, manifests
 from raylance.jobs.checkpoints import FOLDER, Workspace
 from raylance.runtime.retry import with_retries
 from raylance.table.blobs import managed_files
@@ -85,8 +85,7 @@ def _owners(paths: pa.ChunkedArray) -> pa.ChunkedArray:
 
 
 def _files_in_use(snapshot: Snapshot) -> Iterator[str]:
-    yield snapshot.table.usual_manifest_file(snapshot.version).path
-    yield f"_versions/{snapshot.version}.manifest"
+    yield from manifests.paths(snapshot.version)
     yield f"_transactions/{snapshot.manifest.transaction_file}"
     yield from (segment.folder.path for segment in snapshot.segments)
     for id_, fragment in snapshot.fragments.items():

@@ -12,9 +12,9 @@ import numpy as np
 import pyarrow as pa
 from pyroaring import AbstractBitMap
 
+from raylance.indices.codec import reference_segment
 from raylance.indices.ivf.files import known_files
 from raylance.indices.ivf.model import VectorModel, points_of
-from raylance.indices.segment_writer import reference_segment
 from raylance.jobs.sort_order.ranking import Buckets, Ranking, rank_partitions
 from raylance.jobs.sort_order.spec import SortOrder, VectorSortField
 from raylance.kernels.arrays import U64, Array

@@ -1,6 +1,5 @@
 """The optimize job: clean up, run the best step, plan again, and go on until none is due."""
 
-import time
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -17,14 +16,11 @@ from raylance.jobs.options import Options
 from raylance.jobs.rewrite.runner import has_no_leftovers, remove_leftovers
 from raylance.jobs.train.drift import remember_drift
 from raylance.kernels.arrays import union_of
-from raylance.report import Action, IndexOutcome, Progress, Report
-from raylance.runtime.job import Job
+from raylance.report import Action, IndexOutcome, Report
+from raylance.runtime.engine import Job, OutOfTimeError
 from raylance.runtime.retry import with_retries
 from raylance.table.resolve import open_latest
 from raylance.table.snapshot import Snapshot
-
-# Their finished work is kept, so the next call goes on from there.
-_RESUMABLE_PHASES = ("shuffle", "write")
 
 
 def optimize(snapshot: Snapshot, options: Options, dispatcher: Dispatcher) -> Report:
@@ -125,10 +121,6 @@ def _run(first: UpkeepPlan, preview: Report, job: Job) -> Report:
     )
 
 
-class _OutOfTime(BaseException):
-    """Not an `Exception`, so that no handler takes it for a failure."""
-
-
 @dataclass
 class _Progress:
     """What one call has done so far."""
@@ -149,13 +141,13 @@ class _Progress:
 
     def run_steps(self) -> UpkeepPlan:
         """Run steps until none is left, and return the last plan."""
-        job = replace(self.job, on_progress=self._on_progress)
+        job = replace(self.job, deadline=self.first.state.options.deadline)
         while steps := self.untried(plan := with_retries(self._plan_again)):
             batch = list(filter(steps[0].runs_with, steps))
             try:
-                self._check_time()
+                job.raise_if_out_of_time()
                 result = steps[0].run(batch, job, plan.state)
-            except _OutOfTime:
+            except OutOfTimeError:
                 job.engine.abandon_tasks()
                 self.skipped.append("the rest: max_time is over. The next call goes on from here.")
                 break
@@ -184,14 +176,3 @@ class _Progress:
         drifted = [drift for drift in state.drifted if drift.name not in retrained]
         among = state.fragments | FrozenBitMap(self.new_fragments)
         return plan_upkeep(latest, options, samples_rows=True, among=among, drifted=drifted)
-
-    def _on_progress(self, progress: Progress) -> None:
-        if self.job.on_progress:
-            self.job.on_progress(progress)
-        if progress.phase in _RESUMABLE_PHASES and 0 < progress.done < progress.total:
-            self._check_time()
-
-    def _check_time(self) -> None:
-        deadline = self.first.state.options.deadline
-        if deadline is not None and time.time() >= deadline:
-            raise _OutOfTime

@@ -136,7 +136,7 @@ class TableState:
     @cached_property
     def _bytes_of_any_step(self) -> int:
         models = sum(model_bytes(self.snapshot, name) for name in self.indices)
-        return 2 * models + _COMMITS_IN_A_STEP * int(self.snapshot.manifest.ByteSize())
+        return 2 * models + _COMMITS_IN_A_STEP * self.snapshot.manifest.ByteSize()
 
 
 @dataclass(frozen=True)

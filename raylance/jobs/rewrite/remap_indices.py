@@ -162,18 +162,17 @@ class IndexRemapper:
             file.path for f in self.rewrite.fragments for file in f.files if fields & {*file.fields}
         ]
         inputs = replaced.uuid, address_map.first_fragment, address_map.new_addresses.files, values
-        checkpoint = self.workspace.checkpoint("index", *inputs)
-        if saved := checkpoint.load():
-            swap = SegmentSwap.from_json(saved, snapshot.table)
-            if swap.is_current(snapshot, address_map.old_fragments, reader):
-                return swap
+        checkpoint = self.workspace.checkpoint("index", *inputs, kind=SegmentSwap)
+        swap = checkpoint.load()
+        if swap and swap.is_current(snapshot, address_map.old_fragments, reader):
+            return swap
         coverage = replaced.coverage & snapshot.fragment_ids
         deleted = reader.read(snapshot, self._old | coverage)
         segment, has_tombstones = self._remap(replaced.name, coverage - self._old)
         swap = SegmentSwap(
             replaced.uuid, coverage, segment.with_files_listed(), deleted, has_tombstones
         )
-        checkpoint.save(swap.to_json(), swap.segment.files)
+        checkpoint.save(swap, swap.segment.files)
         return swap
 
     def _remap(self, name: str, outside: FrozenBitMap) -> tuple[Segment, bool]:

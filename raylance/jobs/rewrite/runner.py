@@ -192,7 +192,7 @@ class _Attempt:
     def _reserve(self, written: NewFragments) -> RowAddressMap:
         """Reserve fragment ids. Done late, because an append fails a concurrent `add_columns`."""
         table, plan, count = self.table, self.plan, len(written.fragments)
-        checkpoint = self.workspace.checkpoint("reservation", written.new_addresses.files)
+        checkpoint = self.workspace.checkpoint("reservation", written.new_addresses.files, kind=int)
         commit = partial(self.job.engine.commit, table.uri)
         with self.job.phase("reserve"):
             first = checkpoint.load()

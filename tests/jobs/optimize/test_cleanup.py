@@ -22,7 +22,7 @@ from raylance.table.resolve import locate
 NOW = timedelta(0)
 
 
-def reclaim(dataset, retention, dry_run=False):
+def clean_up(dataset, retention, dry_run=False):
     return cleanup.clean_up(locate(dataset, None).latest(), retention, dry_run)
 
 
@@ -65,24 +65,24 @@ def test_estimate_and_dry_run_delete_nothing_and_foretell_what_goes(table):
     table.optimize.compact_files()
     others.delete(table)
     files, size, count = tables.files(table.uri), stored(table), len(versions(table))
-    estimate, preview = reclaim(table, None), reclaim(table, NOW, dry_run=True)
+    estimate, preview = clean_up(table, None), reclaim(table, NOW, dry_run=True)
     assert tables.files(table.uri) == files
     assert (estimate.bytes_freed, preview.bytes_freed, preview.versions_removed) == (0, 0, 0)
     rows = table.to_table()
-    done = reclaim(table, NOW)
+    done = clean_up(table, NOW)
     assert done.bytes_freed == size - stored(table) == preview.bytes_freeable > 0
     assert estimate.bytes_freeable == done.bytes_freed
     assert (done.versions_removed, versions(table)) == (count - 1, [table.version])
     judges.assert_indices_answer_rightly(lance.dataset(table.uri), rows)
-    assert reclaim(table, None) == reclaim(table, NOW) == cleanup.CleanupResult()
+    assert clean_up(table, None) == reclaim(table, NOW) == cleanup.CleanupResult()
 
 
 def test_the_estimate_reads_no_old_manifest_and_says_when_it_is_partial(table):
     for manifest in sorted(Path(table.uri, "_versions").glob("*.manifest"))[1:]:
         manifest.write_bytes(b"unreadable")
-    assert "first" not in reclaim(table, None).notes[0]
+    assert "first" not in clean_up(table, None).notes[0]
     with mock.patch.object(cleanup, "_MOST_FILES_LISTED", 5):
-        assert "first" in reclaim(table, None).notes[0]
+        assert "first" in clean_up(table, None).notes[0]
 
 
 def test_the_version_that_was_the_latest_within_the_retention_stays(table):
@@ -90,10 +90,10 @@ def test_the_version_that_was_the_latest_within_the_retention_stays(table):
     others.append(table)
     others.append(table)
     committed = [v["timestamp"].astimezone() for v in table.versions()[quiet - 1 :]]
-    assert reclaim(table, timedelta(days=1)) == cleanup.CleanupResult()
+    assert clean_up(table, timedelta(days=1)) == cleanup.CleanupResult()
     with mock.patch.object(cleanup, "datetime") as clock:
         clock.now.return_value = committed[0] + (committed[1] - committed[0]) / 2 + timedelta(1)
-        reclaim(table, timedelta(days=1))
+        clean_up(table, timedelta(days=1))
     assert versions(table) == [quiet, quiet + 1, quiet + 2]
 
 
@@ -104,8 +104,8 @@ def test_tags_branches_and_uncommitted_files_survive_a_retention_of_zero(table):
     on_branch = branch.to_table()
     fragments = lance.fragment.write_fragments(others.new_rows(table, [-1]), table.uri)
     table.optimize.compact_files()
-    assert "tags" in reclaim(table, None).notes[0]
-    assert reclaim(table, NOW).versions_removed
+    assert "tags" in clean_up(table, None).notes[0]
+    assert clean_up(table, NOW).versions_removed
     table = lance.dataset(table.uri)
     assert table.checkout_version("kept").to_table() == tagged
     judges.assert_indices_answer_rightly(table.checkout_version(("side", None)), on_branch)
@@ -118,7 +118,7 @@ def test_a_cleanup_of_a_branch_leaves_the_trunk_alone(table):
     branch.optimize.compact_files()
     trunk = [name for name in tables.files(table.uri) if not name.startswith("tree/")]
     rows = branch.to_table()
-    assert reclaim(table.checkout_version(("side", None)), NOW).versions_removed
+    assert clean_up(table.checkout_version(("side", None)), NOW).versions_removed
     assert set(trunk) <= set(tables.files(table.uri))
     judges.assert_indices_answer_rightly(table.checkout_version(("side", None)), rows)
 
@@ -130,7 +130,7 @@ def test_a_running_job_loses_nothing_to_a_retention_of_zero(table, job):
     def append_and_clean(progress):
         if progress.done == 0 and Path(table.uri, "_raylance").exists():
             others.append(lance.dataset(table.uri), 3)
-            removed.append(reclaim(table, NOW).versions_removed)
+            removed.append(clean_up(table, NOW).versions_removed)
 
     report = job(table.uri, on_progress=append_and_clean)
     assert (report.ok, report.redone) == (True, ())
@@ -142,13 +142,13 @@ def test_a_running_job_loses_nothing_to_a_retention_of_zero(table, job):
 def test_an_interrupted_job_keeps_its_work_until_it_is_a_week_old(interrupted):
     table, pinned = interrupted
     work = judges.leftovers(table)
-    assert "unfinished job" in reclaim(table, NOW).notes[0]
+    assert "unfinished job" in clean_up(table, NOW).notes[0]
     assert (versions(table)[0], judges.leftovers(table)) == (pinned, work)
     age(Path(table.uri, "_raylance"), days=8)
     size = stored(table)
-    freeable = reclaim(table, NOW, dry_run=True).bytes_freeable
+    freeable = clean_up(table, NOW, dry_run=True).bytes_freeable
     assert stored(table) == size
-    assert reclaim(table, NOW).bytes_freed == size - stored(table) == freeable
+    assert clean_up(table, NOW).bytes_freed == size - stored(table) == freeable
     assert (versions(table), judges.leftovers(table)) == ([table.version], [])
     judges.assert_indices_answer_rightly(lance.dataset(table.uri))
 
@@ -157,12 +157,12 @@ def test_an_interrupted_job_keeps_its_work_until_it_is_a_week_old(interrupted):
 def test_a_stopped_job_that_cannot_be_resumed_holds_back_no_version(interrupted, lost):
     table, pinned = interrupted
     age(Path(table.uri, "_raylance"), days=0.1)
-    assert "unfinished job" in reclaim(table, NOW).notes[0]
+    assert "unfinished job" in clean_up(table, NOW).notes[0]
     if lost == "steps":
         shutil.rmtree(next(Path(table.uri).glob("_raylance/*/steps")))
     else:
         table.cleanup_old_versions(versions=[pinned])
-    assert reclaim(table, NOW).versions_removed
+    assert clean_up(table, NOW).versions_removed
     assert versions(table) == [table.version]
 
 
@@ -172,10 +172,10 @@ def test_storage_is_freed_when_nothing_can_be_written(interrupted):
     age(Path(table.uri, "_raylance"), days=8)
     script = """
 import datetime, resource, sys
-from raylance.jobs.upkeep.disk import reclaim
-from raylance.table.opening import locate
+from raylance.jobs.optimize.cleanup import clean_up
+from raylance.table.resolve import locate
 resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
-reclaim(locate(sys.argv[1], None).latest(), datetime.timedelta(0), False)
+clean_up(locate(sys.argv[1], None).latest(), datetime.timedelta(0), False)
 """
     subprocess.run([sys.executable, "-c", script, table.uri], check=True, capture_output=True)
     assert (versions(table), judges.leftovers(table)) == ([table.version], [])
@@ -186,7 +186,7 @@ def test_a_job_that_has_run_for_over_a_week_keeps_its_files(interrupted):
     age(table.uri, days=8)
     next(Path(table.uri).glob("_raylance/*/steps/*")).touch()
     files = tables.files(table.uri)
-    assert "long job" in reclaim(table, NOW).notes[0]
+    assert "long job" in clean_up(table, NOW).notes[0]
     assert tables.files(table.uri) == files
 
 

@@ -3,7 +3,9 @@
 import json
 import subprocess
 import sys
+import time
 from pathlib import Path
+from unittest import mock
 
 import lance
 import numpy as np
@@ -194,7 +196,7 @@ def test_max_time_pauses_a_rewrite_and_the_next_call_goes_on(tmp_path, monkeypat
     def run_out(progress):
         if progress.phase == "write":
             monkeypatch.setattr(
-                "raylance.jobs.optimize.runner.time", type("Late", (), {"time": lambda: 1e12})
+                "raylance.runtime.engine.time", mock.Mock(wraps=time, time=lambda: 1e12)
             )
 
     report = optimize(tmp_path, max_time="1h", on_progress=run_out, **options)
