@@ -65,7 +65,7 @@ def test_estimate_and_dry_run_delete_nothing_and_foretell_what_goes(table):
     table.optimize.compact_files()
     others.delete(table)
     files, size, count = tables.files(table.uri), stored(table), len(versions(table))
-    estimate, preview = clean_up(table, None), reclaim(table, NOW, dry_run=True)
+    estimate, preview = clean_up(table, None), clean_up(table, NOW, dry_run=True)
     assert tables.files(table.uri) == files
     assert (estimate.bytes_freed, preview.bytes_freed, preview.versions_removed) == (0, 0, 0)
     rows = table.to_table()
@@ -74,7 +74,7 @@ def test_estimate_and_dry_run_delete_nothing_and_foretell_what_goes(table):
     assert estimate.bytes_freeable == done.bytes_freed
     assert (done.versions_removed, versions(table)) == (count - 1, [table.version])
     judges.assert_indices_answer_rightly(lance.dataset(table.uri), rows)
-    assert clean_up(table, None) == reclaim(table, NOW) == cleanup.CleanupResult()
+    assert clean_up(table, None) == clean_up(table, NOW) == cleanup.CleanupResult()
 
 
 def test_the_estimate_reads_no_old_manifest_and_says_when_it_is_partial(table):
