@@ -46,6 +46,17 @@ def edit(table, name, **fields):
     table.update_config({name: json.dumps(json.loads(table.config()[name]) | fields)})
 
 
+def test_properties_are_stored_under_the_names_that_tables_have(table):
+    config = tables.latest(table).config()
+    names = ["by", "bucket_column", "bucket_unit", "within", "fields"]
+    assert list(json.loads(config[KEY])) == names
+    names = ["first", "last", "fields", "model", "bucketing", "bucket", "within", "marks"]
+    assert [list(json.loads(run)) for run in runs_of(table).values()] == [names, names]
+    new = IndexProperty("m", InitialFit(**USUAL), ["far"], [4, 5])
+    updates = properties.index_property_updates(latest(table), "v_idx", new)
+    assert json.loads(updates[HINT]) == SAVED_HINT
+
+
 def test_an_unknown_field_loses_nothing(table):
     before = latest(table)
     for name in (KEY, *runs_of(table)):
