@@ -1,4 +1,4 @@
-"""The manual's examples run, and its links lead somewhere."""
+"""The manual's examples run, and its links and paths lead somewhere."""
 
 import re
 from pathlib import Path
@@ -12,7 +12,8 @@ import tables
 import raylance
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*MANUAL, ROOT / "CHANGELOG.md"]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
@@ -44,3 +45,14 @@ def test_links_lead_to_a_file_and_a_heading(page):
         headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE)
         anchors = [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
         assert not anchor or anchor in anchors, f"{target}#{anchor}"
+
+
+@pytest.mark.parametrize("page", MANUAL, ids=lambda page: page.name)
+def test_named_source_paths_exist(page):
+    paths = re.findall(r"[` ]((?:raylance|actors|scripts|tests)/[\w./]*\w)", page.read_text())
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+def test_the_api_page_has_every_public_name():
+    words = set(re.findall(r"\w+", (ROOT / "docs/api.md").read_text()))
+    assert set(raylance.__all__) - words == set()
