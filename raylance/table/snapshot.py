@@ -53,7 +53,7 @@ class Table:
     def at(self, version: int) -> "Snapshot":
         return _snapshot(self, version)
 
-    def usual_manifest_file(self, version: int) -> Location:
+    def _usual_manifest_file(self, version: int) -> Location:
         return self.root / manifests.paths(version)[0]
 
     def manifest_file(self, version: int) -> Location:
@@ -219,7 +219,7 @@ class Snapshot:
         if not self.manifest.HasField("index_section"):
             return []
         try:  # without first asking which of the two names the file has
-            file = self.table.usual_manifest_file(self.version)
+            file = self.table._usual_manifest_file(self.version)
             return manifests.read_index_section(self.manifest, file.read)
         except (OSError, ValueError):
             file = self.table.manifest_file(self.version)

@@ -250,7 +250,7 @@ def test_no_secret_is_printed_or_stored(ray_cluster, s3, table, keys, capfd, cap
 
 
 def test_the_command_repeats_no_secret_that_the_store_quotes(s3, keys, monkeypatch, capfd):
-    from raylance.cli import main
+    from raylance.cli.main import main
 
     settings = keys.place | keys.issue("ann")
     keys.revoke("ann")

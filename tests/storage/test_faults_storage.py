@@ -73,7 +73,7 @@ def test_a_commit_whose_reply_is_lost_is_made_once_and_keeps_its_files(store, jo
 
 @JOBS
 @pytest.mark.parametrize("fault", [stores.LOSE_REPLY, 503], ids=["landed", "did not land"])
-def test_an_unknown_outcome_deletes_nothing_and_a_rerun_settles_it(store, job, fault):
+def test_an_unknown_outcome_deletes_nothing_and_a_rerun_resolves_it(store, job, fault):
     with pytest.raises(CommitOutcomeUnknownError):
         store.run(job, AtCommit(fault, then=403))
     judges.assert_right(store.dataset)

@@ -10,7 +10,8 @@ from fuzzing import damaged, seeded
 
 import raylance
 from raylance.errors import UnsupportedTableError
-from raylance.jobs.optimize.planner import Settings, plan_upkeep
+from raylance.jobs.optimize.planner import plan_upkeep
+from raylance.jobs.options import Options
 from raylance.table import properties
 from raylance.table.properties import IndexProperty, InitialFit, read_index_property
 from raylance.table.resolve import locate
@@ -145,4 +146,4 @@ def test_upkeep_is_planned_whatever_byte_of_the_config_is_damaged(template, rng)
             assert all(
                 run.fragments(snapshot) <= kept[run.first] for run in properties.runs(snapshot)
             )
-            assert plan_upkeep(snapshot, Settings()).snapshot is snapshot
+            assert plan_upkeep(snapshot, Options()).state.snapshot is snapshot
