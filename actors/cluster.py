@@ -13,14 +13,13 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raylance.errors import InvalidInputError, RaylanceError
+from raylance.format import manifests
 from raylance.runtime.retry import mark_exhausted
 from raylance.units import format_bytes
 
 Resources = Mapping[str, float]
 POLL_SECONDS = 0.2
 """How soon a wait notices that its job was stopped."""
-VERSIONS_FOLDER = "_versions"
-"""Every table has it."""
 _FIRST_WARNING_SECONDS, _NEXT_WARNING_SECONDS = 5, 60
 _GIVE_UP_SECONDS = 30 * 60
 _log = logging.getLogger("raylance.actors.nodes")
@@ -157,4 +156,4 @@ def _marker_file(folder: str, writes: bool) -> Iterator[str]:
         with tempfile.NamedTemporaryFile(dir=folder, prefix=".raylance-") as file:
             yield os.path.basename(file.name)
     else:
-        yield VERSIONS_FOLDER
+        yield manifests.FOLDER

@@ -13,6 +13,7 @@ from raylance.actors import cluster
 from raylance.actors.cluster import POLL_SECONDS, cancel, result_of, still_running
 from raylance.actors.committer import commit_on_actor
 from raylance.errors import InvalidInputError
+from raylance.format import manifests
 from raylance.runtime.engine import Engine, Handle, TaskSettings
 from raylance.runtime.memory import SHUFFLE_BUDGET
 from raylance.runtime.retry import with_retries
@@ -30,7 +31,7 @@ _BYTES_PER_WORKER, _LEAST_WORKERS, _MOST_WORKERS = 1 << 30, 2, 256
 @ray.remote
 def _run(local_folder: str | None, task: Callable[..., Any], *args: Any) -> Any:
     if local_folder:  # this node may have joined after the job began
-        cluster.require_visible(local_folder, cluster.VERSIONS_FOLDER)
+        cluster.require_visible(local_folder, manifests.FOLDER)
     return with_retries(task, *args)
 
 

@@ -17,6 +17,7 @@ import pyarrow.compute as pc
 from raylance.health.io_cost import Files, as_cost
 from raylance.health.partitions import Partitions
 from raylance.health.topk_cost import BucketedOrder, predict_searches, stored_order
+from raylance.indices.kinds import kind_of
 from raylance.jobs.rewrite.planner import RewritePlan
 from raylance.jobs.sort_order.spec import ScalarSortField, VectorSortField
 from raylance.kernels.arrays import Array
@@ -37,7 +38,6 @@ from raylance.table.snapshot import Snapshot
 _RECENT_COMMITS = 20
 _MOST_FILTERS = 4
 _MOST_SUGGESTED_BUCKETS = 40  # each is one more range that a search must read
-_BY_POSITION = ("zonemap", "bloomfilter")
 _SAMPLE_ROWS, _SCREENED_PAIRS = 128, 4
 _MOST_COLUMNS = 16  # that are sampled for their type or index, and again for how they screened
 _MOST_VALUE_BYTES = 256  # nobody filters on a range of longer values
@@ -156,7 +156,7 @@ def _notes(
     if losing and sort_order.by_locality:
         yield "within='insertion' makes such filters read fewer bytes, and small searches more."
     for name, (segment, *_) in snapshot.indices.items():
-        if segment.kind in _BY_POSITION and segment.fields[0] in [c.field for c in losing]:
+        if kind_of(segment).has_zones and segment.fields[0] in [c.field for c in losing]:
             yield f"Index {name} relies on the present order, and would skip fewer rows."
     for vector in sort_order.vectors:
         if vector.index is None:

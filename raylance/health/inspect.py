@@ -14,6 +14,7 @@ from raylance.health.partitions import Partitions
 from raylance.health.render import Advice, Health, IndexHealth, PartitionHealth, RunHealth
 from raylance.health.topk_cost import BucketedOrder, predict_searches, stored_order
 from raylance.indices.formats import upgradable_indices
+from raylance.indices.kinds import kind_of
 from raylance.indices.segment_writer import size_of
 from raylance.jobs.optimize.planner import Settings, plan_upkeep
 from raylance.jobs.rewrite.planner import stored_bytes
@@ -42,7 +43,11 @@ def inspect(snapshot: Snapshot) -> Health:
     data_bytes = sum(fragment_sizes(snapshot, list(fragments), copied_only=False))
     key = order.sort_order.recorded(snapshot) or properties.SortOrderProperty([])
     runs = order.sort_order.runs_in(snapshot) if key.by else []
-    notes = [_unreadable_note(index) for index in indices if rows and index.kind == "VECTOR"]
+    notes = [
+        f"Index {index.name} has no entries, or a layout that raylance does not know."
+        for index in indices
+        if rows and kind_of(snapshot.indices[index.name][0]).is_vector and not index.partitions
+    ]
     try:
         refuse_unknown_features(snapshot)
         stored_sort_order(snapshot)
@@ -124,10 +129,6 @@ def _best_order(index: Partitions, now: BucketedOrder, ranges: float) -> Buckete
 
 def _paths(snapshot: Snapshot, fields: Iterable[int]) -> tuple[str, ...]:
     return tuple(snapshot.field_paths.get(id_, f"field {id_}") for id_ in fields)
-
-
-def _unreadable_note(index: IndexHealth) -> str:
-    return f"Index {index.name} has no entries, or a layout that raylance does not know."
 
 
 def _advice(

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from raylance.format.data_files import is_mini_block
 from raylance.jobs.rewrite.planner import FRAGMENT_ROWS
 from raylance.kernels.arrays import Array, run_bounds
 from raylance.report import Cost
@@ -145,7 +146,7 @@ def _buffers_of(snapshot: Snapshot, file: Any) -> Iterator[tuple[str, int, _Buff
         chunks = 0
         for page in columns[number].pages:
             in_page = [buffer.size for buffer in page.buffers]
-            if "MiniBlock" in page.encoding[:100]:  # a reader caches all buffers but the second
+            if is_mini_block(page.encoding):  # a reader caches all buffers but the second
                 chunks += in_page[0] // chunk_entry_bytes
                 in_page = in_page[1:2]
             sizes.update(dict(enumerate(in_page)))

@@ -12,6 +12,7 @@ from pyroaring import FrozenBitMap
 
 from raylance.format import protos
 from raylance.indices.ivf.files import VectorFiles, known_files, tensor_values
+from raylance.indices.kinds import kind_of
 from raylance.indices.remap import holds_row_ids
 from raylance.indices.segment_writer import SegmentInputs
 from raylance.jobs.sort_order.ranking import rank_partitions
@@ -73,7 +74,7 @@ class Partitions:
     @staticmethod
     def of(snapshot: Snapshot, name: str, space: RowSpace) -> "Partitions | None":
         """Open a vector index. Return None if it is of another kind or layout, or is empty."""
-        if snapshot.indices[name][0].kind != "vector":
+        if not kind_of(snapshot.indices[name][0]).is_vector:
             return None
         inputs = SegmentInputs.choose(snapshot, name, snapshot.fragment_ids)
         if inputs.codec is None or not inputs.shares:
@@ -187,7 +188,7 @@ def _squared_radius(files: VectorFiles) -> float:
 
 def _codebook(files: VectorFiles) -> Array:
     stored = files.quantizer_buffers or [bytes(files.quantizer["codebook_tensor"])]
-    return tensor_values(protos.message("Tensor", stored[0]))
+    return tensor_values(protos.Tensor.FromString(stored[0]))
 
 
 def _first_entries(files: VectorFiles, column: str) -> list[Array]:

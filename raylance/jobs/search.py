@@ -19,12 +19,13 @@ from lance.query import FullTextQuery
 
 from raylance.errors import InvalidInputError
 from raylance.format import internals
-from raylance.format.faults import is_storage_failure
+from raylance.format.faults import is_offset_overflow, query_refusal
 from raylance.jobs.dispatch import own_errors
 from raylance.kernels.arrays import Array
 from raylance.kernels.nested import storage_type
 from raylance.runtime.redact import describe, remember_secrets
 from raylance.storage.location import Location
+from raylance.table.properties import SORT_ORDER_KEY
 from raylance.table.resolve import (
     LanceDBTable,
     TableLike,
@@ -92,9 +93,9 @@ def search(
     except Exception as error:
         table = _table(opened)
         with own_errors(table):
-            if _is_bad_input(error):
-                text = describe(error, table.storage_options).removeprefix("Invalid user input: ")
-                raise InvalidInputError(f"Lance refused the query: {text}") from error
+            reason = query_refusal(error, describe(error, table.storage_options))
+            if reason is not None and not isinstance(error, InvalidInputError):
+                raise InvalidInputError(f"Lance refused the query: {reason}") from error
             raise
 
 
@@ -109,7 +110,7 @@ def _run(dataset: lance.LanceDataset, scan: dict[str, Any]) -> pa.Table:
             return scanner.to_table()
         except pa.ArrowInvalid as error:
             # The rows found can be far larger than the estimate.
-            if "offset overflow" not in str(error).lower():
+            if not is_offset_overflow(error):
                 raise
     return dataset.scanner(**scan).to_table()
 
@@ -131,7 +132,7 @@ def _rows_per_take(dataset: lance.LanceDataset, columns: Any, candidates: int) -
 
 def _is_local_and_unsorted(dataset: lance.LanceDataset) -> bool:
     is_local = "://" not in str(dataset.uri).removeprefix("file://")
-    return is_local and "raylance.key" not in dataset.config()
+    return is_local and SORT_ORDER_KEY not in dataset.config()
 
 
 def _sampled_row_bytes(dataset: lance.LanceDataset, columns: Any) -> float:
@@ -192,13 +193,6 @@ def _field_path(dataset: lance.LanceDataset, column: str) -> str:
         if "fixed_size_list" in str(field.arrow.type)
     ]
     return paths[find_field(snapshot, column, vectors)]
-
-
-def _is_bad_input(error: Exception) -> bool:
-    """pylance checks some arguments in Python, and the others as it plans the query."""
-    is_its_kind = isinstance(error, ValueError | TypeError | OverflowError)
-    is_fault = str(error).startswith(("LanceError(", "External error")) or is_storage_failure(error)
-    return is_its_kind and not is_fault and not isinstance(error, InvalidInputError)
 
 
 def _as_nearest(

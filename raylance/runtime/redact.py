@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Mapping
 from urllib.parse import quote
 
-# Lance ends each layer of a message with the place in its own source that raised it.
-_RUST_LOCATION = re.compile(r",? (location: )?\S+\.rs:\d+:\d+")
+from raylance.format.faults import without_source_locations
+
 _SECRET_OPTION = re.compile("key|secret|token|password|credential|sas|authorization", re.IGNORECASE)
 # For the secrets that we never see, such as those of a machine's role: where S3 quotes a token,
 # where a URL is signed, and where it has a password.
@@ -38,7 +38,7 @@ def describe(error: BaseException, storage_options: Mapping[str, str]) -> str:
     remember_secrets(storage_options)
     hide_secrets(error)
     text = " ".join([str(error) or type(error).__name__, *getattr(error, "__notes__", [])])
-    return _RUST_LOCATION.sub("", _masked(text))
+    return without_source_locations(_masked(text))
 
 
 def hide_secrets(error: BaseException) -> None:

@@ -8,6 +8,7 @@ import tenacity
 
 from raylance.errors import RaylanceError
 from raylance.format.faults import fault_of
+from raylance.format.faults import is_panic as is_panic
 from raylance.runtime.redact import describe, hide_secrets
 
 T = TypeVar("T")
@@ -65,8 +66,3 @@ def _is_exhausted(error: BaseException | None, earlier: BaseException | None) ->
             return True
         error = error.__context__
     return False
-
-
-def is_panic(error: BaseException) -> bool:
-    """Whether the error is a Rust panic, which is no `Exception` and cannot be imported."""
-    return type(error).__name__ == "PanicException"

@@ -144,7 +144,7 @@ def test_an_outage_at_the_commit_gets_one_round_of_tries(s3, proxy, monkeypatch)
 
 @ENGINES
 @pytest.mark.parametrize("call", ["run", "commit"])
-def test_a_spent_error_stays_spent_across_processes(tmp_path, engine, call):
+def test_an_error_whose_retries_are_used_up_stays_so_across_processes(tmp_path, engine, call):
     log = tmp_path / "tries"
 
     def fail():
@@ -153,7 +153,7 @@ def test_a_spent_error_stays_spent_across_processes(tmp_path, engine, call):
         raise EndpointConnectionError(endpoint_url="x")  # pickled without its attributes
 
     def hurry_and_fail():
-        retry._FIRST_PAUSE_SECONDS, before = 0, errors._FIRST_PAUSE_SECONDS
+        retry._FIRST_PAUSE_SECONDS, before = 0, retry._FIRST_PAUSE_SECONDS
         try:
             with_retries(fail)
         finally:
@@ -177,9 +177,9 @@ def test_a_call_made_while_handling_a_spent_error_has_its_own_tries():
     try:
         with_retries(fail)
     except TimeoutError:
-        spent = pickle.loads(pickle.dumps(raised(with_retries, fail)))
+        exhausted = pickle.loads(pickle.dumps(raised(with_retries, fail)))
     assert len(tries) == 12
-    assert retry._is_spent(spent, None)
+    assert retry._is_exhausted(exhausted, None)
 
 
 def test_a_damaged_table_is_not_called_missing_for_its_name(tmp_path):
