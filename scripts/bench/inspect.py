@@ -14,14 +14,7 @@ import pyarrow as pa
 
 import raylance
 from bench import tables
-from bench.harness import (
-    cached,
-    copy_of,
-    in_new_process,
-    print_table,
-    sized,
-    timed,
-)
+from bench.harness import cached, copy_of, in_new_process, print_table, sized, timed
 from raylance.cli.sample_table import mixture, query_cost, sample_queries, with_payload
 from raylance.storage.location import Location
 

@@ -97,7 +97,7 @@ def add_arguments(parser):
 
 def run(args):
     # Side by side, the second index would hide behind the key's, on a core that that leaves idle.
-    with replaced("raylance.runtime.job.INDICES_AT_ONCE", 1):
+    with replaced("raylance.runtime.engine.INDICES_AT_ONCE", 1):
         warm_up(index_seconds)
         rows = [measure(kind, args) for kind in args.index]
     header = ["index", "rows", "compact_files", "added", "recluster's index phase", "added"]

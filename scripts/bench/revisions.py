@@ -20,14 +20,7 @@ import pyarrow.compute as pc
 
 import raylance
 from bench import btree, merge, tables
-from bench.harness import (
-    cached,
-    cached_copy,
-    copy_of,
-    print_table,
-    sized,
-    timer_process,
-)
+from bench.harness import cached, cached_copy, copy_of, print_table, sized, timer_process
 
 CHECKOUT = Path(raylance.__file__).parents[1]
 START_RAY = "import ray; ray.init(address='local', include_dashboard=False, log_to_driver=False)"

@@ -23,14 +23,7 @@ import s3_server
 
 import raylance
 from bench import SCRIPTS, harness, tables
-from bench.harness import (
-    cached,
-    cached_copy,
-    print_table,
-    say_left_out,
-    sized,
-    timed,
-)
+from bench.harness import cached, cached_copy, print_table, say_left_out, sized, timed
 from raylance.cli.sample_table import sample_queries, write_mixture
 
 S3_BLOCK_BYTES = 65536  # makes a local table merge nearby reads as it would on S3

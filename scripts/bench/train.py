@@ -10,14 +10,7 @@ import numpy as np
 
 import raylance
 from bench import tables
-from bench.harness import (
-    copy_of,
-    in_new_process,
-    median_seconds,
-    print_table,
-    sized,
-    timed,
-)
+from bench.harness import copy_of, in_new_process, median_seconds, print_table, sized, timed
 from bench.tables import VECTOR_TABLES, dimensions_of, vectors_of
 from raylance.cli.sample_table import mixture, sample_queries, with_payload
 

@@ -11,15 +11,7 @@ import numpy as np
 
 import raylance
 from bench import tables
-from bench.harness import (
-    compact,
-    copy_of,
-    median_seconds,
-    print_table,
-    sized,
-    timed,
-    warm_up,
-)
+from bench.harness import compact, copy_of, median_seconds, print_table, sized, timed, warm_up
 from raylance.cli.sample_table import mixture, query_cost, sample_queries
 
 KS = (1000, 10_000)
