@@ -4,14 +4,14 @@ import zlib
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import lance
-import msgspec
 from pyroaring import AbstractBitMap, BitMap, FrozenBitMap
 
 from raylance.errors import ROWS_RETURNED, StaleIndexError
-from raylance.format.internals import data_file_names
+from raylance.format.internals import data_file_names, last_updated_text
+from raylance.indices.kinds import kind_of
 from raylance.indices.remap import holds_row_ids
 from raylance.storage.location import in_parallel
 from raylance.table.deletions import deleted_offsets, deletion_file
@@ -67,15 +67,6 @@ class ReadSet:
         ]
         key_fields = sorted({id_ for field in key for id_ in snapshot.fields[field].family})
         return ReadSet(snapshot.version, _types(snapshot), fragments, key_fields)
-
-    def to_json(self) -> dict[str, Any]:
-        """Of one that is not patched. `asdict` would take seconds for 100,000 fragments."""
-        whole = {"version": self.version, "types": self.types, "key_fields": self.key_fields}
-        return {**whole, "fragments": list(map(vars, self.fragments))}
-
-    @staticmethod
-    def from_json(saved: dict[str, Any]) -> "ReadSet":
-        return msgspec.convert(saved, ReadSet)
 
     def patched(self, latest: Snapshot, reader: "DeletionReader") -> "ReadSet":
         """Return the read set of a copy that has been given the `changed_columns` of `latest`."""
@@ -271,8 +262,8 @@ class DeletionReader:
 
 def vector_index_on(snapshot: Snapshot, field: int) -> str | None:
     """Return the name of the field's vector index, if it has one."""
-    on_field = (s.name for s in snapshot.segments if s.kind == "vector" and s.fields == (field,))
-    return next(on_field, None)
+    on_field = (s for s in snapshot.segments if s.fields == (field,))
+    return next((s.name for s in on_field if kind_of(s).is_vector), None)
 
 
 def _may_have_happened(after: int, latest: Snapshot, *operations: str) -> bool:
@@ -317,8 +308,7 @@ def _types(snapshot: Snapshot) -> dict[str, str]:
 
 
 def _updates(fragment: lance.FragmentMetadata) -> int:
-    versions = fragment.last_updated_at_version_meta
-    return zlib.crc32(versions.json().encode()) if versions else 0
+    return zlib.crc32(last_updated_text(fragment).encode())
 
 
 def _deletion_name(snapshot: Snapshot, fragment_id: int) -> str | None:

@@ -22,7 +22,7 @@ def reserve_fragment_ids(table: Table, count: int) -> int:
         return LanceOperation.Append([empty] * count)
 
     landed = commit(table, prepare)
-    return int(landed.manifest.max_fragment_id) - count + 1
+    return landed.manifest.max_fragment_id - count + 1
 
 
 def _placeholder_files(latest: Snapshot) -> list[lance.fragment.DataFile]:
@@ -49,7 +49,7 @@ def _placeholder_files(latest: Snapshot) -> list[lance.fragment.DataFile]:
 def is_reserved(latest: Snapshot, first: int, last: int) -> bool:
     """Whether ids that we reserved are still ours. A restore or an overwrite may reset them."""
     taken = latest.fragment_ids.range_cardinality(first, last + 1)
-    return bool(latest.manifest.max_fragment_id >= last and not taken)
+    return latest.manifest.max_fragment_id >= last and not taken
 
 
 def record_runs(

@@ -5,7 +5,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from operator import call
-from typing import Any
 
 import lance
 import numpy as np
@@ -63,25 +62,6 @@ class SegmentSwap:
             self.replaced_coverage & live in coverages
             and all(id_ in self.deleted for id_ in old & live)
             and not reader.rows_returned(self.deleted, latest)
-        )
-
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "heir": self.replaced,
-            "coverage": list(self.replaced_coverage),
-            "segment": self.segment.to_text(),
-            "deleted": [(id_, rows.serialize().hex()) for id_, rows in self.deleted.items()],
-            "tombstones": self.has_tombstones,
-        }
-
-    @staticmethod
-    def from_json(saved: dict[str, Any], table: Table) -> "SegmentSwap":
-        return SegmentSwap(
-            saved["heir"],
-            FrozenBitMap(saved["coverage"]),
-            Segment.from_text(saved["segment"], table.root),
-            {id_: BitMap.deserialize(bytes.fromhex(rows)) for id_, rows in saved["deleted"]},
-            saved["tombstones"],
         )
 
 

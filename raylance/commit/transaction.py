@@ -24,8 +24,9 @@ from raylance.errors import (
     ConflictError,
     InvariantError,
 )
+from raylance.format.faults import is_panic
 from raylance.runtime.redact import describe
-from raylance.runtime.retry import is_panic, is_transient, with_retries
+from raylance.runtime.retry import is_transient, with_retries
 from raylance.storage.location import Location, missing
 from raylance.table.snapshot import Snapshot, Table
 

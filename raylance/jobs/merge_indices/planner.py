@@ -8,6 +8,7 @@ from pyroaring import FrozenBitMap
 from raylance.errors import InvalidInputError
 from raylance.indices.dead_entries import outdated_segments, why_too_many_dead
 from raylance.indices.formats import refused_indices
+from raylance.indices.kinds import kind_of
 from raylance.indices.segment_writer import segment_bytes, size_of
 from raylance.report import IndexOutcome, Report
 from raylance.table.resolve import refuse_unknown_features
@@ -121,12 +122,12 @@ def inseparable(snapshot: Snapshot, name: str) -> FrozenBitMap:
     """
     if snapshot.dataset.data_storage_version not in ("0.1", "2.0", "2.1"):
         return FrozenBitMap()
-    return FrozenBitMap(coverage_of(s for s in snapshot.indices[name] if s.kind != "vector"))
+    return FrozenBitMap(coverage_of(s for s in snapshot.indices[name] if not kind_of(s).is_vector))
 
 
 def why_untrained(snapshot: Snapshot, name: str) -> str | None:
     """Why rows cannot be added to a vector index, if it was made with `train=False`."""
-    if any(s.kind != "vector" or s.coverage or size_of(s) for s in snapshot.indices[name]):
+    if any(not kind_of(s).is_vector or s.coverage or size_of(s) for s in snapshot.indices[name]):
         return None
     return f"Vector index {name} is untrained. Build it with create_index(..., replace=True)."
 

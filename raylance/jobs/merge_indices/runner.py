@@ -1,25 +1,19 @@
 """The merge job: give each index one segment for all rows, or for those of some fragments."""
 
 import uuid
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from pyroaring import FrozenBitMap
 
 from raylance.commit.conflicts import ReadSet
 from raylance.commit.create_index import publish_merges
-from raylance.errors import (
-    FILES_GONE,
-    VERSION_GONE,
-    CommitFailedError,
-    ConflictError,
-    StaleIndexError,
-    UnsupportedTableError,
-)
+from raylance.errors import CommitFailedError, ConflictError, StaleIndexError, UnsupportedTableError
 from raylance.indices.ivf.codec import check_built_segment
 from raylance.indices.lance_builder import SegmentBuilder
 from raylance.indices.segment_writer import SegmentInputs, check_entries, write_segment
-from raylance.jobs.checkpoints import Workspace, remove_void_workspaces
+from raylance.jobs.attempts import until_not_stale, why_cleaned_up
+from raylance.jobs.checkpoints import Checkpoint, Workspace, remove_void_workspaces
 from raylance.jobs.merge_indices.planner import (
     MergePlan,
     plan_merge,
@@ -33,40 +27,55 @@ from raylance.runtime.redact import describe
 from raylance.runtime.retry import is_out_of_space, with_retries
 from raylance.storage.location import Location
 from raylance.table.segments import Segment
-from raylance.table.snapshot import Snapshot, Table
+from raylance.table.snapshot import Snapshot
 
 _ATTEMPTS = 5
 
 
+@dataclass(frozen=True)
+class _Saved:
+    """The checkpoint of a finished segment, with the table version that it was merged at."""
+
+    segment: Segment
+    version: int
+
+
 def merge_indices(job: Job, plan: MergePlan) -> Report:
-    first, table, before = plan.snapshot, plan.snapshot.table, preview_merge(plan)
-    segments = {index.name: index.segments_before for index in before.indices}
-    outcomes = {index.name: index for index in before.indices if index.error}
-    size, leftovers = 0, [] if plan.scopes else with_retries(Workspace.all_of, table)
-    for attempt in range(1, _ATTEMPTS + 1):
-        merged, errors, stale = _attempt(job, plan, leftovers if attempt == 1 else [])
+    """Merge the plan's indices. One that fails is reported, and the others are committed."""
+    first, preview = plan.snapshot, preview_merge(plan)
+    counts = {index.name: index.segments_before for index in preview.indices}
+    outcomes = {index.name: index for index in preview.indices if index.error}
+    leftovers = [] if plan.scopes else with_retries(Workspace.all_of, first.table)
+    sizes: list[int] = []
+
+    def attempt(is_last: bool) -> None:
+        nonlocal plan
+        merged, errors, stale = _merge_and_commit(job, plan, leftovers)
+        leftovers.clear()
         job.redone += [f"{name}: {why}" for name, why in stale.items()]
-        if attempt == _ATTEMPTS:
+        if is_last:
             errors |= {name: f"others kept interfering: {why}" for name, why in stale.items()}
         for name, error in errors.items():
-            outcomes[name] = IndexOutcome(name, "failed", segments[name], segments[name], error)
+            outcomes[name] = IndexOutcome(name, "failed", counts[name], counts[name], error)
         for name, segment in merged.items():
-            outcomes[name] = IndexOutcome(name, "merged", segments[name], 1)
-            size += segment.size
+            outcomes[name] = IndexOutcome(name, "merged", counts[name], 1)
+            sizes.append(segment.size)
         # A segment that an earlier call left lacks the rows that were written since.
-        behind = [name for name, s in merged.items() if s.built_at < first.version]
+        behind = [name for name, segment in merged.items() if segment.built_at < first.version]
         plan = with_retries(_plan_again, plan, [*stale, *behind])
-        if not plan.names:
-            break
+        if plan.names and not is_last:
+            raise StaleIndexError(", ".join(plan.names))
+
+    until_not_stale(job, attempt, {StaleIndexError: None}, _ATTEMPTS)
     remove_void_workspaces(plan.snapshot)
-    others = [f"{n}: somebody else merged or dropped it" for n in segments if n not in outcomes]
+    others = [f"{n}: somebody else merged or dropped it" for n in counts if n not in outcomes]
     return replace(
-        before,
+        preview,
         version_after=plan.snapshot.version,
-        bytes_written=size,
+        bytes_written=sum(sizes),
         peak_extra_bytes=0,
-        indices=tuple(outcomes[name] for name in segments if name in outcomes),
-        skipped=(*before.skipped, *others),
+        indices=tuple(outcomes[name] for name in counts if name in outcomes),
+        skipped=(*preview.skipped, *others),
     )
 
 
@@ -80,10 +89,10 @@ def _plan_again(plan: MergePlan, names: list[str]) -> MergePlan:
     return plan_merge(latest, names, plan.memory_budget)
 
 
-def _attempt(
+def _merge_and_commit(
     job: Job, plan: MergePlan, leftovers: list[Workspace]
 ) -> tuple[dict[str, Segment], dict[str, str], dict[str, str]]:
-    """By index: the segments that were committed, the errors, and what others did to the rest."""
+    """Return, by index: the committed segments, the errors, and why the rest are stale."""
     table = plan.snapshot.table
     made: dict[str, Segment] = {}
     errors: dict[str, str] = {}
@@ -91,7 +100,7 @@ def _attempt(
     workspaces: list[Workspace] = []
 
     def merge(name: str) -> Segment:
-        return _left_earlier(plan.snapshot, name, leftovers) or _merge(job, plan, name, workspaces)
+        return _resume(plan.snapshot, name, leftovers) or _merge(job, plan, name, workspaces)
 
     outcomes = job.for_each_index(partial(with_retries, merge), plan.names)
     job.engine.abandon_tasks()
@@ -108,21 +117,21 @@ def _attempt(
             stale |= job.engine.commit(table.uri, publish_merges, table, merged, bool(plan.scopes))
     except (CommitFailedError, ConflictError) as error:
         if plan.scopes or is_out_of_space(error):
-            _remove(table, workspaces)
+            _remove_all(plan, workspaces)
         raise
-    if plan.scopes:  # no later call takes these up
-        _remove(table, workspaces)
+    if plan.scopes:  # no later call resumes these
+        _remove_all(plan, workspaces)
     # A job that got there first removes the files of the others, which then fail in any way.
     for name in _changed_since(plan.snapshot, list(errors)):
         del errors[name]
         stale[name] = f"index {name} was merged, remapped, replaced or dropped"
-    if errors and not table.has_version(plan.snapshot.version):
-        errors, stale = {}, stale | dict.fromkeys(errors, VERSION_GONE)
+    if errors and (reason := with_retries(partial(why_cleaned_up, snapshot=plan.snapshot))):
+        errors, stale = {}, stale | dict.fromkeys(errors, reason)
     return {name: made[name] for name in made if name not in stale}, errors, stale
 
 
-def _remove(table: Table, workspaces: list[Workspace]) -> None:
-    latest = with_retries(table.latest)
+def _remove_all(plan: MergePlan, workspaces: list[Workspace]) -> None:
+    latest = with_retries(plan.snapshot.table.latest)
     for workspace in workspaces:
         workspace.remove(latest)
 
@@ -137,43 +146,47 @@ def _changed_since(snapshot: Snapshot, names: list[str]) -> list[str]:
     return [name for name in names if uuids(latest, name) != uuids(snapshot, name)]
 
 
-def _left_earlier(snapshot: Snapshot, name: str, leftovers: list[Workspace]) -> Segment | None:
-    """A merged segment that an earlier call finished, but did not commit."""
+def _resume(snapshot: Snapshot, name: str, leftovers: list[Workspace]) -> Segment | None:
+    """Find a merged segment that an earlier call finished, but did not commit."""
     for workspace in leftovers:
         is_ours = workspace.name.startswith(Workspace.merging(snapshot.indices[name][0]))
-        if is_ours and (saved := workspace.checkpoint("merged").load()):
-            segment = Segment.from_text(saved["segment"], workspace.table.root)
-            return replace(segment, built_at=saved["version"])
+        if is_ours and (saved := _checkpoint(workspace).load()):
+            return replace(saved.segment, built_at=saved.version)
     return None
 
 
+def _checkpoint(workspace: Workspace) -> Checkpoint[_Saved]:
+    return workspace.checkpoint("merged", kind=_Saved)
+
+
 def _merge(job: Job, plan: MergePlan, name: str, workspaces: list[Workspace]) -> Segment:
+    """Write one index's segment in a workspace of its own, which is added to `workspaces`."""
     snapshot = plan.snapshot
     if reason := why_untrained(snapshot, name):
         raise UnsupportedTableError(reason)
-    # Part of an index is merged again after a crash, so the segment that goes soonest names it.
+    # A workspace is void once the segment in its name is gone. A merge of part of an index is
+    # never resumed, so it names the newest segment, which is replaced soonest.
     is_part = bool(plan.scopes) and not plan.only_drops_dead_entries(name)
-    namesake = snapshot.indices[name][-1] if is_part else plan.sources(name)[0]
+    named = snapshot.indices[name][-1] if is_part else plan.sources(name)[0]
     # Never shared while it is being written, so that a failure can remove it.
-    signature = f"{Workspace.merging(namesake)}-{uuid.uuid4().hex}"
+    signature = f"{Workspace.merging(named)}-{uuid.uuid4().hex}"
     read_set = ReadSet.of(snapshot, plan.scope(name) if is_part else FrozenBitMap())
     workspace = Workspace.create(read_set, snapshot.table, signature)
     folders: list[Location] = []
     try:
         segment = _write(job, plan, name, workspace, folders).with_files_listed()
-        if workspace.read_set() is None:
-            raise StaleIndexError(FILES_GONE)
+        if reason := why_cleaned_up(workspace):
+            raise StaleIndexError(reason)
     except Exception as error:
-        if was_removed := workspace.read_set() is None:  # by a job that got there first
+        if reason := why_cleaned_up(workspace):  # by a job that got there first
             workspace.track(folders)  # again, for what was written since
         workspace.remove(snapshot)
-        if was_removed:
-            raise StaleIndexError(FILES_GONE) from error
+        if reason:
+            raise StaleIndexError(reason) from error
         raise
     workspaces.append(workspace)
     if not plan.scopes:
-        saved = {"segment": segment.to_text(), "version": snapshot.version}
-        workspace.checkpoint("merged").save(saved, segment.files)
+        _checkpoint(workspace).save(_Saved(segment, snapshot.version), segment.files)
     return replace(segment, built_at=snapshot.version)
 
 
