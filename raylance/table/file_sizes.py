@@ -21,7 +21,7 @@ def fragment_sizes(
     """The bytes of each fragment, committed or not, deleted rows included.
 
     `copied_only` leaves out the managed blobs that a rewrite only refers to. Storage is asked only
-    about files that have blobs, or that an old writer recorded no size for.
+    about files that have blobs, or that an old writer stored no size for.
     """
     blobs, blob_fields = Blobs(snapshot), _blob_fields(snapshot)
     sizes = [sum(file.file_size_bytes or 0 for file in f.files) for f in fragments]

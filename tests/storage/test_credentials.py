@@ -258,7 +258,7 @@ def test_the_command_repeats_no_secret_that_the_store_quotes(s3, keys, monkeypat
     monkeypatch.setattr(sys, "stdout", sys.stdout)
     monkeypatch.setattr(sys, "argv", ["raylance", "verify", s3.uri, *options])
     with pytest.raises(SystemExit):
-        main.main()
+        main()
     printed = capfd.readouterr()
     assert "<Message>*** ***</Message>" in printed.err
     assert_no_secret(*printed)
