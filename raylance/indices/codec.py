@@ -107,6 +107,11 @@ def reference_segment(snapshot: Snapshot, segments: Sequence[Segment]) -> Segmen
     return max(segments, key=lambda segment: snapshot.live_rows(segment.coverage))
 
 
+def file_names(segment: Segment) -> list[str]:
+    """The sorted names of a segment's files. Storage is asked only if the manifest lacks them."""
+    return sorted([file.name for file in segment.files] or segment.folder.files())
+
+
 def scan_unindexed(
     rows: RowRemapper, field: int, key_type: pa.DataType, most_entries: int, most_bytes: int
 ) -> Iterator[tuple[pa.Array, U64]]:

@@ -12,10 +12,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyroaring import BitMap64
 
+from raylance.format.data_files import format_version
 from raylance.indices.kinds import kind_of
 from raylance.indices.remap import holds_row_ids
 from raylance.kernels.arrays import U64, high_halves, low_halves, offsets_of, values_of
-from raylance.storage.location import Location, format_version
+from raylance.storage.location import Location
 from raylance.table.deletions import deleted_offsets
 from raylance.table.row_ids import live_row_ids
 from raylance.table.segments import Segment

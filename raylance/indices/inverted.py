@@ -10,7 +10,7 @@ import lance
 import pyarrow as pa
 from pyroaring import BitMap
 
-from raylance.indices.codec import Codec, Entries, SegmentSpec, Written
+from raylance.indices.codec import Codec, Entries, SegmentSpec, Written, file_names
 from raylance.indices.kinds import kind_of
 from raylance.indices.remap import RowRemapper
 from raylance.kernels.arrays import GONE, offsets_of
@@ -79,9 +79,8 @@ def tokenizer(settings: Mapping[str, Any]) -> Callable[[str], list[str]]:
 
 def is_unpartitioned(segment: Segment) -> bool:
     """Whether a full-text segment has the first layout. The next also has format version 0."""
-    if not kind_of(segment).is_full_text or segment.version:
-        return False
-    return "invert.lance" in ([file.name for file in segment.files] or segment.folder.files())
+    is_first_version = kind_of(segment).is_full_text and not segment.version
+    return is_first_version and "invert.lance" in file_names(segment)
 
 
 def rebuild_unpartitioned(snapshot: Snapshot, reference: Segment) -> Segment:
@@ -106,8 +105,7 @@ def rebuild_unpartitioned(snapshot: Snapshot, reference: Segment) -> Segment:
 
 
 def _document_files(segment: Segment) -> list[Location]:
-    names = sorted([file.name for file in segment.files] or segment.folder.files())
-    return [segment.folder / name for name in names if name.endswith("docs.lance")]
+    return [segment.folder / name for name in file_names(segment) if name.endswith("docs.lance")]
 
 
 def _retired_fragments(segment: Segment) -> BitMap:

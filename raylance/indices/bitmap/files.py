@@ -10,10 +10,11 @@ import pyarrow.compute as pc
 from pyroaring import BitMap
 
 from raylance.errors import InvariantError
+from raylance.format.data_files import format_version
 from raylance.kernels.arrays import Array, offsets_of
 from raylance.kernels.postings import EMPTY_POSTING
 from raylance.kernels.total_order import has_total_order, total_order_keys
-from raylance.storage.location import Location, format_version
+from raylance.storage.location import Location
 from raylance.table.pages import damaged, pages_in
 
 FILE_NAME = "bitmap_page_lookup.lance"

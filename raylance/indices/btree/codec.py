@@ -25,7 +25,7 @@ from raylance.indices.btree.files import (
     write_pages,
 )
 from raylance.indices.btree.merge import in_order, merged_entries, task_bytes
-from raylance.indices.codec import Codec, Entries, SegmentSpec, Written, scan_unindexed
+from raylance.indices.codec import Codec, Entries, SegmentSpec, Written, file_names, scan_unindexed
 from raylance.indices.remap import BYTES_PER_ID, RowRemapper, Translation, translate
 from raylance.kernels.arrays import U64, pack, spans_of
 from raylance.kernels.range_bounds import task_size
@@ -46,8 +46,7 @@ class BTreeCodec(Codec):
     def recognizes(self, segment: Segment) -> bool:
         if segment.version not in _VERSIONS or segment.details or len(segment.fields) != 1:
             return False
-        names = [file.name for file in segment.files] or segment.folder.files()
-        if sorted(names) != [DATA, LOOKUP] or has_legacy_pages(segment):
+        if file_names(segment) != [DATA, LOOKUP] or has_legacy_pages(segment):
             return False
         return _pages(segment).is_ordinary
 

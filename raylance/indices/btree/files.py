@@ -9,15 +9,16 @@ import pyarrow as pa
 from lance.file import LanceFileReader
 
 from raylance.errors import InvariantError
+from raylance.format.data_files import format_version
+from raylance.indices.ivf.legacy_files import is_legacy
 from raylance.kernels.hashing import hash_values
 from raylance.kernels.total_order import PageLookup, first_descent, has_total_order
-from raylance.storage.location import Location, format_version
+from raylance.storage.location import Location
 from raylance.table.segments import Segment
 
 DATA, LOOKUP = "page_data.lance", "page_lookup.lance"
 _PAGE_ROWS, _PARTITIONED = b"batch_size", b"range_partitioned"
 _DEFAULT_PAGE_ROWS = 4096
-_LEGACY_ENDS = (b"\0\0\1\0LANC", b"\0\0\2\0LANC")
 _MOST_PAGES_A_VALUE = 4
 
 
@@ -87,7 +88,7 @@ def has_legacy_pages(segment: Segment) -> bool:
         return False
     file = segment.folder / DATA
     # A lost file is to fail its own index later, and not the plan for all of them.
-    return file.exists() and file.read(file.size() - 8, 8).to_pybytes() in _LEGACY_ENDS
+    return file.exists() and is_legacy(file)
 
 
 def read_entries(folder: Location, rows: range) -> pa.RecordBatch:

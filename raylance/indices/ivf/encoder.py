@@ -82,7 +82,7 @@ def encode_segment(
 
 
 def _built_at(segment: Segment, version: int) -> Segment:
-    parsed = protos.message("IndexMetadata", segment.metadata)
+    parsed = protos.IndexMetadata.FromString(segment.metadata)
     parsed.dataset_version = version
     return replace(segment, built_at=version, metadata=parsed.SerializeToString())
 

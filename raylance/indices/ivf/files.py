@@ -12,11 +12,12 @@ import numpy as np
 import pyarrow as pa
 
 from raylance.format import protos
+from raylance.format.data_files import format_version
 from raylance.indices.ivf import legacy_files
 from raylance.indices.kinds import kind_of
 from raylance.kernels.arrays import U64, Array, offsets_of
 from raylance.runtime.memory import cached_by_bytes
-from raylance.storage.location import Location, format_version
+from raylance.storage.location import Location
 from raylance.table.segments import Segment
 
 STRUCTURE, ENTRIES = "index.idx", "auxiliary.idx"
@@ -82,7 +83,7 @@ class VectorFiles:
     def codebook(self) -> Array:
         """The codebook of a PQ model."""
         stored = self.quantizer_buffers or [bytes(self.quantizer["codebook_tensor"])]
-        return tensor_values(protos.message("Tensor", stored[0]))
+        return tensor_values(protos.Tensor.FromString(stored[0]))
 
     @property
     def has_early_codebook(self) -> bool:
@@ -134,9 +135,7 @@ class VectorFiles:
         (folder / STRUCTURE).copy_from(self.folder / STRUCTURE)
         with (folder / ENTRIES).create_lance(self.schema, version) as writer:
             yield writer
-            layout = protos.message("Ivf")
-            layout.offsets.extend(offsets_of(lengths)[:-1].tolist())
-            layout.lengths.extend(lengths.tolist())
+            layout = protos.Ivf(offsets=offsets_of(lengths)[:-1].tolist(), lengths=lengths.tolist())
             for buffer in [layout.SerializeToString(), *self.quantizer_buffers]:
                 writer.add_global_buffer(buffer)
 
@@ -145,8 +144,12 @@ class _LegacyFiles(VectorFiles):
     """A segment that is one file, as `legacy_files` describes it."""
 
     def read_centroids(self) -> Array:
+        return tensor_values(legacy_files.centroids_of(self._read_header()))
+
+    def _read_header(self) -> protos.LegacyIndex:
         header = legacy_files.read_header(self.folder / STRUCTURE)
-        return tensor_values(legacy_files.centroids_of(header))
+        assert header is not None
+        return header
 
     @property
     def _code_bytes(self) -> int:
@@ -165,12 +168,12 @@ class _LegacyFiles(VectorFiles):
 
     @contextmanager
     def create_like(self, folder: Location, version: str, lengths: Array) -> Iterator[EntryWriter]:
-        header = legacy_files.read_header(self.folder / STRUCTURE)
+        header = self._read_header()
         with legacy_files.create(folder / STRUCTURE, header, self._code_bytes, lengths) as writer:
             yield writer
 
 
-def tensor_values(tensor: Any) -> Array:
+def tensor_values(tensor: protos.Tensor) -> Array:
     return np.frombuffer(tensor.data, _TENSOR_TYPES[tensor.data_type]).reshape(tensor.shape)
 
 
@@ -213,7 +216,7 @@ def _read_structure(folder: Location) -> tuple[dict[str, str], Array]:
     file = folder / STRUCTURE
     reader = file.open_lance()
     described = reader.metadata().schema.metadata
-    ivf = protos.message("Ivf", file.global_buffer(reader, int(described[b"lance:ivf"])))
+    ivf = protos.Ivf.FromString(file.global_buffer(reader, int(described[b"lance:ivf"])))
     is_known = ivf.centroids.data_type in _TENSOR_TYPES and ivf.centroids.shape
     centroids = tensor_values(ivf.centroids) if is_known else np.zeros(0)
     return json.loads(described[b"lance:index"]), centroids
@@ -226,7 +229,7 @@ def _open(folder: Location) -> VectorFiles | None:
     if keys != {b"distance_type", b"lance:ivf", b"storage_metadata"}:
         return None
     index, centroids = _read_structure(folder)
-    partitions = protos.message("Ivf", (folder / ENTRIES).global_buffer(entries, 1))
+    partitions = protos.Ivf.FromString((folder / ENTRIES).global_buffer(entries, 1))
     quantizers = [
         json.loads(text) for text in json.loads(stored.schema.metadata[b"storage_metadata"])
     ]

@@ -43,7 +43,7 @@ def is_upgradable_vector(snapshot: Snapshot, name: str) -> bool:
     """Whether Lance can replace the index. It cannot open the first HNSW files, nor DiskANN's."""
     file = reference_segment(snapshot, snapshot.indices[name]).folder / STRUCTURE
     if header := legacy_files.read_header(file):
-        return all(legacy_files.stage(header, stage) for stage in ("ivf", "pq"))
+        return legacy_files.is_ivf_pq(header)
     return not legacy_files.has_columns(file)
 
 
@@ -52,9 +52,7 @@ def stored_options(segment: Segment) -> dict[str, Any]:
     header = legacy_files.read_header(segment.folder / STRUCTURE)
     if header is None:
         return _described_options(segment.folder)
-    ivf, pq = (legacy_files.stage(header, name) for name in ("ivf", "pq"))
-    assert ivf is not None
-    assert pq is not None
+    ivf, pq = legacy_files.ivf_of(header), legacy_files.pq_of(header)
     return {
         "index_type": "IVF_PQ",
         "metric": legacy_files.METRICS[header.vector.metric],

@@ -112,7 +112,7 @@ class VectorIndex:
 
     @cached_property
     def options(self) -> IndexOptions:
-        files, details = self.files, protos.message("VectorDetails", self.reference.details)
+        files, details = self.files, protos.VectorDetails.FromString(self.reference.details)
         hints = {hint.key.removeprefix("lance.ivf."): hint.value for hint in details.hints}
         options = IndexOptions(
             files.index_type,

@@ -7,7 +7,7 @@ and the partitions' offsets, and a footer that points at that message.
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 import pyarrow as pa
@@ -23,14 +23,14 @@ _INDEX_MAGIC, _TABLE_MAGIC = b"\0\0\1\0LANC", b"\0\0\2\0LANC"
 _FLOAT32 = 2
 
 
-def read_header(file: Location) -> Any | None:
+def read_header(file: Location) -> protos.LegacyIndex | None:
     """The message of a one-file segment, or None for a file of another format."""
     footer = _footer(file)
     if footer[8:] != _INDEX_MAGIC:
         return None
     position = int.from_bytes(footer[:8], "little")
     length = int.from_bytes(file.read(position, 4).to_pybytes(), "little")
-    return protos.message("LegacyIndex", file.read(position + 4, length).to_pybytes())
+    return protos.LegacyIndex.FromString(file.read(position + 4, length).to_pybytes())
 
 
 def entries_end(file: Location) -> int:
@@ -43,33 +43,44 @@ def has_columns(file: Location) -> bool:
     return _footer(file)[8:] == _TABLE_MAGIC
 
 
+def is_legacy(file: Location) -> bool:
+    """Whether an index file of any kind has Lance's legacy format."""
+    return _footer(file)[8:] in (_INDEX_MAGIC, _TABLE_MAGIC)
+
+
 def _footer(file: Location) -> bytes:
     return bytes(file.read(max(file.size() - _FOOTER_BYTES, 0), _FOOTER_BYTES).to_pybytes())
 
 
-def stage(header: Any, name: str) -> Any | None:
-    return next((getattr(s, name) for s in header.vector.stages if s.HasField(name)), None)
+def is_ivf_pq(header: protos.LegacyIndex) -> bool:
+    stages = header.vector.stages
+    return all(any(stage.HasField(name) for stage in stages) for name in ("ivf", "pq"))
 
 
-def centroids_of(header: Any) -> Any:
-    ivf = stage(header, "ivf")
-    assert ivf is not None
+def ivf_of(header: protos.LegacyIndex) -> protos.Ivf:
+    return next(stage.ivf for stage in header.vector.stages if stage.HasField("ivf"))
+
+
+def pq_of(header: protos.LegacyIndex) -> protos.Pq:
+    return next(stage.pq for stage in header.vector.stages if stage.HasField("pq"))
+
+
+def centroids_of(header: protos.LegacyIndex) -> protos.Tensor:
+    ivf = ivf_of(header)
     return _tensor(ivf.centroids, ivf.float_centroids, header.vector.dimension)
 
 
-def codebook_of(header: Any) -> Any:
-    pq = stage(header, "pq")
-    assert pq is not None
+def codebook_of(header: protos.LegacyIndex) -> protos.Tensor:
+    pq = pq_of(header)
     return _tensor(pq.codebook, pq.float_codebook, header.vector.dimension)
 
 
-def _tensor(tensor: Any, floats: bytes, dimension: int) -> Any:
+def _tensor(tensor: protos.Tensor, floats: bytes, dimension: int) -> protos.Tensor:
     """The tensor, or one made of the bare floats that the earliest releases stored."""
-    if floats:
-        tensor = protos.message("Tensor")
-        tensor.data_type, tensor.data = _FLOAT32, floats
-        tensor.shape.extend([len(floats) // 4 // dimension, dimension])
-    return tensor
+    if not floats:
+        return tensor
+    shape = [len(floats) // 4 // dimension, dimension]
+    return protos.Tensor(data_type=_FLOAT32, shape=shape, data=floats)
 
 
 def read_values(file: Location, bounds: Array, width: int, entries: range, ids: bool) -> Array:
@@ -95,12 +106,13 @@ class Spool:
 
 
 @contextmanager
-def create(file: Location, header: Any, width: int, lengths: Array) -> Iterator[Spool]:
+def create(
+    file: Location, header: protos.LegacyIndex, width: int, lengths: Array
+) -> Iterator[Spool]:
     """Write a segment of the same model. `lengths` has its partitions' sizes by the end."""
     with tempfile.TemporaryFile() as ids, tempfile.TemporaryFile() as codes:
         yield Spool(ids, codes)
-        ivf = stage(header, "ivf")
-        assert ivf is not None
+        ivf = ivf_of(header)
         *ivf.offsets[:], end = (offsets_of(lengths) * (width + ID_BYTES)).tolist()
         ivf.lengths[:] = lengths.tolist()
         message = header.SerializeToString()

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from raylance.errors import InvalidInputError
+from raylance.format.manifests import SYSTEM_INDEX_PREFIX
 from raylance.kernels.arrays import Array
 from raylance.table.vectors import VectorColumn
 from raylance.units import parse_count
@@ -150,7 +151,7 @@ class IndexOptions:
 
 def _parse(name: str, value: Any) -> Any:
     if name == "name":
-        if not isinstance(value, str) or not value.strip() or value.startswith("__lance"):
+        if not isinstance(value, str) or not value.strip() or value.startswith(SYSTEM_INDEX_PREFIX):
             raise InvalidInputError(f"name={value!r} cannot be an index's name.")
         return value
     if name == "index_type":

@@ -160,12 +160,12 @@ def _write_model(training: Training, folder: Location, coarse: _Coarse, *books: 
         )
         (written,) = Table(Location(scratch)).latest().segments
         folder.copy_folder_from(written.folder)
-    metadata = protos.message("IndexMetadata", written.covering(BitMap()).metadata)
+    metadata = protos.IndexMetadata.FromString(written.covering(BitMap()).metadata)
     metadata.uuid.value = bytes.fromhex(folder.name.replace("-", ""))
     metadata.fields[:] = [column.field]
     metadata.dataset_version = column.snapshot.version
     if options.target_partition_size is None:  # Lance has taken it from the few examples
-        details = protos.message("VectorDetails", metadata.details.value)
+        details = protos.VectorDetails.FromString(metadata.details.value)
         details.ClearField("target_partition_size")
         metadata.details.value = details.SerializeToString()
     return bytes(metadata.SerializeToString())

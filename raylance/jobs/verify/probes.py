@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from lance.query import MatchQuery
 
+from raylance.format.internals import uses_scalar_index
 from raylance.indices.btree.files import entries_near
 from raylance.jobs.verify.segment import (
     CheckedSegment,
@@ -86,7 +87,7 @@ def _filter(
             continue  # Lance has no such filter for this type
         with reading_index():
             scanner = dataset.scanner(filter=where, **scope)
-            if "ScalarIndexQuery" not in scanner.explain_plan():
+            if not uses_scalar_index(scanner):
                 continue
             found = _addresses(scanner)
         count += 1

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyroaring import FrozenBitMap
 
+from raylance.format.faults import is_panic
 from raylance.indices.inverted import tokenizer
 from raylance.indices.kinds import IndexKind, kind_of
 from raylance.indices.remap import holds_row_ids
@@ -27,7 +28,7 @@ from raylance.kernels.arrays import (
     run_bounds,
 )
 from raylance.report import Kind, Problem
-from raylance.runtime.retry import is_panic, is_transient
+from raylance.runtime.retry import is_transient
 from raylance.table.deletions import deleted_offsets
 from raylance.table.segments import Segment
 from raylance.table.snapshot import Snapshot
