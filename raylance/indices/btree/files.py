@@ -11,7 +11,6 @@ from lance.file import LanceFileReader
 from raylance.errors import InvariantError
 from raylance.format.data_files import format_version
 from raylance.indices.ivf.legacy_files import is_legacy
-from raylance.kernels.hashing import hash_values
 from raylance.kernels.total_order import PageLookup, first_descent, has_total_order
 from raylance.storage.location import Location
 from raylance.table.segments import Segment
@@ -154,23 +153,3 @@ def entries_near(folder: Location, values: pa.Array) -> pa.Table:
     spans = (pages.rows_of(range(page, page + 1)) for page in numbers)
     tables = [reader.read_range(rows.start, len(rows)).to_table() for rows in spans]
     return pa.concat_tables(tables) if tables else pages.schema.empty_table()
-
-
-def page_fault(folder: Location, rows: range) -> str | None:
-    """What is wrong with the order of a span of whole pages, or with their bounds in the lookup."""
-    pages = Pages.open(folder)
-    start = max(rows.start - 1, 0)
-    values = read_entries(folder, range(start, rows.stop)).column(0)
-    if (at := first_descent(values)) is not None:
-        return f"the values of page {(start + at) // pages.page_rows} are out of order"
-    values = values[rows.start - start :]
-    firsts = np.arange(0, len(values), pages.page_rows)
-    stops = np.minimum(firsts + pages.page_rows, len(values))
-    first_page = rows.start // pages.page_rows
-    stated = pages.summary[first_page : first_page + len(firsts)]
-    wrong = np.clip(values.null_count, firsts, stops) - firsts != stated["null_count"].to_numpy()
-    for name, positions in (("min", firsts), ("max", stops - 1)):
-        wrong |= hash_values(values.take(positions)) != hash_values(stated[name].combine_chunks())
-    if wrong.any():
-        return f"the lookup misstates page {first_page + int(wrong.argmax())}"
-    return None

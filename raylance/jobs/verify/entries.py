@@ -19,6 +19,7 @@ import pyarrow.compute as pc
 from pyroaring import BitMap, FrozenBitMap
 
 from raylance.indices.bitmap.codec import BitmapCodec, records_null_lists
+from raylance.indices.btree.files import Pages, read_entries
 from raylance.indices.codec import Codec
 from raylance.jobs.verify.segment import (
     CheckedSegment,
@@ -30,8 +31,10 @@ from raylance.jobs.verify.segment import (
 )
 from raylance.kernels.arrays import U64, Mask, bitmap_of, high_halves, pack, spans_of, values_of
 from raylance.kernels.hashing import NULL_LIST, differences, fingerprints, hash_entries, hash_values
+from raylance.kernels.total_order import first_descent
 from raylance.report import Problem
 from raylance.runtime.engine import Engine
+from raylance.storage.location import Location
 from raylance.table.deletions import deleted_offsets
 
 Hashed: TypeAlias = tuple[U64, U64]
@@ -205,3 +208,23 @@ def _rows_where(
 def _is_one_item(_: CheckedSegment, values: pa.Array) -> Mask:
     """Whether each value gets one entry at most. A list may have one for each element."""
     return lengths_of(values) < 2 if is_list(values.type) else np.ones(len(values), np.bool_)
+
+
+def page_fault(folder: Location, rows: range) -> str | None:
+    """What is wrong with the order of some whole BTREE pages, or with their stated bounds."""
+    pages = Pages.open(folder)
+    start = max(rows.start - 1, 0)
+    values = read_entries(folder, range(start, rows.stop)).column(0)
+    if (at := first_descent(values)) is not None:
+        return f"the values of page {(start + at) // pages.page_rows} are out of order"
+    values = values[rows.start - start :]
+    firsts = np.arange(0, len(values), pages.page_rows)
+    stops = np.minimum(firsts + pages.page_rows, len(values))
+    first_page = rows.start // pages.page_rows
+    stated = pages.summary[first_page : first_page + len(firsts)]
+    wrong = np.clip(values.null_count, firsts, stops) - firsts != stated["null_count"].to_numpy()
+    for name, positions in (("min", firsts), ("max", stops - 1)):
+        wrong |= hash_values(values.take(positions)) != hash_values(stated[name].combine_chunks())
+    if wrong.any():
+        return f"the lookup misstates page {first_page + int(wrong.argmax())}"
+    return None

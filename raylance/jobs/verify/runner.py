@@ -6,10 +6,9 @@ from dataclasses import dataclass, field
 
 from pyroaring import BitMap, FrozenBitMap
 
-from raylance.indices.btree.files import page_fault
 from raylance.indices.codec import Codec, codec_for
 from raylance.indices.dead_entries import why_too_many_orphaned
-from raylance.jobs.verify.entries import compare_entries, compare_rows
+from raylance.jobs.verify.entries import compare_entries, compare_rows, page_fault
 from raylance.jobs.verify.probes import probe
 from raylance.jobs.verify.segment import CheckedSegment, UnreadableError, reading_index
 from raylance.kernels.arrays import union_of
