@@ -16,7 +16,8 @@ from raylance.health.topk_cost import BucketedOrder, predict_searches, stored_or
 from raylance.indices.formats import upgradable_indices
 from raylance.indices.kinds import kind_of
 from raylance.indices.segment_writer import size_of
-from raylance.jobs.optimize.planner import Settings, plan_upkeep
+from raylance.jobs.optimize.planner import plan_upkeep
+from raylance.jobs.options import Options
 from raylance.jobs.rewrite.planner import stored_bytes
 from raylance.jobs.rewrite.remap_indices import remapped_index_bytes
 from raylance.jobs.sort_order.spec import parse_sort_order, stored_sort_order
@@ -136,7 +137,7 @@ def _advice(
 ) -> tuple[Advice, ...]:
     every = snapshot.fragment_ids
     rewrite_bytes = stored_bytes(snapshot, every) + remapped_index_bytes(snapshot, every)
-    agenda = plan_upkeep(snapshot, Settings())
+    agenda = plan_upkeep(snapshot, Options())
     optimize = _command(snapshot, "optimize")
     return (
         *_recluster_advice(snapshot, indices, key, rewrite_bytes),

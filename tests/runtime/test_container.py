@@ -73,7 +73,7 @@ def test_threads_budgets_and_the_engine_follow_the_container(cgroups):
     assert (auto.choose(large), auto.capacity(0)) == ("local", (2, 2 * GIB))
     cgroups({"cpu.max": "max 100000", "memory.max": 4 * GIB})
     assert (auto.choose(large), auto.capacity(0)) == ("local", (3, GIB))
-    assert Dispatcher("local", memory_budget="256MiB").capacity(0) == (12, GIB)
+    assert Dispatcher("local", memory_budget=256 << 20).capacity(0) == (12, GIB)
     cgroups({"memory.max": GIB})
     assert (auto.task_budget(), auto.capacity(0)) == (GIB // 2, (1, GIB // 4))
     assert Dispatcher("ray").task_budget() == GIB
