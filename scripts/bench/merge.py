@@ -146,7 +146,7 @@ def warm_up():
     with tempfile.TemporaryDirectory() as folder:
         table = Path(folder, "table")
         Case("tail", "BITMAP", 1_000_000, "uniform", "string", 1_300_000).build(table)
-        for engine in (*ENGINES, "ray", "ray"):
+        for engine in sized((*ENGINES, "ray", "ray"), ["local"]):
             with harness.copy_of(table) as copy:
                 merge(copy, engine)
 
