@@ -5,27 +5,25 @@ only the plainest files, and some rows of each copy are compared with their sour
 """
 
 import copy
-import json
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
-from typing import Any
 
-import lance
 import numpy as np
 import pyarrow as pa
+from lance import FragmentMetadata
 
 from raylance.format import internals
 from raylance.jobs.checkpoints import Workspace
 from raylance.jobs.rewrite.planner import SMALL_SHARE, RewritePlan
 from raylance.jobs.rewrite.shuffle.planner import fragment_rows
 from raylance.jobs.rewrite.shuffle.row_keys import row_space
-from raylance.jobs.rewrite.shuffle.runner import NewFragments
+from raylance.jobs.rewrite.shuffle.runner import NewFragments, map_addresses
 from raylance.kernels.arrays import Array, offsets_of
 from raylance.runtime.job import Job
 from raylance.storage.location import Location
 from raylance.table.blobs import Blobs
-from raylance.table.row_array import RowArray, save
+from raylance.table.row_array import save
 from raylance.table.snapshot import Snapshot
 
 _LEAST_PAGE_BYTES = 64 << 10  # smaller pages are worth encoding anew as one
@@ -35,34 +33,28 @@ _COMPARED_FRAGMENTS = 3
 
 
 def copy_rows(job: Job, plan: RewritePlan, workspace: Workspace) -> NewFragments | None:
-    """None if these rows have to be decoded."""
+    """Copy the rows into new fragments, or return None if they have to be decoded."""
     if plan.sort_order.parts or not _are_plain(plan):
         return None
-    groups = workspace.checkpoint("copies").get(lambda: (_groups(plan, job.engine.cpus), []))
+    checkpoint = workspace.checkpoint("copies", kind=list[list[int]])
+    groups = checkpoint.get(lambda: (_groups(plan, job.engine.cpus), []))
     if not groups:
         return None
+    fragments = []
     with job.phase("write", len(groups)) as advance:
-        calls, copies = ((plan.snapshot, workspace, ids) for ids in groups), []
-        for copied in job.engine.map(_copy_once, calls):
-            copies.append(copied)
+        for copied in job.engine.map(_copy_once, ((plan.snapshot, workspace, g) for g in groups)):
+            fragments += copied
             advance()
-    if not all(copies):
+    if len(fragments) != len(groups):
         return None
-    fragments = [lance.FragmentMetadata.from_json(json.dumps(copied)) for copied in copies]
-    space, scratch = row_space(plan), workspace.scratch
-    starts = offsets_of([fragment.physical_rows for fragment in fragments])
-
-    def map_addresses() -> tuple[list[str], list[Location]]:
-        names = list(job.engine.map(_places, ((scratch, starts, rows) for rows in space.pieces)))
-        return names, [scratch / name for name in names]
-
-    with job.phase("addresses"):
-        checkpoint = workspace.checkpoint("copied", groups)
-        places = RowArray(scratch, space, checkpoint.get(map_addresses))
-    return NewFragments(fragments, [""] * len(fragments), places, 0, [], [])
+    space, starts = row_space(plan), offsets_of([f.physical_rows for f in fragments])
+    calls = ((workspace.scratch, starts, rows) for rows in space.pieces)
+    addresses = map_addresses(job, workspace, space, groups, _save_addresses, calls)
+    return NewFragments(fragments, [""] * len(fragments), addresses, 0, [], [])
 
 
 def _are_plain(plan: RewritePlan) -> bool:
+    """Whether each fragment is one file of large pages, with every column in the schema's order."""
     snapshot, blobs = plan.snapshot, Blobs(plan.snapshot)
     fields = snapshot.fields
     if (
@@ -72,17 +64,16 @@ def _are_plain(plan: RewritePlan) -> bool:
     ):
         return False
     leaves = [id_ for id_, field in fields.items() if len(field.family) == 1]
-    layout, most = (
-        (leaves, list(range(len(leaves)))),
-        plan.request.memory_budget // _PAGES_IN_A_TASK,
-    )
+    in_schema_order = leaves, list(range(len(leaves)))
+    most = plan.request.memory_budget // _PAGES_IN_A_TASK
 
-    def is_plain(fragment: lance.FragmentMetadata) -> bool:
+    def is_plain(fragment: FragmentMetadata) -> bool:
         if fragment.deletion_file or len(fragment.files) != 1:
             return False
         (file,) = fragment.files
         fits = 0 < (file.file_size_bytes or 0) <= most  # a page can be all of its file
-        return fits and file.base_id is None and (file.fields, file.column_indices) == layout
+        is_in_order = (file.fields, file.column_indices) == in_schema_order
+        return fits and is_in_order and file.base_id is None
 
     are_large = plan.stored_bytes >= _LEAST_PAGE_BYTES * len(leaves) * len(plan.fragments)
     return are_large and all(is_plain(snapshot.fragments[id_]) for id_ in plan.fragments)
@@ -100,32 +91,36 @@ def _groups(plan: RewritePlan, cpus: int) -> list[list[int]]:
     return [ids[start:stop] for start, stop in pairwise(bounds.tolist())]
 
 
-def _copy_once(snapshot: Snapshot, workspace: Workspace, ids: list[int]) -> Any:
-    return workspace.checkpoint("copy", ids).get(partial(_copy, snapshot, workspace, ids))
+def _copy_once(snapshot: Snapshot, workspace: Workspace, ids: list[int]) -> list[FragmentMetadata]:
+    checkpoint = workspace.checkpoint("copy", ids, kind=list[FragmentMetadata])
+    return checkpoint.get(partial(_copy, snapshot, workspace, ids))
 
 
-def _copy(snapshot: Snapshot, workspace: Workspace, ids: list[int]) -> tuple[Any, list[Location]]:
-    """The new fragment, or False."""
+def _copy(
+    snapshot: Snapshot, workspace: Workspace, ids: list[int]
+) -> tuple[list[FragmentMetadata], list[Location]]:
+    """Copy fragments into one. The result has that one, or none if it differs from them."""
     sources, data = [snapshot.fragments[id_] for id_ in ids], snapshot.table.root / "data"
     made = internals.copy_pages(snapshot.dataset, sources)
     files = [data / name for fragment in made for name in internals.data_file_names(fragment)]
     workspace.track(files)
     ends = np.cumsum([source.physical_rows for source in sources]).tolist()
     if len(files) != 1 or made[0].physical_rows != ends[-1]:
-        return False, []
+        return [], []
     reader = files[0].open_lance()
     for slot in np.unique(np.linspace(0, len(ids) - 1, _COMPARED_FRAGMENTS).astype(int)):
         source = (data / internals.data_file_names(sources[slot])[0]).open_lance()
         original = source.take_rows([sources[slot].physical_rows - 1]).to_table()
         if reader.take_rows([ends[slot] - 1]).to_table().columns != original.columns:
-            return False, []  # NaN does this too, which costs only time
+            return [], []  # NaN does this too, which costs only time
     described = copy.copy(made[0].files[0])
     described.file_size_bytes = files[0].size()
-    return replace(made[0], files=[described]).to_json(), files
+    return [replace(made[0], files=[described])], files
 
 
-def _places(scratch: Location, starts: Array, rows: range) -> str:
+def _save_addresses(scratch: Location, starts: Array, rows: range) -> str:
+    """Save one piece of the row address map. `starts` has each new fragment's first row."""
     lengths = np.diff(starts.clip(rows.start, rows.stop))
     shifts = (np.arange(len(lengths)) << 32) - starts[:-1]
-    places = np.arange(rows.start, rows.stop) + np.repeat(shifts, lengths)
-    return save(scratch, places.view(np.uint64))
+    addresses = np.arange(rows.start, rows.stop) + np.repeat(shifts, lengths)
+    return save(scratch, addresses.view(np.uint64))

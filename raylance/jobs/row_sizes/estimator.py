@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby, pairwise
 from operator import attrgetter
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -24,29 +25,36 @@ from raylance.table.scans import Span, scan
 from raylance.table.snapshot import Snapshot
 from raylance.table.window import RowSlice
 
-OFFSET_BYTES = 8
+_OFFSET_BYTES = 8
 _MOST_EXCESS = 1.5
 _LEAST_SHARED_BATCH = 256
 DECODING_COPIES = 4
-_BATCH_ROWS, _UNSEEN_BATCH_ROWS = 1 << 16, 4
-_LARGE_PAGES = 16  # a page is asked how its rows share it if this many would fill the limit
+_BATCH_ROWS, _UNSIZED_BATCH_ROWS = 1 << 16, 4
+_LARGE_PAGES = 16  # a page's value sizes are read if this many such pages would fill the limit
 
-Piece = tuple[str, Array | slice, Array | int]
-"""A top-level column, some positions in the window, and bytes that it has in those rows."""
-Seen = Callable[[tuple[str, ...], pa.Array], None]
+OnDecoded = Callable[[tuple[str, ...], pa.Array], None]
+"""Is called with the path of a field, and each array of it that is decoded."""
+
+
+class ColumnBytes(NamedTuple):
+    """Bytes that a top-level column has in the rows at some positions of a slice."""
+
+    column: str
+    positions: Array | slice
+    sizes: Array | int
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
+class _Part:
     """A field that is no struct and lies in no list, with the pages below it."""
 
     id: int
     column: str
     arrow: pa.Field
     pages: list[tuple[Page, int]]
-    """Those that count rows, each with the least size of one of its items."""
+    """The pages that count rows, each with the least size of one of its items."""
     below: list[Page]
-    """Those that count a list's elements."""
+    """The pages that count a list's elements."""
 
     @property
     def is_bytes(self) -> bool:
@@ -57,45 +65,44 @@ class Part:
         return self.is_bytes and any(page.tells_sizes for page, _ in self.pages)
 
     def is_narrow(self, limit: int) -> bool:
-        """Whether it can be decoded in batches large enough to share with other fields."""
+        """Whether the field can be decoded in batches large enough to share with other fields."""
         return self.widest_row(limit) * _LEAST_SHARED_BATCH <= limit
 
     def widest_row(self, limit: int) -> int:
-        """About the most that a row takes decoded, beyond what it takes stored."""
-        if None in self._hidden:
+        """The most bytes, roughly, that decoding adds to the stored size of a row."""
+        if None in self._added_by_decoding:
             return limit
         large = [page for page in self.below if page.stored_bytes > limit and page.tells_sizes]
         sizes = [int(page.value_bytes(range(len(page.rows))).max()) for page in large]
         items = max((page.items / len(page.rows) for page, _ in self.pages), default=1)
-        return int(items * max([*filter(None, self._hidden), *sizes], default=0))
+        return int(items * max([*filter(None, self._added_by_decoding), *sizes], default=0))
 
     @cached_property
-    def _hidden(self) -> list[int | None]:
+    def _added_by_decoding(self) -> list[int | None]:
         return [page.hidden_bytes() for page in (*(page for page, _ in self.pages), *self.below)]
 
 
-def bounded_sizes(parts: list[Part]) -> dict[int, int]:
-    """The fields of fixed size, and those of short values if their limit adds little to a row."""
+def _bounded_sizes(parts: list[_Part]) -> dict[int, int]:
+    """The size of each fixed-size field, and of short values if their limit adds little."""
     fixed = {p.id: size for p in parts if (size := nested.fixed_bytes(p.arrow.type)) is not None}
     short = {
         part.id: min(page.stored_bytes // len(page.rows) for page, _ in part.pages)
         for part in parts
         if part.is_bytes and part.pages and all(page.has_short_values for page, _ in part.pages)
     }
-    limits = dict.fromkeys(short, SHORT_BYTES + OFFSET_BYTES) | fixed
+    limits = dict.fromkeys(short, SHORT_BYTES + _OFFSET_BYTES) | fixed
     is_close = sum(limits.values()) <= _MOST_EXCESS * sum((short | fixed).values())
     return limits if is_close else fixed
 
 
 @dataclass(frozen=True)
 class RowSizeEstimator:
-    """Of some top-level columns, in the rows of a window."""
+    """Sizes some top-level columns, in a slice of rows."""
 
-    window: RowSlice
+    row_slice: RowSlice
     columns: Sequence[str]
     memory: int
-    decoded: Seen = lambda names, array: None
-    """Is shown each array that is decoded."""
+    on_decoded: OnDecoded = lambda names, array: None
 
     @property
     def _limit(self) -> int:
@@ -109,35 +116,35 @@ class RowSizeEstimator:
 
     @cached_property
     def _bounded(self) -> dict[int, int]:
-        return bounded_sizes(self._fields[0])
+        return _bounded_sizes(self._fields[0])
 
     def marks(self, columns: Collection[str]) -> Marks:
         """The page boundaries of some of the columns."""
-        window, (parts, structs) = self.window, self._fields
+        row_slice, (parts, structs) = self.row_slice, self._fields
         wanted = (part for part in parts if part.column in columns)
         leaves = [pages for part in wanted for pages in self._row_pages(part.id).values()]
-        validity = [window.pages.get(id_, []) for id_, column in structs if column in columns]
-        starts = (list(map(window.starts_of, pages)) for pages in (leaves, validity))
-        return Marks.of(len(window.rows), *starts)
+        validity = [row_slice.pages.get(id_, []) for id_, column in structs if column in columns]
+        starts = (list(map(row_slice.starts_of, pages)) for pages in (leaves, validity))
+        return Marks.of(len(row_slice.rows), *starts)
 
-    def pieces(self) -> Iterator[Piece]:
-        """They add up to each live row's bytes. Deleted rows may have any."""
-        snapshot, parts = self.window.snapshot, self._fields[0]
-        bounded, together = self._bounded, list[tuple[int, list[Part]]]()
+    def pieces(self) -> Iterator[ColumnBytes]:
+        """Sizes that add up to each live row's bytes. A deleted row may get any size."""
+        snapshot, parts = self.row_slice.snapshot, self._fields[0]
+        bounded, together = self._bounded, list[tuple[int, list[_Part]]]()
         ids = {field.names: id_ for id_, field in snapshot.fields.items()}
-        everywhere = range(len(self.window.rows))
+        everywhere = range(len(self.row_slice.rows))
         for name, group in groupby(parts, attrgetter("column")):
             own, column = list(group), snapshot.fields[ids[name,]].arrow
             varying = [part for part in own if part.id not in bounded]
             ordinary = [p for p in varying if not p.tells_sizes and p.is_narrow(self._limit)]
-            is_slow_by_field = len(ordinary) == len(varying) > 1  # for Lance to select them
+            is_slow_by_field = len(ordinary) == len(varying) > 1  # Lance selects nested ones slowly
             if is_slow_by_field or Blobs(snapshot).need_whole(column):
                 together.append((ids[name,], own))
                 continue
             together += [(part.id, [part]) for part in ordinary]
             for part in own:
                 if part.id in bounded:
-                    yield name, slice(None), bounded[part.id]
+                    yield ColumnBytes(name, slice(None), bounded[part.id])
                 elif part.tells_sizes:
                     yield from self._page_by_page(part)
                 elif part not in ordinary:
@@ -145,24 +152,23 @@ class RowSizeEstimator:
         if together:
             yield from self._decode(together, everywhere)
 
-    def _page_by_page(self, part: Part) -> Iterator[Piece]:
+    def _page_by_page(self, part: _Part) -> Iterator[ColumnBytes]:
         for page, least in part.pages:
-            own, here = self.window.overlap(page)
+            own, here = self.row_slice.overlap(page)
             if page.tells_sizes:
-                yield part.column, here, page.value_bytes(own) + OFFSET_BYTES
+                yield ColumnBytes(part.column, here, page.value_bytes(own) + _OFFSET_BYTES)
             else:
                 alone = replace(part, pages=[(page, least)])
                 yield from self._decode([(part.id, [alone])], range(here.start, here.stop))
 
-    def _decode(self, fields: list[tuple[int, list[Part]]], rows: range) -> Iterator[Piece]:
-        """Fields come with their parts. Spans bound what is fetched, and batches the rest."""
-        window, snapshot, limit = self.window, self.window.snapshot, self._limit
-        parts, stored = [part for _, own in fields for part in own], np.zeros(len(window.rows))
+    def _decode(self, fields: list[tuple[int, list[_Part]]], rows: range) -> Iterator[ColumnBytes]:
+        """Size fields by decoding them. Spans bound what is read, and batches what is decoded."""
+        row_slice, snapshot, limit = self.row_slice, self.row_slice.snapshot, self._limit
+        parts, stored = [part for _, own in fields for part in own], np.zeros(len(row_slice.rows))
         for part in parts:
             self._add_stored(part, stored, limit // min(len(parts), _LARGE_PAGES))
-        offsets = offsets_of(
-            np.ceil(stored[rows.start : rows.stop].clip(max=2**32)).astype(np.int64)
-        )
+        whole_bytes = np.ceil(stored[rows.start : rows.stop].clip(max=2**32)).astype(np.int64)
+        offsets = offsets_of(whole_bytes)
         bounds = rows.start + plan_spans(Marks.of(len(rows), []), offsets, limit, limit)
         widest = max(part.widest_row(limit) for part in parts)
         batch_rows = min(max(limit // (widest or 1), 1), _BATCH_ROWS)
@@ -170,32 +176,33 @@ class RowSizeEstimator:
         paths = [snapshot.field_paths[id_] for id_, _ in fields]
         sizers = [_sizer(snapshot, field.arrow) for field in found]
         for start, stop in pairwise(bounds.tolist()):
-            positions = start + np.flatnonzero(window.is_live[start:stop])
+            positions = start + np.flatnonzero(row_slice.is_live[start:stop])
             if not len(positions):
                 continue
-            for batch in scan(snapshot, window.span(start, stop), paths, batch_rows):
+            for batch in scan(snapshot, row_slice.span(start, stop), paths, batch_rows):
                 here, positions = positions[: len(batch)], positions[len(batch) :]
                 for field, array, sizer in zip(found, batch.columns, sizers, strict=True):
-                    self.decoded(field.names, array)
-                    yield field.names[0], here, sizer(array)
+                    self.on_decoded(field.names, array)
+                    yield ColumnBytes(field.names[0], here, sizer(array))
 
-    def _add_stored(self, part: Part, stored: Array, large: int) -> None:
-        """Each row's share of its pages. Only a large page is asked how it is shared."""
-        window = self.window
-        elements = sum(page.items for page in window.pages.get(part.id, ())) if part.below else 1
+    def _add_stored(self, part: _Part, stored: Array, large: int) -> None:
+        """Add each row's share of its pages to `stored`. A small page is shared evenly."""
+        row_slice = self.row_slice
+        elements = sum(page.items for page in row_slice.pages.get(part.id, ())) if part.below else 1
         per_item = sum(page.stored_bytes for page in part.below) / max(elements, 1)
         for page, least in part.pages:
-            own, here = window.overlap(page)
+            own, here = row_slice.overlap(page)
             size = float(max(page.stored_bytes, page.items * max(least, per_item)))
             shares = page.shares()[own.start : own.stop] if size > large else 1 / len(page.rows)
             stored[here] += size * shares
-        if window.snapshot.is_legacy:  # which has no pages to ask
-            np.maximum(stored, window.stored_row_bytes, out=stored)
+        if row_slice.snapshot.is_legacy:  # which has no page metadata
+            np.maximum(stored, row_slice.stored_row_bytes, out=stored)
 
     @cached_property
-    def _fields(self) -> tuple[list[Part], list[tuple[int, str]]]:
+    def _fields(self) -> tuple[list[_Part], list[tuple[int, str]]]:
         """The columns' parts, and the id and column of each struct above them."""
-        fields, rows, by_field = self.window.snapshot.fields, self.window.rows, self.window.pages
+        fields = self.row_slice.snapshot.fields
+        rows, by_field = self.row_slice.rows, self.row_slice.pages
         parts, structs, wanted, taken = [], [], set(self.columns), set[int]()
         for id_, field in fields.items():  # parents come first
             if id_ in taken or field.names[0] not in wanted:
@@ -208,24 +215,24 @@ class RowSizeEstimator:
             by_row = self._row_pages(id_)
             least = {leaf: nested.fixed_bytes(fields[leaf].arrow.type) for leaf in by_row}
             pages = [
-                (page, least[leaf] or OFFSET_BYTES)
+                (page, least[leaf] or _OFFSET_BYTES)
                 for leaf, found in by_row.items()
                 for page in found
                 if page.rows.start < rows.stop and rows.start < page.rows.stop
             ]
             below = [p for leaf in field.family - by_row.keys() for p in by_field.get(leaf, ())]
-            parts.append(Part(id_, field.names[0], field.arrow, pages, below))
+            parts.append(_Part(id_, field.names[0], field.arrow, pages, below))
         return parts, structs
 
     def _row_pages(self, id_: int) -> dict[int, list[Page]]:
-        """Only in format 2.0 has a list its own pages, and then the others count elements."""
-        pages = self.window.pages
-        family = [id_] if id_ in pages else self.window.snapshot.fields[id_].family
-        return {leaf: self.window.row_pages(leaf) for leaf in family if leaf in pages}
+        """The pages that count rows, by leaf. In format 2.0 a list has such pages of its own."""
+        pages = self.row_slice.pages
+        family = [id_] if id_ in pages else self.row_slice.snapshot.fields[id_].family
+        return {leaf: self.row_slice.row_pages(leaf) for leaf in family if leaf in pages}
 
 
 def measure_few_rows(
-    snapshot: Snapshot, span: Span, columns: list[str], decoded: Seen
+    snapshot: Snapshot, span: Span, columns: list[str], on_decoded: OnDecoded
 ) -> tuple[Array, Array]:
     """Each row's address, and its bytes by column. Rows are decoded a few at a time."""
     fields = list(map(snapshot.dataset.schema.field, columns))
@@ -237,10 +244,10 @@ def measure_few_rows(
         found = (f.id << 32 | row for f in fragments for row in range(f.physical_rows))
         return np.fromiter(found, np.int64), sizes
     paths, addresses = [internals.field_path([columns[n]]) for n in sizers], list[int]()
-    for batch in scan(snapshot, span, [*paths, "_rowaddr"], _UNSEEN_BATCH_ROWS):
+    for batch in scan(snapshot, span, [*paths, "_rowaddr"], _UNSIZED_BATCH_ROWS):
         rows = slice(len(addresses), len(addresses) + len(batch))
         for (number, sizer), array in zip(sizers.items(), batch.columns, strict=False):
-            decoded((columns[number],), array)
+            on_decoded((columns[number],), array)
             sizes[number, rows] = sizer(array)
         addresses += batch["_rowaddr"].to_pylist()
     return np.array(addresses, np.int64), sizes

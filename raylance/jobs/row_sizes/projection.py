@@ -1,4 +1,4 @@
-"""Which columns of a rewrite go through the shuffle, and which are fetched as they are written."""
+"""Decides which columns of a rewrite are shuffled, and which are read only to be written."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -22,20 +22,20 @@ from raylance.table.window import RowSlice
 # From these sizes on, one read for each value costs less than moving it through the shuffle.
 _LOCAL_FETCH_BYTES, _REMOTE_FETCH_BYTES = 64 << 10, 256 << 10
 _OUTLIER = 8  # times those sizes: a few huge values must not decide for many small ones
-_SAMPLED_FIELDS = 400  # in all runs together
-_SAMPLED_RUNS, _SAMPLED_ROWS, _SAMPLE_MEMORY = 4, 256, 64 << 20
+_SAMPLED_FIELDS = 400  # in all slices together
+_SAMPLED_SLICES, _SAMPLED_ROWS, _SAMPLE_MEMORY = 4, 256, 64 << 20
 
 
 @dataclass(frozen=True)
 class Projection:
-    """Top-level columns, and estimates of a row's decoded bytes."""
+    """The top-level columns of a rewrite, and estimates of a row's decoded bytes."""
 
     columns: list[str]
-    """All that are written."""
+    """The columns that are written."""
     shuffled: list[str]
-    """With those that hold a key, written or not."""
+    """The columns that go through the shuffle. Those with a sort field do, written or not."""
     late_materialized: list[str]
-    """One that holds both a key and a blob is carried too."""
+    """The columns that the writer reads by address. One with a sort field is shuffled as well."""
     row_bytes: float
     shuffled_bytes: float
 
@@ -43,25 +43,28 @@ class Projection:
     def of(
         snapshot: Snapshot, fragments: FrozenBitMap, names: list[str], key_fields: list[int] | None
     ) -> "Projection":
-        """`key_fields` is None if rows keep their order, and so are read once in any case."""
-        refuse_misread_structs(snapshot, fragments)
+        """Divide the columns `names`: blobs and large values are late-materialized.
+
+        `key_fields` is None if rows keep their order, and so are read once in any case.
+        """
+        _refuse_misread_structs(snapshot, fragments)
         columns = _writable(snapshot, fragments, names)
         sizes, blobs = sample_sizes(snapshot, fragments), Blobs(snapshot)
         large = _LOCAL_FETCH_BYTES if snapshot.table.root.is_local else _REMOTE_FETCH_BYTES
         keys = {snapshot.fields[id_].names[0] for id_ in key_fields or ()}
-        may_fetch = key_fields is not None and not snapshot.is_legacy
+        may_be_late = key_fields is not None and not snapshot.is_legacy
         late_materialized = [
             field.name
             for field in map(snapshot.dataset.schema.field, columns)
             if blobs.are_in(field)
             or (
-                may_fetch
+                may_be_late
                 and field.name not in keys
                 and sizes[field.name].clip(max=_OUTLIER * large).mean() >= large
             )
         ]
-        moved = {*columns} - {*late_materialized} | keys
-        shuffled = [name for name in names if name in moved]
+        in_shuffle = {*columns} - {*late_materialized} | keys
+        shuffled = [name for name in names if name in in_shuffle]
         means = (sum(sizes[name].mean() for name in some) for some in (columns, shuffled))
         return Projection(columns, shuffled, late_materialized, *map(float, means))
 
@@ -72,26 +75,26 @@ class Projection:
     lambda snapshot, fragments: (snapshot.table, snapshot.version, fragments),
 )
 def sample_sizes(snapshot: Snapshot, fragments: FrozenBitMap) -> dict[str, Array]:
-    """By top-level column, the bytes of the rows in a few short runs."""
+    """By top-level column, the bytes of the rows in a few short slices."""
     ids, names = list(fragments), snapshot.dataset.schema.names
     bounds = offsets_of([snapshot.fragments[id_].num_rows for id_ in ids])
-    runs = int(np.clip(_SAMPLED_FIELDS // len(snapshot.fields), 1, _SAMPLED_RUNS))
-    rows = np.arange(runs) * bounds[-1] // runs
+    slices = int(np.clip(_SAMPLED_FIELDS // len(snapshot.fields), 1, _SAMPLED_SLICES))
+    rows = np.arange(slices) * bounds[-1] // slices
     found: dict[str, list[Array]] = {name: [] for name in names}
     for row, slot in zip(rows, bounds.searchsorted(rows, "right") - 1, strict=True):
         if slot == len(ids):  # every row is deleted
             return {name: np.zeros(1) for name in names}
-        window = RowSlice.from_live_row(snapshot, ids[slot], int(row - bounds[slot]), _SAMPLED_ROWS)
-        sizes = {name: np.zeros(len(window.rows), np.int64) for name in names}
-        for name, positions, part in RowSizeEstimator(window, names, _SAMPLE_MEMORY).pieces():
+        sample = RowSlice.from_live_row(snapshot, ids[slot], int(row - bounds[slot]), _SAMPLED_ROWS)
+        sizes = {name: np.zeros(len(sample.rows), np.int64) for name in names}
+        for name, positions, part in RowSizeEstimator(sample, names, _SAMPLE_MEMORY).pieces():
             sizes[name][positions] += part
         for name in names:
-            found[name].append(sizes[name][window.is_live])
+            found[name].append(sizes[name][sample.is_live])
     return {name: np.concatenate(parts) for name, parts in found.items()}
 
 
 def _writable(snapshot: Snapshot, fragments: FrozenBitMap, names: list[str]) -> list[str]:
-    """A column that no fragment has a file for is null, and gets no file.
+    """The columns that get a file. One that no fragment has a file for is null, and gets none.
 
     Lance lets any type be added so, even one that it cannot write, or cannot read once written.
     """
@@ -109,7 +112,7 @@ def _writable(snapshot: Snapshot, fragments: FrozenBitMap, names: list[str]) -> 
 
 
 def _refuse_null_structs(snapshot: Snapshot, columns: set[str], held: set[frozenset[int]]) -> None:
-    """Format 2.0 has no null structs but those that a fragment has no file for.
+    """Refuse a struct that is null where a fragment has no file for it, as 2.0 cannot write that.
 
     A list that has no file is null itself, and so holds no structs.
     """
@@ -130,8 +133,8 @@ def _refuse_null_structs(snapshot: Snapshot, columns: set[str], held: set[frozen
 @cached_by_bytes(
     64 << 10, lambda _: 0, lambda snapshot, fragments: (snapshot.table, snapshot.version, fragments)
 )
-def refuse_misread_structs(snapshot: Snapshot, fragments: FrozenBitMap) -> None:
-    """The files have the right values still, and a rewrite would store the wrong ones."""
+def _refuse_misread_structs(snapshot: Snapshot, fragments: FrozenBitMap) -> None:
+    """Refuse packed structs that Lance misreads, since a rewrite would store the wrong values."""
     packed = {id_: f.arrow.type for id_, f in snapshot.fields.items() if nested.is_packed(f.arrow)}
     if not packed:
         return

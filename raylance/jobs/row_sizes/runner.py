@@ -1,10 +1,10 @@
-"""Sizes every row of a rewrite in tasks, and plans its reads by those sizes."""
+"""Finds the decoded size of every row of a rewrite, in tasks, and plans its reads by them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
-from operator import itemgetter
-from typing import Any
+from operator import attrgetter, itemgetter
+from typing import NamedTuple
 from uuid import uuid4
 
 import numpy as np
@@ -22,21 +22,85 @@ from raylance.table.scans import Span
 from raylance.table.snapshot import Snapshot
 from raylance.table.window import RowSlice
 
-KEY_BYTES = 24  # what each row carries beside its columns: key, weight and place in an order
+KEY_BYTES = 24  # what a shuffled row has beside its columns: its key, size and sorted position
 _SMALL_ROWS, _SMALL_BYTES, _SMALL_AT_ONCE = 1 << 14, 4 << 20, 128  # such fragments are one page
 _TINY_ROWS, _TINY_BYTES = 32, 1 << 20  # such fragments are decoded without a look at their pages
 _LEAST_MEMORY, _MOST_MEMORY = 16 << 20, 128 << 20
-_BYTES_PER_WINDOW_ROW = 128
-_BYTES_PER_FIELD = 16 << 10  # for its pages and Lance's reader, in each fragment of a window
-_LEAST_LOT_BYTES, _MOST_LOT_BYTES, _WINDOW_COST = 64 << 20, 8 << 30, 1 << 20
-
-FragmentRange = tuple[int, range, int]
-"""A fragment, some of its offsets, and the number of the first of those rows in the rewrite."""
+_MEMORY_PER_ROW = 128
+_MEMORY_PER_FIELD = 16 << 10  # for its pages and Lance's reader, in each fragment
+_LEAST_TASK_BYTES, _MOST_TASK_BYTES = 64 << 20, 8 << 30
+_RANGE_OVERHEAD_BYTES = 1 << 20
 _READS_IN_A_SPAN = 4  # pages are joined to this many reads and then divided, so that reads are full
 
 
 @dataclass(frozen=True)
+class Read(Span):
+    """The rows that a task reads in one scan."""
+
+    size: int
+    """The decoded bytes of their shuffled columns."""
+    file: str
+    """A scratch file with each row's size over all columns, in 32 bits."""
+    position: int
+    """The position of the first row in that file."""
+
+    def part(self, start: int, stop: int) -> "Read":
+        size = self.size * (stop - start) // self.rows
+        skip, position = self.skip + start, self.position + start
+        return replace(self, skip=skip, rows=stop - start, size=size, position=position)
+
+    def row_sizes(self, scratch: Location) -> Array:
+        return np.frombuffer((scratch / self.file).read(4 * self.position, 4 * self.rows), "<u4")
+
+
+@dataclass(frozen=True)
+class RowSizes:
+    """The decoded sizes of a rewrite's live rows, in bytes."""
+
+    reads: list[Read]
+    """They cover the rows, in order."""
+    total: int
+    largest: int
+    smallest_row: Read
+    sample_step: int
+    sample_file: str
+    """A scratch file with the number of one row for each `sample_step` shuffled bytes."""
+
+    @property
+    def shuffled(self) -> int:
+        return sum(read.size for read in self.reads)
+
+
+class FragmentRange(NamedTuple):
+    fragment: int
+    offsets: range
+    first_row: int
+    """The number of the first of these rows in the rewrite."""
+
+
+@dataclass(frozen=True)
+class SizedRows:
+    """The live rows of a span: each one's number, and its bytes in either kind of column."""
+
+    span: Span
+    numbers: Array
+    late_materialized: Array
+    shuffled: Array
+    marks: Marks
+
+    @property
+    def sizes(self) -> Array:
+        sizes: Array = self.late_materialized + self.shuffled
+        return sizes
+
+
+_Method = Callable[[list[FragmentRange], Unions], Iterator[SizedRows]]
+
+
+@dataclass(frozen=True)
 class RowSizer:
+    """Sizes rows within a memory limit, by the method that suits each fragment's size."""
+
     snapshot: Snapshot
     projection: Projection
     memory_budget: int
@@ -46,184 +110,98 @@ class RowSizer:
         return min(max(self.memory_budget // 2, _LEAST_MEMORY), _MOST_MEMORY)
 
     def lots(self, space: RowSpace, cpus: int) -> list[list[FragmentRange]]:
-        """The rows of each task."""
-        stretches, costs, fragments = [], [], self.snapshot.fragments
-        for id_, number in zip(space.fragments.tolist(), space.starts.tolist(), strict=False):
-            count = (
-                fragments[id_].physical_rows if id_ in fragments and fragments[id_].num_rows else 0
-            )
-            for rows in spans_of(count, self.memory // _BYTES_PER_WINDOW_ROW):
-                stretches.append((id_, rows, number + rows.start))
-                cost = int(len(rows) * (self.projection.row_bytes + KEY_BYTES))
-                costs.append(cost + _WINDOW_COST)
-        limit = min(max(sum(costs) // (2 * cpus), _LEAST_LOT_BYTES), _MOST_LOT_BYTES)
-        return [stretches[lot.start : lot.stop] for lot in pack(costs, limit)]
+        """The rows that each task sizes."""
+        fragments, most_rows = self.snapshot.fragments, self.memory // _MEMORY_PER_ROW
+        ranges = [
+            FragmentRange(id_, offsets, first_row + offsets.start)
+            for id_, first_row in zip(space.fragments.tolist(), space.starts.tolist(), strict=False)
+            if id_ in fragments and fragments[id_].num_rows
+            for offsets in spans_of(fragments[id_].physical_rows, most_rows)
+        ]
+        row_bytes = self.projection.row_bytes + KEY_BYTES
+        costs = [int(len(part.offsets) * row_bytes) + _RANGE_OVERHEAD_BYTES for part in ranges]
+        limit = min(max(sum(costs) // (2 * cpus), _LEAST_TASK_BYTES), _MOST_TASK_BYTES)
+        return [ranges[task.start : task.stop] for task in pack(costs, limit)]
 
-    def rows(self, lot: list[FragmentRange], unions: Unions) -> Iterator["Rows"]:
-        for measure_rows, group in groupby(lot, self._way):
-            stretches = list(group)
-            for some in pack(list(map(self._memory_for, stretches)), self.memory):
-                yield from measure_rows(stretches[some.start : some.stop], unions)
+    def rows(self, ranges: list[FragmentRange], unions: Unions) -> Iterator[SizedRows]:
+        """Size these rows, in order, and add the values of their dictionaries to `unions`."""
+        for method, group in groupby(ranges, self._method_for):
+            alike = list(group)
+            for batch in pack(list(map(self._memory_for, alike)), self.memory):
+                yield from method(alike[batch.start : batch.stop], unions)
 
-    def _way(
-        self, stretch: FragmentRange
-    ) -> Callable[[list[FragmentRange], Unions], Iterator["Rows"]]:
-        rows, size = self.snapshot.fragments[stretch[0]].physical_rows, self._file_bytes(stretch)
-        if size > _SMALL_BYTES or rows > min(len(stretch[1]), _SMALL_ROWS):
-            return self._large
-        return self._tiny if rows <= _TINY_ROWS and size <= _TINY_BYTES else self._small
+    def _method_for(self, part: FragmentRange) -> _Method:
+        rows, size = self.snapshot.fragments[part.fragment].physical_rows, self._file_bytes(part)
+        if size > _SMALL_BYTES or rows > min(len(part.offsets), _SMALL_ROWS):
+            return self._size_large
+        return self._size_tiny if rows <= _TINY_ROWS and size <= _TINY_BYTES else self._size_small
 
-    def _file_bytes(self, stretch: FragmentRange) -> int:
-        files = self.snapshot.fragments[stretch[0]].files
+    def _file_bytes(self, part: FragmentRange) -> int:
+        files = self.snapshot.fragments[part.fragment].files
         return sum(file.file_size_bytes or _TINY_BYTES for file in files)
 
-    def _memory_for(self, stretch: FragmentRange) -> int:
-        """Its share, when it is weighed together with others."""
+    def _memory_for(self, part: FragmentRange) -> int:
+        """The memory that a range takes when it is sized together with others."""
         return max(
-            _BYTES_PER_WINDOW_ROW * len(stretch[1]),
-            _BYTES_PER_FIELD * len(self.snapshot.fields),
-            DECODING_COPIES * self._file_bytes(stretch),
+            _MEMORY_PER_ROW * len(part.offsets),
+            _MEMORY_PER_FIELD * len(self.snapshot.fields),
+            DECODING_COPIES * self._file_bytes(part),
             self.memory // _SMALL_AT_ONCE,
         )
 
-    def _large(self, stretches: list[FragmentRange], unions: Unions) -> Iterator["Rows"]:
-        for stretch in stretches:
-            weigher = self._weigher([stretch[0]], stretch[1], unions)
-            marks = weigher.marks(set(self.projection.shuffled)).among(weigher.window.is_live)
-            yield self._weigh(weigher, [stretch], marks)
+    def _size_large(self, ranges: list[FragmentRange], unions: Unions) -> Iterator[SizedRows]:
+        for part in ranges:
+            estimator = self._estimator([part], part.offsets, unions)
+            marks = estimator.marks(set(self.projection.shuffled)).among(
+                estimator.row_slice.is_live
+            )
+            yield self._estimate(estimator, [part], marks)
 
-    def _small(self, stretches: list[FragmentRange], unions: Unions) -> Iterator["Rows"]:
-        count = sum(len(rows) for _, rows, _ in stretches)
-        weigher = self._weigher([id_ for id_, _, _ in stretches], range(count), unions)
-        if len(stretches) > 1 and weigher.needs_small_batches:  # which would slow all of them
-            yield from self._large(stretches, unions)
+    def _size_small(self, ranges: list[FragmentRange], unions: Unions) -> Iterator[SizedRows]:
+        estimator = self._estimator(ranges, range(sum(len(p.offsets) for p in ranges)), unions)
+        if len(ranges) > 1 and estimator.needs_small_batches:  # which would slow all of them
+            yield from self._size_large(ranges, unions)
         else:
-            yield self._weigh(weigher, stretches, Marks.of(int(weigher.window.is_live.sum()), []))
+            yield self._estimate(
+                estimator, ranges, Marks.of(int(estimator.row_slice.is_live.sum()), [])
+            )
 
-    def _weigher(self, fragments: list[int], rows: range, unions: Unions) -> RowSizeEstimator:
-        window = RowSlice(self.snapshot, fragments, rows)
-        return RowSizeEstimator(window, self.projection.columns, self.memory, unions.add)
-
-    def _weigh(
-        self, weigher: RowSizeEstimator, stretches: list[FragmentRange], marks: Marks
-    ) -> "Rows":
-        window, is_shuffled = weigher.window, set(self.projection.shuffled)
-        found = np.zeros((3, len(window.rows)), np.int64)
-        found[0] = np.concatenate([first + np.arange(len(rows)) for _, rows, first in stretches])
-        for name, positions, part in weigher.pieces():
-            found[2 if name in is_shuffled else 1, positions] += part
-        numbers, late_materialized, shuffled = (
-            found if window.is_live.all() else found[:, window.is_live]
-        )
-        return Rows(window.span(0, len(window.rows)), numbers, late_materialized, shuffled, marks)
-
-    def _tiny(self, stretches: list[FragmentRange], unions: Unions) -> Iterator["Rows"]:
-        ids, projection = [id_ for id_, _, _ in stretches], self.projection
+    def _size_tiny(self, ranges: list[FragmentRange], unions: Unions) -> Iterator[SizedRows]:
+        ids, projection = [part.fragment for part in ranges], self.projection
         span = Span(ids, 0, sum(self.snapshot.fragments[id_].num_rows for id_ in ids))
         addresses, sizes = measure_few_rows(self.snapshot, span, projection.columns, unions.add)
         is_shuffled = np.isin(projection.columns, projection.shuffled)
-        first = np.array([number for _, _, number in stretches])
-        numbers = first[np.searchsorted(ids, addresses >> 32)] + (addresses & 0xFFFFFFFF)
-        parts = sizes[~is_shuffled].sum(axis=0), sizes[is_shuffled].sum(axis=0)
-        yield Rows(span, numbers, *parts, Marks.of(span.rows, []))
+        first_rows = np.array([part.first_row for part in ranges])
+        numbers = first_rows[np.searchsorted(ids, addresses >> 32)] + (addresses & 0xFFFFFFFF)
+        late, shuffled = sizes[~is_shuffled].sum(axis=0), sizes[is_shuffled].sum(axis=0)
+        yield SizedRows(span, numbers, late, shuffled, Marks.of(span.rows, []))
+
+    def _estimator(
+        self, ranges: list[FragmentRange], offsets: range, unions: Unions
+    ) -> RowSizeEstimator:
+        rows = RowSlice(self.snapshot, [part.fragment for part in ranges], offsets)
+        return RowSizeEstimator(rows, self.projection.columns, self.memory, unions.add)
+
+    def _estimate(
+        self, estimator: RowSizeEstimator, ranges: list[FragmentRange], marks: Marks
+    ) -> SizedRows:
+        is_live, shuffled_columns = estimator.row_slice.is_live, set(self.projection.shuffled)
+        numbers, late, shuffled = found = np.zeros((3, len(is_live)), np.int64)
+        np.concatenate([p.first_row + np.arange(len(p.offsets)) for p in ranges], out=numbers)
+        for column, positions, sizes in estimator.pieces():
+            (shuffled if column in shuffled_columns else late)[positions] += sizes
+        numbers, late, shuffled = found if is_live.all() else found[:, is_live]
+        return SizedRows(estimator.row_slice.span(0, len(is_live)), numbers, late, shuffled, marks)
 
 
-@dataclass(frozen=True)
-class Rows:
-    span: Span
-    numbers: Array
-    late_materialized: Array
-    shuffled: Array
-    marks: Marks
-
-
-def survey(scale: RowSizer, lot: list[FragmentRange]) -> tuple[int, Unions]:
-    """The bytes of the lot's heaviest row, and the values of its dictionaries."""
+def survey(sizer: RowSizer, ranges: list[FragmentRange]) -> tuple[int, Unions]:
+    """The size of the largest of these rows, and the values of their dictionaries."""
     unions = Unions()
-    weights = (rows.late_materialized + rows.shuffled for rows in scale.rows(lot, unions))
-    return max(int(some.max(initial=0)) for some in weights), unions
-
-
-@dataclass(frozen=True)
-class Read(Span):
-    """What a task reads in one go."""
-
-    size: int
-    """Of the carried columns, decoded."""
-    file: str
-    """Of scratch, with 32 bits for each row's whole weight."""
-    position: int
-    """Of the first row in that file."""
-
-    def part(self, start: int, stop: int) -> "Read":
-        size = self.size * (stop - start) // self.rows
-        skip, position = self.skip + start, self.position + start
-        return replace(self, skip=skip, rows=stop - start, size=size, position=position)
-
-    def weights(self, scratch: Location) -> Array:
-        return np.frombuffer((scratch / self.file).read(4 * self.position, 4 * self.rows), "<u4")
-
-
-@dataclass(frozen=True)
-class RowSizes:
-    reads: list[Read]
-    """They cover the live rows, in order."""
-    total: int
-    heaviest: int
-    lightest: Read
-    """One row."""
-    step: int
-    sample: str
-    """A scratch file with the number of one row for each `step` carried bytes."""
-
-    @property
-    def shuffled(self) -> int:
-        return sum(read.size for read in self.reads)
-
-    @staticmethod
-    def from_json(saved: dict[str, Any]) -> "RowSizes":
-        reads, lightest = [Read(**read) for read in saved["reads"]], Read(**saved["lightest"])
-        return RowSizes(**{**saved, "reads": reads, "lightest": lightest})
-
-    def to_json(self, scratch: Location) -> tuple[dict[str, Any], list[Location]]:
-        names = {self.sample, *(read.file for read in self.reads)}
-        return asdict(self), [scratch / name for name in names]
-
-
-@dataclass(frozen=True)
-class _Lot:
-    reads: list[Read]
-    total: int
-    heaviest: int
-    lightest: tuple[int, Read]
-    sample: Array
-    unions: Unions
-
-
-def measure_rows(
-    engine: Engine,
-    scale: RowSizer,
-    lots: list[list[FragmentRange]],
-    scratch: Location,
-    most: int,
-    step: int,
-) -> RowSizes:
-    """No read has more than `most` carried bytes, unless it is one row."""
-    calls = ((scale, lot, scratch, most, step) for lot in lots)
-    found = [lot for lot in engine.map(_weigh_lot, calls, memory=scale.memory) if lot]
-    refuse_overflow([lot.unions for lot in found])
-    return RowSizes(
-        reads=[read for lot in found for read in lot.reads],
-        total=sum(lot.total for lot in found),
-        heaviest=max(lot.heaviest for lot in found),
-        lightest=min((lot.lightest for lot in found), key=itemgetter(0))[1],
-        step=step,
-        sample=save(scratch, np.concatenate([lot.sample for lot in found])),
-    )
+    return max(int(rows.sizes.max(initial=0)) for rows in sizer.rows(ranges, unions)), unions
 
 
 def refuse_overflow(found: Sequence[Unions]) -> None:
-    """Lance gives a data file one dictionary for each field."""
+    """Refuse a dictionary column whose values would not fit the one dictionary of a data file."""
     for unions in found[1:]:
         found[0].update(unions)
     if names := found[0].overflowing:
@@ -233,46 +211,69 @@ def refuse_overflow(found: Sequence[Unions]) -> None:
         )
 
 
-def _weigh_lot(
-    scale: RowSizer, lot: list[FragmentRange], scratch: Location, most: int, step: int
-) -> _Lot | None:
+@dataclass(frozen=True)
+class _TaskResult:
+    reads: list[Read]
+    total: int
+    largest: int
+    smallest: int
+    smallest_row: Read
+    sample: Array
+    unions: Unions
+
+
+def measure_rows(
+    engine: Engine, sizer: RowSizer, space: RowSpace, scratch: Location, most: int, step: int
+) -> tuple[RowSizes, list[Location]]:
+    """The sizes of all rows, with a sample of one for each `step` bytes, and their scratch files.
+
+    No read has more than `most` shuffled bytes, unless it is one row.
+    """
+    calls = ((sizer, ranges, scratch, most, step) for ranges in sizer.lots(space, engine.cpus))
+    results = list(filter(None, engine.map(_size_rows, calls, memory=sizer.memory)))
+    refuse_overflow([result.unions for result in results])
+    sizes = RowSizes(
+        reads=[read for result in results for read in result.reads],
+        total=sum(result.total for result in results),
+        largest=max(result.largest for result in results),
+        smallest_row=min(results, key=attrgetter("smallest")).smallest_row,
+        sample_step=step,
+        sample_file=save(scratch, np.concatenate([result.sample for result in results])),
+    )
+    names = {sizes.sample_file, *(read.file for read in sizes.reads)}
+    return sizes, [scratch / name for name in names]
+
+
+def _size_rows(
+    sizer: RowSizer, ranges: list[FragmentRange], scratch: Location, most: int, step: int
+) -> _TaskResult | None:
+    """Write the sizes of these rows to a scratch file. The result is None if all are deleted."""
     name, unions = f"{uuid4().hex}.u32", Unions()
-    reads, samples, lightest = [], [], []
-    total = heaviest = position = 0
+    reads, samples, small_rows = [], [], []
+    total = largest = position = 0
     with (scratch / name).create() as file:
-        for rows in filter(lambda rows: rows.span.rows, scale.rows(lot, unions)):
-            offsets, weights = (
-                offsets_of(rows.shuffled + KEY_BYTES),
-                rows.late_materialized + rows.shuffled,
-            )
-            whole = Read(
-                rows.span.fragments,
-                rows.span.skip,
-                rows.span.rows,
-                int(offsets[-1]),
-                name,
-                position,
-            )
-            for start, stop in pairwise(
-                plan_spans(rows.marks, offsets, _READS_IN_A_SPAN * most, most).tolist()
-            ):
+        for rows in filter(lambda rows: rows.span.rows, sizer.rows(ranges, unions)):
+            span, sizes, offsets = rows.span, rows.sizes, offsets_of(rows.shuffled + KEY_BYTES)
+            whole = Read(span.fragments, span.skip, span.rows, int(offsets[-1]), name, position)
+            bounds = plan_spans(rows.marks, offsets, _READS_IN_A_SPAN * most, most)
+            for start, stop in pairwise(bounds.tolist()):
                 size = int(offsets[stop] - offsets[start])
                 reads.append(replace(whole.part(start, stop), size=size))
             sampled, counts = sample_by_bytes(offsets, step, int(rows.numbers[0]))
             samples.append(np.repeat(rows.numbers[sampled], counts))
-            least = int(weights.argmin())
-            lightest.append((int(weights[least]), whole.part(least, least + 1)))
-            file.write((weights + KEY_BYTES).clip(max=2**32 - 1).astype("<u4").tobytes())
-            total, heaviest = total + int(weights.sum()), max(heaviest, int(weights.max()))
-            position += len(weights)
+            least = int(sizes.argmin())
+            small_rows.append((int(sizes[least]), whole.part(least, least + 1)))
+            file.write((sizes + KEY_BYTES).clip(max=2**32 - 1).astype("<u4").tobytes())
+            total, largest = total + int(sizes.sum()), max(largest, int(sizes.max()))
+            position += len(sizes)
     if not reads:
         return None
-    reads, sample = _join_fragments(scale.snapshot, reads, most), np.concatenate(samples)
-    return _Lot(reads, total, heaviest, min(lightest, key=itemgetter(0)), sample, unions)
+    reads, sample = _join_fragments(sizer.snapshot, reads, most), np.concatenate(samples)
+    return _TaskResult(reads, total, largest, *min(small_rows, key=itemgetter(0)), sample, unions)
 
 
 def _join_fragments(snapshot: Snapshot, reads: list[Read], most: int) -> list[Read]:
-    """Small fragments share a scan, in which Lance still reads each by itself, but all at once."""
+    """Join the reads of small, whole fragments into one scan, which Lance runs in parallel."""
 
     def size(read: Read) -> int:
         is_whole = read.rows == sum(snapshot.fragments[id_].num_rows for id_ in read.fragments)

@@ -1,4 +1,4 @@
-"""Turns the values of a key's columns into one rank for each row."""
+"""Turns the values of a sort order's fields into one rank for each row."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -27,6 +27,8 @@ def rank_partitions(folder: Location) -> U64:
 
 @dataclass(frozen=True)
 class _Centroids:
+    """A cache key, under which the segments that share their centroids are ranked once."""
+
     digest: str
     folder: Location = field(compare=False)
 
@@ -50,26 +52,26 @@ class Group:
 @dataclass(frozen=True, eq=False)
 class Buckets:
     bucketing: Bucketing
-    scale: Quantiles
+    quantiles: Quantiles
     numbers: U64
-    """By cell of the scale. The small buckets come last."""
+    """The bucket number of each cell of the quantiles. The small buckets come last."""
     groups: list[tuple[str, int, int]]
-    """Each one's label, first bucket number and rows."""
+    """Each group's label, first bucket number and rows."""
 
     @staticmethod
     def of(bucketing: Bucketing, values: pa.Array, rows: Array, least_rows: float) -> "Buckets":
-        """`values` are distinct. One with `least_rows` or more gets fragments of its own."""
-        scale = Quantiles.of(keys := comparable(values))
-        cells, is_small = scale.cells(keys), rows < least_rows
+        """Number distinct values. One with `least_rows` or more gets fragments of its own."""
+        quantiles = Quantiles.of(keys := comparable(values))
+        cells, is_small = quantiles.cells(keys), rows < least_rows
         order = np.lexsort((cells, is_small))
-        numbers = np.zeros(scale.size, np.uint64)
+        numbers = np.zeros(quantiles.size, np.uint64)
         numbers[cells[order]] = np.arange(len(order))
         groups = [
-            (label_of(values[place], bucketing.unit), number, int(rows[place]))
-            for number, place in enumerate(order[: np.count_nonzero(~is_small)].tolist())
+            (label_of(values[slot], bucketing.unit), number, int(rows[slot]))
+            for number, slot in enumerate(order[: np.count_nonzero(~is_small)].tolist())
         ]
         pooled = [(MIXED, len(groups), int(rows[is_small].sum()))] if is_small.any() else []
-        return Buckets(bucketing, scale, numbers, groups + pooled)
+        return Buckets(bucketing, quantiles, numbers, groups + pooled)
 
     @property
     def bits(self) -> int:
@@ -77,14 +79,15 @@ class Buckets:
 
     def numbers_of(self, column: pa.Array) -> U64:
         keys = comparable(buckets_of(column, self.bucketing.unit))
-        return self.numbers.take(self.scale.cells(keys).view(np.int64))
+        return self.numbers.take(self.quantiles.cells(keys).view(np.int64))
 
 
 @dataclass(frozen=True, eq=False)
 class Ranking:
-    """A rank is a bucket's number, above a cell of the only key or a place on the curve of several.
+    """Gives each row a rank: its bucket's number, and below that its position in the bucket.
 
-    A vector's cell is the locality rank of its partition.
+    With one sort field that is its cell, and with several, its index on a Hilbert curve. A scalar's
+    cell lies among the field's quantiles, and a vector's is the locality rank of its partition.
     """
 
     sort_order: SortOrder
@@ -92,19 +95,19 @@ class Ranking:
     """By field."""
     buckets: Buckets | None
     bits: int
-    """Of a cell or a place."""
+    """The width of a position in a bucket."""
 
     @staticmethod
     def fit(
-        key: SortOrder, samples: Mapping[int, pa.Array], buckets: Buckets | None, room: int
+        order: SortOrder, samples: Mapping[int, pa.Array], buckets: Buckets | None, room: int
     ) -> "Ranking":
-        """`samples` hold `comparable` keys, by field. Ranks take `room` bits at most."""
+        """A ranking of at most `room` bits, for samples of `comparable` values by field."""
         room -= buckets.bits if buckets else 0
         scales = {
             id_: Quantiles.of(_thinned(sample, 1 << max(room - 3, 0)))
             for id_, sample in samples.items()
         }
-        sizes = [*(s.size for s in scales.values()), *(v.partitions + 1 for v in key.vectors)]
+        sizes = [*(s.size for s in scales.values()), *(v.partitions + 1 for v in order.vectors)]
         count = len(sizes)
         bits = count * min(room // count, _MOST_AXIS_BITS) if count > 1 else sum(sizes).bit_length()
         if not count <= bits <= room:
@@ -112,24 +115,24 @@ class Ranking:
                 "So many rows, buckets and keys do not fit a 64-bit sort key. Take coarser "
                 "buckets, or sort a part of the table at a time with where=."
             )
-        return Ranking(key, scales, buckets, bits)
+        return Ranking(order, scales, buckets, bits)
 
     def groups(self, rows: int) -> list[Group]:
         groups = self.buckets.groups if self.buckets else [("", 0, rows)]
         return [Group(label, number << self.bits, size) for label, number, size in groups]
 
     def places(self, cells: Mapping[int, U64]) -> list[Array]:
-        """For each part of the key, how far along it each row is, from 0 to below 1."""
+        """For each sort field, how far along it each row is, from 0 to below 1."""
         spans = {part.field: part.partitions + 1 for part in self.sort_order.vectors}
         return [
-            self.scales[id_].places.take(cells[id_].view(np.int64))
+            self.scales[id_].cdf.take(cells[id_].view(np.int64))
             if id_ in self.scales
             else (cells[id_] + 0.5) / spans[id_]
             for id_ in (part.field for part in self.sort_order.parts)
         ]
 
     def ranks(self, cells: Mapping[int, U64], bucket_numbers: U64) -> U64:
-        """`cells` has an array for each part of the key, by field."""
+        """The ranks of rows, from their cells in each sort field and their bucket numbers."""
         ranks = bucket_numbers << np.uint64(self.bits)
         if len(cells) > 1:
             bits = self.bits // len(cells)

@@ -1,4 +1,4 @@
-"""The key that a rewrite sorts by, from what a user names or what the table has recorded."""
+"""The sort order of a rewrite, from a user's arguments or from the table's properties."""
 
 import re
 from collections.abc import Sequence
@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 import pyarrow as pa
 
 from raylance.errors import InvalidInputError, UnsupportedTableError
+from raylance.indices.codec import codec_for, reference_segment
 from raylance.indices.ivf.files import known_files
 from raylance.indices.ivf.formats import is_upgradable_vector, stored_options, vector_format_refusal
-from raylance.indices.registry import codec_for
-from raylance.indices.segment_writer import reference_segment
+from raylance.indices.kinds import kind_of
 from raylance.kernels.quantiles import UNITS, is_scalar, plain_type
 from raylance.table import properties
 from raylance.table.blobs import Blobs
@@ -18,7 +18,7 @@ from raylance.table.properties import WITHIN, Run, SortOrderProperty
 from raylance.table.resolve import find_field
 from raylance.table.snapshot import Snapshot
 
-MOST_KEYS = 6
+_MOST_FIELDS = 6
 _CALL = re.compile(r"\s*(\w+?)s?\s*\((.+)\)\s*", re.DOTALL)
 
 
@@ -46,7 +46,7 @@ class Bucketing:
 
 @dataclass(frozen=True)
 class SortOrder:
-    """With no parts, rows keep their order."""
+    """The fields that rows are sorted and bucketed by. With no parts, rows keep their order."""
 
     parts: tuple[VectorSortField | ScalarSortField, ...] = ()
     bucketing: Bucketing | None = None
@@ -58,6 +58,7 @@ class SortOrder:
 
     @property
     def unindexed(self) -> list[int]:
+        """The ids of the vector fields that have no index yet."""
         return [part.field for part in self.vectors if part.index is None]
 
     @property
@@ -66,7 +67,7 @@ class SortOrder:
 
     @property
     def fields(self) -> list[int]:
-        """All that decide where a row goes."""
+        """The ids of all fields that decide where a row goes."""
         return [part.field for part in (*self.parts, self.bucketing) if part]
 
     @property
@@ -75,6 +76,7 @@ class SortOrder:
 
     @property
     def is_plain_sort(self) -> bool:
+        """Whether rows are sorted by one scalar, and so exactly by its values."""
         return len(self.parts) == 1 and not self.vectors
 
     @property
@@ -85,18 +87,11 @@ class SortOrder:
     def run(self, first: int, last: int, bucket: str, model: str | None = None) -> Run:
         by, fields = self.bucketing, [part.field for part in self.parts]
         bucketing = f"{by.unit or ''}({by.field})" if by else ""
-        return Run(
-            first,
-            last,
-            fields,
-            self.model if model is None else model,
-            bucketing,
-            bucket,
-            self.within,
-        )
+        digests = self.model if model is None else model
+        return Run(first, last, fields, digests, bucketing, bucket, self.within)
 
     def runs_in(self, snapshot: Snapshot) -> list[Run]:
-        """The live runs that are sorted by this key, if perhaps by earlier centroids."""
+        """The live sorted runs that have this order, if perhaps under earlier centroids."""
         return [
             run
             for run in properties.runs(snapshot)
@@ -124,19 +119,19 @@ def parse_sort_order(
         raise InvalidInputError(f"within={within!r} must be 'locality' or 'insertion'.")
     if bucket_by is not None and not by:
         raise InvalidInputError("bucket_by needs a key: name one with by=[...].")
-    names = [name for text in by for name in _listed(snapshot, text)]
+    names = [name for text in by for name in _column_names(snapshot, text)]
     fields = [find_field(snapshot, name) for name in names]
-    if len(set(fields)) < len(fields) or len(fields) > MOST_KEYS:
+    if len(set(fields)) < len(fields) or len(fields) > _MOST_FIELDS:
         raise InvalidInputError(
-            f"by={list(by)!r} must name each column once, and {MOST_KEYS} at most: each further "
+            f"by={list(by)!r} must name each column once, and {_MOST_FIELDS} at most: each further "
             "key takes locality from the others."
         )
     bucketing = None if bucket_by is None else _parse_bucketing(snapshot, bucket_by)
-    return _key(snapshot, fields, bucketing, within)
+    return _sort_order(snapshot, fields, bucketing, within)
 
 
 def stored_sort_order(snapshot: Snapshot) -> SortOrder | None:
-    """Raises InvalidInputError if the table's columns no longer suit it."""
+    """The sort order in the table's properties. Refuses one that its columns no longer suit."""
     saved = properties.key(snapshot)
     if saved is None:
         return None
@@ -156,17 +151,17 @@ def stored_sort_order(snapshot: Snapshot) -> SortOrder | None:
 
     column = saved.bucket_column
     bucketing = _bucketing(snapshot, find(column), saved.bucket_unit) if column else None
-    return _key(snapshot, list(map(find, saved.by)), bucketing, saved.within)
+    return _sort_order(snapshot, list(map(find, saved.by)), bucketing, saved.within)
 
 
 def _identity(snapshot: Snapshot, field: int) -> str:
     return f"{field} {snapshot.fields[field].arrow.type}"
 
 
-def _key(
+def _sort_order(
     snapshot: Snapshot, fields: list[int], bucketing: Bucketing | None, within: str
 ) -> SortOrder:
-    parts = tuple(_part(snapshot, field) for field in fields)
+    parts = tuple(_sort_field(snapshot, field) for field in fields)
     has_vector = any(isinstance(part, VectorSortField) for part in parts)
     return SortOrder(parts, bucketing, within if has_vector else WITHIN[0])
 
@@ -175,8 +170,8 @@ def _is_column(snapshot: Snapshot, text: str) -> bool:
     return any(text.replace("`", "") == ".".join(f.names) for f in snapshot.fields.values())
 
 
-def _listed(snapshot: Snapshot, text: str) -> list[str]:
-    """`a,b` names two columns, unless one has that name."""
+def _column_names(snapshot: Snapshot, text: str) -> list[str]:
+    """The column names in a text: `a,b` names two, unless one column has that name."""
     return [text] if _is_column(snapshot, text) or "`" in text else text.split(",")
 
 
@@ -204,7 +199,7 @@ def _is_vector(kind: pa.DataType) -> bool:
 
 
 def _usable_fields(snapshot: Snapshot) -> list[int]:
-    """Those with one scalar or one vector in each row."""
+    """The fields with one scalar or one vector in each row."""
     blobs = Blobs(snapshot)
     kinds = {field.names: field.arrow.type for field in snapshot.fields.values()}
     return [
@@ -216,7 +211,7 @@ def _usable_fields(snapshot: Snapshot) -> list[int]:
     ]
 
 
-def _part(snapshot: Snapshot, field: int) -> VectorSortField | ScalarSortField:
+def _sort_field(snapshot: Snapshot, field: int) -> VectorSortField | ScalarSortField:
     path, kind = snapshot.field_paths[field], snapshot.fields[field].arrow.type
     if field not in _usable_fields(snapshot):
         raise InvalidInputError(
@@ -225,20 +220,20 @@ def _part(snapshot: Snapshot, field: int) -> VectorSortField | ScalarSortField:
         )
     if not _is_vector(kind):
         return ScalarSortField(field)
-    segments = [s for s in snapshot.segments if s.kind == "vector" and s.fields == (field,)]
+    segments = [s for s in snapshot.segments if kind_of(s).is_vector and s.fields == (field,)]
     if not segments:
         return VectorSortField(field)
     name = reference_segment(snapshot, segments).name
-    model = reference_segment(snapshot, snapshot.indices[name])
-    if codec_for(model) is None:
+    reference = reference_segment(snapshot, snapshot.indices[name])
+    if codec_for(reference) is None:
         if vector_format_refusal(snapshot, name) and is_upgradable_vector(snapshot, name):
             # A plan refuses it, unless it is to be upgraded first.
-            options = stored_options(model)
+            options = stored_options(reference)
             return VectorSortField(field, name, options["metric"], options["num_partitions"])
         raise UnsupportedTableError(
             vector_format_refusal(snapshot, name)
-            or f"Vector index {name} is untrained, or has a layout that raylance does not know. "
+            or f"Vector index {name} is untrained, or has a format that raylance does not know. "
             "Build it again with create_index(..., replace=True)."
         )
-    files = known_files(model.folder)
+    files = known_files(reference.folder)
     return VectorSortField(field, name, files.metric, len(files.centroids), files.centroids_digest)

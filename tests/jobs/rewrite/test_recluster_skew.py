@@ -53,7 +53,7 @@ def held(monkeypatch):
     sizes = []
     watch(shuffle_tasks, "read_rows", lambda _, table: table.nbytes)
     watch(sorted_runs, "groups", lambda args, _: sum(table.nbytes for table in args[0]))
-    watch(fragment_writer, "_completed", lambda _, table: table.nbytes)
+    watch(fragment_writer, "_materialized", lambda _, table: table.nbytes)
     return sizes
 
 
@@ -118,7 +118,7 @@ def test_tasks_that_hold_rows_ask_for_their_memory(skewed, monkeypatch):
     raylance.recluster(
         skewed.uri, "v", engine="local", memory_budget="64MiB", shuffle_budget="8MiB"
     )
-    for name in ("_weigh_lot", "read_split", "spill", "write_from_scratch"):
+    for name in ("_size_rows", "read_split", "spill", "write_from_scratch"):
         assert 16 << 20 <= asked[name] <= 64 << 20
 
 

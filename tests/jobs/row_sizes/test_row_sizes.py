@@ -58,7 +58,7 @@ def scans(monkeypatch):
 
 
 @pytest.mark.parametrize("name", list(columns()))
-def test_rows_are_weighed_without_decoding_many_heavy_ones_at_once(snapshot, name, scans):
+def test_rows_are_sized_without_decoding_many_large_ones_at_once(snapshot, name, scans):
     window, sizes = RowSlice(snapshot, [0], range(25, ROWS)), np.zeros(ROWS - 25, int)
     for _, rows, part in RowSizeEstimator(window, [name], MEMORY).pieces():
         sizes[rows] += part
@@ -70,37 +70,37 @@ def test_rows_are_weighed_without_decoding_many_heavy_ones_at_once(snapshot, nam
 
 
 @pytest.mark.parametrize("name", ["random", "compressible"])
-def test_large_values_are_weighed_without_being_read(snapshot, name, monkeypatch):
+def test_large_values_are_sized_without_being_read(snapshot, name, monkeypatch):
     if snapshot.dataset.data_storage_version != "0.1":
         monkeypatch.delattr(estimator, "scan")
     pieces = RowSizeEstimator(RowSlice(snapshot, [0], range(ROWS)), [name], MEMORY).pieces()
     assert max(np.max(sizes) for _, _, sizes in pieces) == HEAVY + 8
 
 
-def assert_weighed_as_decoded(path, memory_budget):
+def assert_sized_as_decoded(path, memory_budget):
     """Of a table with one list of bytes, and ids that number its stored rows."""
     snapshot = locate(path, None).latest()
-    scale = RowSizer(snapshot, Projection(["x"], ["x"], [], 1, 1), memory_budget)
+    sizer = RowSizer(snapshot, Projection(["x"], ["x"], [], 1, 1), memory_budget)
     numbers, space = [], RowSpace.of(snapshot, snapshot.fragment_ids)
-    for lot in scale.lots(space, cpus=1):
-        for rows in scale.rows(lot, Unions()):
+    for ranges in sizer.lots(space, cpus=1):
+        for rows in sizer.rows(ranges, Unions()):
             fragments = list(map(snapshot.dataset.get_fragment, rows.span.fragments))
             read = snapshot.dataset.scanner(fragments=fragments).to_table()
             read = read.slice(rows.span.skip, rows.span.rows).to_pydict()
             assert rows.numbers.tolist() == read["id"]
-            assert rows.carried.tolist() == [8 + sum(8 + len(v) for v in x) for x in read["x"]]
+            assert rows.shuffled.tolist() == [8 + sum(8 + len(v) for v in x) for x in read["x"]]
             numbers += read["id"]
     assert numbers == snapshot.dataset.to_table(["id"])["id"].to_pylist()
 
 
 @pytest.mark.parametrize("version", ["0.1", "2.0", "2.2"])
-def test_small_fragments_are_weighed_in_few_scans(tmp_path, version, scans):
+def test_small_fragments_are_sized_in_few_scans(tmp_path, version, scans):
     values = [[f"{i}-{n}" * (i % 11) + "." for n in range(1 + i % 4)] for i in range(6000)]
     rows = pa.table({"id": np.arange(6000), "x": values})
     options = {"max_rows_per_file": 100, "max_rows_per_group": 100}
     dataset = lance.write_dataset(rows, tmp_path, data_storage_version=version, **options)
     dataset.delete("id % 7 = 0 AND id < 3000 OR id % 100 >= 90 AND id > 5000")
-    assert_weighed_as_decoded(tmp_path, 1 << 30)
+    assert_sized_as_decoded(tmp_path, 1 << 30)
     assert len(scans) <= 3
 
 
@@ -110,14 +110,14 @@ def test_one_small_fragment_of_huge_rows_is_not_decoded_at_once_with_its_neighbo
     values = [["x" * (500_000 if i // 100 == 3 else i % 9)] for i in range(800)]
     rows = pa.table({"id": np.arange(800), "x": values})
     lance.write_dataset(rows, tmp_path, max_rows_per_file=100, data_storage_version="2.2")
-    assert_weighed_as_decoded(tmp_path, 32 << 20)
+    assert_sized_as_decoded(tmp_path, 32 << 20)
     assert max(scans) <= 8 << 20
 
 
-def test_the_more_fields_small_fragments_have_the_fewer_are_weighed_together(tmp_path):
+def test_the_more_fields_small_fragments_have_the_fewer_are_sized_together(tmp_path):
     rows = pa.table({f"c{n}": np.zeros(400, np.int8) for n in range(500)})
     lance.write_dataset(rows, tmp_path, max_rows_per_file=40)
     snapshot, names = locate(tmp_path, None).latest(), rows.schema.names
-    scale = RowSizer(snapshot, Projection(names, names, [], 1, 1), 32 << 20)
-    (lot,) = scale.lots(RowSpace.of(snapshot, snapshot.fragment_ids), cpus=1)
-    assert [len(rows.span.fragments) for rows in scale.rows(lot, Unions())] == [2] * 5
+    sizer = RowSizer(snapshot, Projection(names, names, [], 1, 1), 32 << 20)
+    (ranges,) = sizer.lots(RowSpace.of(snapshot, snapshot.fragment_ids), cpus=1)
+    assert [len(rows.span.fragments) for rows in sizer.rows(ranges, Unions())] == [2] * 5

@@ -1,8 +1,9 @@
-"""Writes one fragment of a rewrite, from its key ranges."""
+"""Writes one new fragment from its key ranges, and decides the final order of its rows."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import chain, islice
-from typing import Any
+from typing import NamedTuple
 
 import lance
 import numpy as np
@@ -12,7 +13,7 @@ import pyarrow.compute as pc
 from raylance.errors import FILES_GONE, InvariantError, StaleRowsError
 from raylance.format import internals
 from raylance.jobs.rewrite.planner import VERSION_SORT_ROWS
-from raylance.jobs.rewrite.shuffle.tasks import Shuffle
+from raylance.jobs.rewrite.shuffle.tasks import KeyRanges, Shuffle
 from raylance.jobs.sort_order.spec import SortOrder, VectorSortField
 from raylance.kernels import dictionaries, nested, sorted_runs
 from raylance.kernels.arrays import U64, Array, run_bounds
@@ -23,8 +24,8 @@ from raylance.kernels.quantiles import comparable
 from raylance.kernels.selection import Selection
 from raylance.storage.location import Location, missing
 from raylance.table.blobs import Blobs
-from raylance.table.row_array import scatter
-from raylance.table.row_ids import LINEAGE_COLUMNS, encode_lineage
+from raylance.table.row_array import Scattered, scatter
+from raylance.table.row_ids import LINEAGE_COLUMNS, encode_lineage, with_lineage
 from raylance.table.scans import fetch
 from raylance.table.snapshot import Snapshot
 
@@ -33,17 +34,36 @@ _PAGE_SHARE = 8  # of the memory budget, for the unfinished pages of all fields
 _DICTIONARY_SHARE = 4  # of a block, for a dictionary that each block repeats
 
 
+@dataclass(frozen=True)
+class WrittenFragment:
+    fragment: lance.FragmentMetadata
+    lineage: list[bytes]
+    """With stable row ids, its encoded `LINEAGE_COLUMNS`."""
+    new_addresses: Scattered
+    blob_files: list[Location]
+
+    def with_lineage(self) -> lance.FragmentMetadata:
+        return with_lineage(self.fragment, self.lineage) if self.lineage else self.fragment
+
+
+class WrittenFile(NamedTuple):
+    fragment: lance.FragmentMetadata
+    data_file: Location
+    blob_files: list[Location]
+    """Some of its blob files. While these exist, all do."""
+
+
 def write_fragment(
-    key: SortOrder, shuffle: Shuffle, number: int, ranges: Iterable[list[pa.Table]]
-) -> tuple[dict[str, Any], list[Location]]:
-    """The fragment, and its share of the address map. Each run makes files of its own."""
+    sort_order: SortOrder, shuffle: Shuffle, number: int, ranges: KeyRanges
+) -> tuple[WrittenFragment, list[Location]]:
+    """Write a fragment and its part of the row address map. Each attempt has files of its own."""
     scratch = shuffle.workspace.scratch
     kept = [*(LINEAGE_COLUMNS if shuffle.snapshot.has_stable_row_ids else []), -1]
     trailing: list[list[U64]] = []  # of each block: any lineage columns, then the keys
 
     def blocks() -> Iterator[pa.Table]:
         for tables in ranges:
-            for block in _in_order(key, shuffle, tables):
+            for block in _in_order(sort_order, shuffle, tables):
                 trailing.append([block[name].to_numpy().copy() for name in kept])
                 yield block
 
@@ -56,145 +76,43 @@ def write_fragment(
         raise InvariantError(f"Lance wrote {fragment.physical_rows:,} of {len(keys):,} rows.")
     old = (keys & np.uint64((1 << shuffle.row_bits) - 1)).view(np.int64)
     new = np.uint64(number << 32) + np.arange(len(keys), dtype=np.uint64)
-    places = scatter(scratch, shuffle.ranks.space, old, new)
-    result = {
-        "fragment": fragment.to_json(),
-        "lineage": [part.hex() for part in encode_lineage(*lineage)] if lineage else None,
-        "places": places,
-        "blob_files": [blob.path for blob in blob_files],
-    }
-    return result, [file, *blob_files, scratch / places[0]]
+    addresses = scatter(scratch, shuffle.ranks.space, old, new)
+    encoded = list(encode_lineage(*lineage)) if lineage else []
+    result = WrittenFragment(fragment, encoded, addresses, blob_files)
+    return result, [file, *blob_files, scratch / addresses.file]
 
 
-def _in_order(key: SortOrder, shuffle: Shuffle, tables: list[pa.Table]) -> Iterator[pa.Table]:
-    """Only the columns that decide the order are joined before it is known."""
+def _in_order(
+    sort_order: SortOrder, shuffle: Shuffle, tables: list[pa.Table]
+) -> Iterator[pa.Table]:
+    """The rows of a key range as sorted blocks. Only the deciding column is joined to sort it."""
     snapshot = shuffle.snapshot
-    deciding = key.parts[0] if key.is_plain_sort else key.by_locality
+    deciding = sort_order.parts[0] if sort_order.is_plain_sort else sort_order.by_locality
     for group in sorted_runs.groups(tables, shuffle.block_bytes, shuffle.row_bits):
         if deciding:
             number = group.schema.get_field_index(snapshot.fields[deciding.field].names[0])
             if group[number].num_chunks > 1:
                 joined = pa.concat_arrays(group[number].chunks)
                 group = group.set_column(number, group.field(number), joined)
-        order = order_rows(key, snapshot, group, shuffle.row_bits)
+        order = _order_rows(sort_order, snapshot, group, shuffle.row_bits)
         yield from sorted_runs.blocks(Selection(group, order), shuffle.block_bytes)
 
 
-def write_data_file(
-    shuffle: Shuffle, blocks: Iterator[pa.Table], mode: str
-) -> tuple[lance.FragmentMetadata, Location, list[Location]] | None:
-    """The fragment, its data file, and the blob files that stand for all; None without rows.
-
-    Nothing is committed: `mode` only says whether Lance takes field ids from the snapshot.
-    """
-    snapshot, columns = shuffle.snapshot, shuffle.projection.columns
-    schema, usual = snapshot.dataset.schema, _usual_dictionaries(shuffle)
-    tables = (dictionaries.restored(_completed(shuffle, block), schema, usual) for block in blocks)
-    batches = map(writable, chain.from_iterable(map(pa.Table.to_batches, tables)))
-    if not (first := list(islice(batches, 1))):
-        return None
-    fields = sum(
-        field.names[0] in columns and len(field.family) == 1 for field in snapshot.fields.values()
-    )
-    page = min(shuffle.memory_budget // (_PAGE_SHARE * max(fields, 1)), _PAGE_BYTES)
-    failure: list[Exception] = []
-    source = _until_failure(chain(_given_up(first), batches), failure)
-    (fragment,) = lance.fragment.write_fragments(
-        pa.RecordBatchReader.from_batches(first[0].schema, source),
-        snapshot.dataset,
-        mode=mode,
-        max_rows_per_file=(1 << 32) - 1,
-        max_bytes_per_file=1 << 62,
-        max_rows_per_group=int(
-            np.clip(shuffle.block_bytes // max(shuffle.heaviest_row, 1), 1, _ROW_GROUP_ROWS)
-        ),
-        data_cache_bytes=max(page, 1) * len(columns),
-        data_storage_version=snapshot.dataset.data_storage_version,
-        storage_options=snapshot.table.storage_options,
-        allow_external_blob_outside_bases=True,  # they are references that the table has already
-    )
-    file = snapshot.table.root / "data" / fragment.files[0].path
-    shuffle.workspace.track([file])
-    if failure:
-        raise failure.pop()
-    blob_files = Blobs(snapshot).first_files(file, shuffle.projection.late_materialized)
-    if missing(blob_files):  # a cleanup sees these before the data file that names them
-        raise StaleRowsError(FILES_GONE)
-    return fragment, file, blob_files
-
-
-def _usual_dictionaries(shuffle: Shuffle) -> dict[dictionaries.Names, pa.Array]:
-    """Those of text that the table's first row has. In most tables, every row has the same."""
-    dataset = shuffle.snapshot.dataset
-    names = [n for n in dictionaries.columns_in(dataset.schema) if n in shuffle.projection.columns]
-    if not names or shuffle.snapshot.is_legacy:
-        return {}
-    row = dataset.head(1, columns=[internals.field_path([name]) for name in names])
-    return {
-        place: found.dictionary.drop_null().unique()
-        for name, column in zip(names, row.columns, strict=True)
-        for place, found in dictionaries.found_in((name,), column.chunk(0))
-        if nested.is_bytes(found.type.value_type)
-        and found.dictionary.null_count < len(found.dictionary)
-        and found.dictionary.nbytes <= shuffle.block_bytes // _DICTIONARY_SHARE
-    }
-
-
-def _given_up(batches: list[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    """So that the first batch is not held until the last is written."""
-    yield batches.pop()
-
-
-def _until_failure(
-    batches: Iterator[pa.RecordBatch], failure: list[Exception]
-) -> Iterator[pa.RecordBatch]:
-    """Lance would turn an error into text, and leave blob files whose names we never learn."""
-    try:
-        yield from batches
-    except Exception as error:
-        failure.append(error)
-
-
-def _completed(shuffle: Shuffle, block: pa.Table) -> pa.Table:
-    """As the table's own columns."""
-    projection, schema = shuffle.projection, shuffle.snapshot.dataset.schema
-    found = {name: (block.field(n), block[n]) for n, name in enumerate(projection.shuffled)}
-    if projection.late_materialized:
-        addresses, order = np.unique(block["_rowaddr"].to_numpy(), return_inverse=True)
-        for part in _fetched(shuffle, addresses):
-            rows = Selection(part, order).rebuild_unless_whole()
-            found |= {f.name: (f, c) for f, c in zip(rows.schema, rows.columns, strict=True)}
-    fields, arrays = zip(*(found[name] for name in projection.columns), strict=True)
-    return pa.Table.from_arrays(arrays, schema=pa.schema(fields, schema.metadata))
-
-
-def _fetched(shuffle: Shuffle, addresses: U64) -> Iterator[pa.Table]:
-    snapshot, blobs, plain = shuffle.snapshot, Blobs(shuffle.snapshot), []
-    for field in map(snapshot.dataset.schema.field, shuffle.projection.late_materialized):
-        if blobs.are_in(field):
-            yield blobs.fetch(field, addresses)
-        else:
-            plain.append(field.name)
-    if plain:
-        rows = fetch(snapshot, addresses, [internals.field_path([name]) for name in plain])
-        yield shuffle.portable(rows.rename_columns(plain))
-
-
-def order_rows(key: SortOrder, snapshot: Snapshot, block: pa.Table, row_bits: int) -> Array:
+def _order_rows(sort_order: SortOrder, snapshot: Snapshot, block: pa.Table, row_bits: int) -> Array:
     """The order in which to write a block of whole ranks. Ties keep the order that they had."""
     keys = sorted_runs.keys_of(block)
     ranks = keys >> np.uint64(row_bits)
-    if key.is_plain_sort:
-        values = comparable(_column(block, snapshot.fields[key.parts[0].field].names))
+    if sort_order.is_plain_sort:
+        values = comparable(_column(block, snapshot.fields[sort_order.parts[0].field].names))
         exact = pa.table({"rank": ranks, "value": values, "key": keys})
         ascending = [(name, "ascending") for name in exact.column_names]
         return np.array(pc.sort_indices(exact, ascending), np.int64)
     order = np.argsort(keys, kind="stable")
-    if not (vector := key.by_locality):
+    if not (vector := sort_order.by_locality):
         return order
     _order_by_locality(vector, _column(block, snapshot.fields[vector.field].names), ranks, order)
     if snapshot.has_stable_row_ids:
-        # The manifest spends bytes on each change of version, and such near rows may trade places.
+        # The manifest spends bytes on each change of version, and rows this near may be swapped.
         created, updated = (block[name].to_numpy()[order] for name in LINEAGE_COLUMNS[1:])
         neighbourhoods = np.arange(len(order)) // VERSION_SORT_ROWS
         order = order[np.lexsort((updated, created, neighbourhoods))]
@@ -202,7 +120,7 @@ def order_rows(key: SortOrder, snapshot: Snapshot, block: pa.Table, row_bits: in
 
 
 def _order_by_locality(vector: VectorSortField, column: pa.Array, ranks: U64, order: Array) -> None:
-    vectors, bounds = as_matrix(column), run_bounds(ranks[order])
+    vectors, bounds = _as_matrix(column), run_bounds(ranks[order])
     width = as_points(vectors[:0], vector.metric).shape[1]
     for run in np.flatnonzero(np.diff(bounds) >= least_ordered_rows(width)).tolist():
         rows = order[bounds[run] : bounds[run + 1]]
@@ -216,10 +134,112 @@ def _column(block: pa.Table, names: tuple[str, ...]) -> pa.Array:
     return column
 
 
-def as_matrix(column: pa.Array) -> Array:
-    """A null vector's row holds any values."""
+def _as_matrix(column: pa.Array) -> Array:
+    """The vectors of a column as a matrix, in which a null vector's row holds any values."""
     column = getattr(column, "storage", column)
     size = column.type.list_size
     values = column.values.slice(column.offset * size, len(column) * size)
     vectors: Array = values.to_numpy(zero_copy_only=False).reshape(-1, size)
     return vectors
+
+
+def write_data_file(shuffle: Shuffle, blocks: Iterator[pa.Table], mode: str) -> WrittenFile | None:
+    """Write these blocks as one data file. The result is None if they have no rows.
+
+    Nothing is committed: `mode` only says whether Lance takes field ids from the snapshot.
+    """
+    snapshot, columns = shuffle.snapshot, shuffle.projection.columns
+    schema, usual = snapshot.dataset.schema, _usual_dictionaries(shuffle)
+    tables = (
+        dictionaries.restored(_materialized(shuffle, block), schema, usual) for block in blocks
+    )
+    batches = map(writable, chain.from_iterable(map(pa.Table.to_batches, tables)))
+    if not (first := list(islice(batches, 1))):
+        return None
+    fields = sum(
+        field.names[0] in columns and len(field.family) == 1 for field in snapshot.fields.values()
+    )
+    page = min(shuffle.memory_budget // (_PAGE_SHARE * max(fields, 1)), _PAGE_BYTES)
+    failure: list[Exception] = []
+    source = _until_failure(chain(_popped(first), batches), failure)
+    group_rows = np.clip(shuffle.block_bytes // max(shuffle.largest_row, 1), 1, _ROW_GROUP_ROWS)
+    (fragment,) = lance.fragment.write_fragments(
+        pa.RecordBatchReader.from_batches(first[0].schema, source),
+        snapshot.dataset,
+        mode=mode,
+        max_rows_per_file=(1 << 32) - 1,
+        max_bytes_per_file=1 << 62,
+        max_rows_per_group=int(group_rows),
+        data_cache_bytes=max(page, 1) * len(columns),
+        data_storage_version=snapshot.dataset.data_storage_version,
+        storage_options=snapshot.table.storage_options,
+        allow_external_blob_outside_bases=True,  # they are references that the table has already
+    )
+    file = snapshot.table.root / "data" / fragment.files[0].path
+    shuffle.workspace.track([file])
+    if failure:
+        raise failure.pop()
+    blob_files = Blobs(snapshot).first_files(file, shuffle.projection.late_materialized)
+    if missing(blob_files):  # a cleanup sees these before the data file that names them
+        raise StaleRowsError(FILES_GONE)
+    return WrittenFile(fragment, file, blob_files)
+
+
+def _usual_dictionaries(shuffle: Shuffle) -> dict[dictionaries.Names, pa.Array]:
+    """The text dictionaries of the table's first row. In most tables, every row has the same."""
+    dataset = shuffle.snapshot.dataset
+    names = [n for n in dictionaries.columns_in(dataset.schema) if n in shuffle.projection.columns]
+    if not names or shuffle.snapshot.is_legacy:
+        return {}
+    row = dataset.head(1, columns=[internals.field_path([name]) for name in names])
+    return {
+        path: found.dictionary.drop_null().unique()
+        for name, column in zip(names, row.columns, strict=True)
+        for path, found in dictionaries.found_in((name,), column.chunk(0))
+        if nested.is_bytes(found.type.value_type)
+        and found.dictionary.null_count < len(found.dictionary)
+        and found.dictionary.nbytes <= shuffle.block_bytes // _DICTIONARY_SHARE
+    }
+
+
+def _popped(batches: list[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """Yield the only batch of a list, which then does not hold it until the last is written."""
+    yield batches.pop()
+
+
+def _until_failure(
+    batches: Iterator[pa.RecordBatch], failure: list[Exception]
+) -> Iterator[pa.RecordBatch]:
+    """Yield batches until one fails, and put its error in `failure`.
+
+    Lance would turn the error into text, and leave blob files whose names we never learn.
+    """
+    try:
+        yield from batches
+    except Exception as error:
+        failure.append(error)
+
+
+def _materialized(shuffle: Shuffle, block: pa.Table) -> pa.Table:
+    """The block with just the columns to write, the late-materialized ones among them."""
+    projection, schema = shuffle.projection, shuffle.snapshot.dataset.schema
+    found = {name: (block.field(n), block[n]) for n, name in enumerate(projection.shuffled)}
+    if projection.late_materialized:
+        addresses, order = np.unique(block["_rowaddr"].to_numpy(), return_inverse=True)
+        for part in _late_columns(shuffle, addresses):
+            rows = Selection(part, order).rebuild_unless_whole()
+            found |= {f.name: (f, c) for f, c in zip(rows.schema, rows.columns, strict=True)}
+    fields, arrays = zip(*(found[name] for name in projection.columns), strict=True)
+    return pa.Table.from_arrays(arrays, schema=pa.schema(fields, schema.metadata))
+
+
+def _late_columns(shuffle: Shuffle, addresses: U64) -> Iterator[pa.Table]:
+    snapshot, blobs, plain = shuffle.snapshot, Blobs(shuffle.snapshot), []
+    for field in map(snapshot.dataset.schema.field, shuffle.projection.late_materialized):
+        if blobs.are_in(field):
+            yield blobs.fetch(field, addresses)
+        else:
+            plain.append(field.name)
+    if plain:
+        rows = fetch(snapshot, addresses, [internals.field_path([name]) for name in plain])
+        yield shuffle.portable(rows.rename_columns(plain))

@@ -1,16 +1,18 @@
-"""Cuts a rewrite into what one task reads, what one round holds, and what one fragment gets.
+"""Plans a shuffle: what one task reads, what one round holds, and which keys each fragment gets.
 
-It goes by the keys themselves, so input that is not as sorted as its record says costs only time.
+The plan follows the keys themselves, so input that is less sorted than its table properties say
+costs only time.
 """
 
 import math
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
+from raylance.jobs.checkpoints import Workspace
 from raylance.jobs.rewrite.planner import (
     FRAGMENT_BYTES,
     FRAGMENT_ROWS,
@@ -18,7 +20,7 @@ from raylance.jobs.rewrite.planner import (
     SMALL_SHARE,
     RewritePlan,
 )
-from raylance.jobs.rewrite.shuffle.row_keys import RowKeys, row_bits, row_keys
+from raylance.jobs.rewrite.shuffle.row_keys import RowKeys, cut_keys, row_bits, row_keys
 from raylance.jobs.row_sizes.projection import Projection
 from raylance.jobs.row_sizes.runner import KEY_BYTES, Read, RowSizes
 from raylance.kernels.arrays import GONE, U64, Array, offsets_of, pack, stable_order
@@ -31,24 +33,25 @@ _LEAST_TASK_BYTES = 32 << 20
 _MOST_TASK_BYTES = 1 << 30  # keeps every Arrow array well inside 32-bit offsets
 _MOST_ROUND_SPLITS = 512  # a round has up to the square of this many objects
 _LEAST_BLOCK_BYTES, _USUAL_BLOCK_BYTES, _MOST_BLOCK_BYTES = 1 << 20, 16 << 20, 128 << 20
-_BLOCK_BYTES_PER_FIELD = 128 << 10  # below this, the work for each array outweighs its bytes
+_BLOCK_BYTES_PER_FIELD = 128 << 10  # below this, an array costs more in overhead than in bytes
 _SAMPLES_PER_RANGE, _MOST_SAMPLES = 2048, 1 << 22
-
-Split: TypeAlias = list[Read]
-"""What one task reads."""
 _GAP_ROWS = 1024  # reading this many rows of other ranges costs less than another scan
 _MOST_READS_OF_A_ROW = 1.25
 _MOST_SPANS_IN_A_RANGE = 64
 
+Split: TypeAlias = list[Read]
+"""The reads of one task."""
+
 
 def projection_of(plan: RewritePlan) -> Projection:
-    names, key = plan.snapshot.dataset.schema.names, plan.sort_order
-    return Projection.of(plan.snapshot, plan.fragments, names, key.fields if key.parts else None)
+    snapshot, order = plan.snapshot, plan.sort_order
+    key_fields = order.fields if order.parts else None
+    return Projection.of(snapshot, plan.fragments, snapshot.dataset.schema.names, key_fields)
 
 
 @dataclass(frozen=True)
 class TaskSizes:
-    """In decoded bytes of the carried columns, but for `fragment`."""
+    """How much each unit of a shuffle holds, in decoded bytes of the shuffled columns."""
 
     shuffled: int
     block: int
@@ -63,13 +66,14 @@ class TaskSizes:
 
     @staticmethod
     def choose(plan: RewritePlan, cpus: int, default_shuffle_budget: int) -> "TaskSizes":
-        """By estimate."""
+        """Sizes from a sample, for the dry run."""
         return TaskSizes.estimate(plan, projection_of(plan), cpus, default_shuffle_budget)
 
     @staticmethod
     def estimate(
         plan: RewritePlan, projection: Projection, cpus: int, default_shuffle_budget: int
     ) -> "TaskSizes":
+        """Sizes from a sample, before every row has been sized."""
         share = projection.shuffled_bytes / projection.row_bytes if projection.row_bytes else 1
         shuffled = int(plan.decoded_bytes * share) + KEY_BYTES * plan.rows
         return TaskSizes.of(plan, plan.decoded_bytes, shuffled, cpus, default_shuffle_budget)
@@ -93,17 +97,6 @@ class TaskSizes:
         in_flight = max(budget // (split * splits), 1)
         return TaskSizes(shuffled, block, split, task, fragment, splits, in_flight)
 
-    def layout(
-        self, weights: RowSizes, cuts: list[int], fragment_bounds: list[int]
-    ) -> "ShufflePlan":
-        reads = weights.reads
-        splits = [reads[s.start : s.stop] for s in pack([r.size for r in reads], self.split)]
-        count = min(self.round_count, len(splits))
-        # Dealt out in turn, so that each round spans all keys even if the table is sorted already.
-        rounds = [splits[first::count] for first in range(count)]
-        spills = self.splits_per_round is not None
-        return ShufflePlan(rounds, spills, self.rounds_in_flight, cuts, fragment_bounds)
-
     @property
     def round_count(self) -> int:
         per_round = self.split * self.splits_per_round if self.splits_per_round else self.shuffled
@@ -111,46 +104,19 @@ class TaskSizes:
 
     @property
     def sample_step(self) -> int:
-        """How many carried bytes a sampled row stands for."""
+        """How many shuffled bytes a sampled row stands for."""
         return max(self.key_range // _SAMPLES_PER_RANGE, self.shuffled // _MOST_SAMPLES, KEY_BYTES)
 
-    def sample_rate(self, rows: int, heaviest: int) -> float:
-        """Of rows. A cut may have to fall at a sampled key, so heavy rows need a dense sample."""
+    def sample_rate(self, rows: int, largest_row: int) -> float:
+        """The share of rows to sample. Cuts fall at sampled keys, so large rows need many."""
         ranges = max(self.shuffled / self.key_range, rows / self.fragment, 16)
-        samples = max(_SAMPLES_PER_RANGE * ranges, 16 * rows * heaviest / self.key_range)
+        samples = max(_SAMPLES_PER_RANGE * ranges, 16 * rows * largest_row / self.key_range)
         return min(min(samples, _MOST_SAMPLES) / rows, 1)
 
-    def task_memory(self, heaviest: int, memory_budget: int) -> int:
-        """What a task holds at most: a split or a key range, and a few blocks or rows."""
+    def task_memory(self, largest_row: int, memory_budget: int) -> int:
+        """The bytes that a task holds at most: a split or a key range, and a few blocks or rows."""
         held = _RANGES_IN_A_TASK // 2 * min(self.key_range, self.shuffled)
-        return min(held + ROWS_IN_A_TASK * max(self.block, heaviest), memory_budget)
-
-
-@dataclass(frozen=True)
-class ShufflePlan:
-    rounds: list[list[Split]]
-    spills: bool
-    rounds_in_flight: int
-    cuts: list[int]
-    """The first key of each key range but the first."""
-    fragment_bounds: list[int]
-    """The key range at which each new fragment starts, and the number of ranges."""
-    buckets: list[str] = field(default_factory=list)
-    """Each new fragment's."""
-    reads: list[Split] | None = None
-    """For each key range, the input that holds its rows, if that spares the shuffle."""
-
-    @staticmethod
-    def from_json(saved: dict[str, Any]) -> "ShufflePlan":
-        def splits(some: list[Any]) -> list[Split]:
-            return [[Read(**read) for read in split] for split in some]
-
-        rounds, reads = list(map(splits, saved["rounds"])), splits(saved["reads"] or [])
-        return ShufflePlan(**{**saved, "rounds": rounds, "reads": reads or None})
-
-    @property
-    def fragments(self) -> list[range]:
-        return [range(start, stop) for start, stop in pairwise(self.fragment_bounds)]
+        return min(held + ROWS_IN_A_TASK * max(self.block, largest_row), memory_budget)
 
 
 def _block_bytes(plan: RewritePlan) -> int:
@@ -160,6 +126,8 @@ def _block_bytes(plan: RewritePlan) -> int:
 
 
 def fragment_rows(plan: RewritePlan, total: int, cpus: int) -> int:
+    """How many rows a new fragment gets, if all rows take `total` bytes."""
+
     def rows(size: int) -> int:
         return max(size * plan.rows // (total + KEY_BYTES * plan.rows), 1)
 
@@ -172,44 +140,117 @@ def fragment_rows(plan: RewritePlan, total: int, cpus: int) -> int:
     return plan.request.target_rows_per_fragment or min(FRAGMENT_ROWS, rows(FRAGMENT_BYTES), share)
 
 
-def plan_shuffle(sizes: TaskSizes, keys: RowKeys, weights: RowSizes, by_bytes: U64) -> ShufflePlan:
-    """Fragments are cut by rows, and key ranges by `by_bytes`: the weights' sample, as keys."""
-    bits, buckets = row_bits(keys.ranks.space), []
-    starts: list[int] = []
+@dataclass(frozen=True)
+class ShuffleInput:
+    """The rows to shuffle, with their measured sizes."""
+
+    plan: RewritePlan
+    workspace: Workspace
+    projection: Projection
+    row_sizes: RowSizes
+    task_sizes: TaskSizes
+
+
+@dataclass(frozen=True)
+class ShufflePlan:
+    rounds: list[list[Split]]
+    spills: bool
+    rounds_in_flight: int
+    cuts: list[int]
+    """The first key of each key range but the first."""
+    fragment_bounds: list[int]
+    """The key range at which each new fragment starts, and the number of ranges."""
+    buckets: list[str] = field(default_factory=list)
+    """The bucket of each new fragment."""
+    reads: list[Split] | None = None
+    """For each key range, the reads that hold its rows, if rounds are not needed."""
+
+    @property
+    def range_count(self) -> int:
+        return len(self.cuts) + 1
+
+    @property
+    def fragments(self) -> list[range]:
+        """The key ranges of each new fragment."""
+        return [range(start, stop) for start, stop in pairwise(self.fragment_bounds)]
+
+    def cuts_within(self, ranges: range) -> U64:
+        return np.array(self.cuts[ranges.start : ranges.stop - 1], np.uint64)
+
+
+def plan_shuffle(engine: Engine, source: ShuffleInput, keys: RowKeys) -> ShufflePlan:
+    """Cut each bucket into fragments of even row counts, and those into key ranges."""
+    plan, ranks, bits = source.plan, keys.ranks, row_bits(keys.ranks.space)
+    starts, buckets = list[int](), list[str]()
     firsts = np.array([group.first_rank << bits for group in keys.groups], np.uint64)
-    for group, first, sample in zip(
-        keys.groups, firsts, _cut(keys.sample, firsts[1:]), strict=True
-    ):
-        cuts = _cuts(sample, group.rows / sizes.fragment, bits)
+    samples = _split_at(keys.sample, firsts[1:])
+    for group, first, sample in zip(keys.groups, firsts, samples, strict=True):
+        cuts = _choose_cuts(sample, group.rows / source.task_sizes.fragment, bits)
         starts += [int(first), *cuts.tolist()]
         buckets += [group.bucket] * (len(cuts) + 1)
-    return replace(with_key_ranges(sizes, weights, starts, by_bytes, bits), buckets=buckets)
+    found = plan_key_ranges(engine, source, ranks, starts, bits, plan.sort_order.is_plain_sort)
+    if plan.is_merge and (
+        reads := _find_direct_reads(engine, plan, ranks, found.cuts, source.row_sizes.reads)
+    ):
+        found = replace(found, rounds=[], spills=False, reads=reads)
+    return replace(found, buckets=buckets)
 
 
-def with_key_ranges(
-    sizes: TaskSizes, weights: RowSizes, fragment_starts: list[int], by_bytes: U64, bits: int
+def plan_key_ranges(
+    engine: Engine,
+    source: ShuffleInput,
+    ranks: RowArray,
+    fragment_starts: list[int],
+    bits: int,
+    is_plain_sort: bool,
 ) -> ShufflePlan:
+    """Cut the fragments that start at these keys into key ranges that each fit a task."""
+    sizes, reads = source.task_sizes, source.row_sizes.reads
+    keys = _keys_by_bytes(engine, source, ranks, bits, is_plain_sort)
+    samples = _split_at(keys, np.array(fragment_starts[1:], np.uint64))
     starts, bounds = list[int](), [0]
-    samples = _cut(by_bytes, np.array(fragment_starts[1:], np.uint64))
     for first, sample in zip(fragment_starts, samples, strict=True):
-        cuts = _cuts(sample, len(sample) * weights.step / sizes.key_range, bits)
+        parts = len(sample) * source.row_sizes.sample_step / sizes.key_range
+        cuts = _choose_cuts(sample, parts, bits)
         starts += [first, *np.unique(cuts[cuts > first]).tolist()]
         bounds.append(len(starts))
-    return sizes.layout(weights, starts[1:], bounds)
+    splits = [reads[s.start : s.stop] for s in pack([read.size for read in reads], sizes.split)]
+    count = min(sizes.round_count, len(splits))
+    # Dealt out in turn, so that each round spans all keys even if the table is sorted already.
+    rounds = [splits[first::count] for first in range(count)]
+    spills = sizes.splits_per_round is not None
+    return ShufflePlan(rounds, spills, sizes.rounds_in_flight, starts[1:], bounds)
 
 
-def _cuts(sample: U64, parts: float, bits: int) -> U64:
+def _keys_by_bytes(
+    engine: Engine, source: ShuffleInput, ranks: RowArray, bits: int, is_plain_sort: bool
+) -> U64:
+    """One sorted key for each `sample_step` shuffled bytes. A cut may fall at any of them."""
+    if source.task_sizes.shuffled <= source.task_sizes.key_range:
+        return np.empty(0, np.uint64)
+    file, pieces = source.workspace.scratch / source.row_sizes.sample_file, ranks.space.pieces
+    numbers = np.frombuffer(file.read(), np.int64)
+    parts = np.split(numbers, numbers.searchsorted([rows.start for rows in pieces[1:]]))
+    calls = ((ranks, *piece, bits, is_plain_sort) for piece in zip(pieces, parts, strict=True))
+    return np.sort(np.concatenate(list(engine.map(_keys_of, calls))))
+
+
+def _keys_of(ranks: RowArray, rows: range, numbers: Array, bits: int, is_plain_sort: bool) -> U64:
+    return cut_keys(ranks.read(rows)[numbers - rows.start], numbers, bits, is_plain_sort)
+
+
+def _choose_cuts(sample: U64, parts: float, bits: int) -> U64:
     return even_cuts(sample, math.ceil(parts), bits, slack=0.25) if len(sample) else sample
 
 
-def _cut(sample: U64, cuts: U64) -> list[U64]:
+def _split_at(sample: U64, cuts: U64) -> list[U64]:
     return np.split(sample, np.searchsorted(sample, cuts))
 
 
-def find_reads(
+def _find_direct_reads(
     engine: Engine, plan: RewritePlan, ranks: RowArray, cuts: list[int], whole: list[Read]
 ) -> list[Split] | None:
-    """Each key range's parts of the `whole` input, or None if a shuffle is cheaper."""
+    """Each key range's parts of the `whole` input, or None if rounds are cheaper."""
     most_spans = _MOST_SPANS_IN_A_RANGE * (len(cuts) + 1) + len(ranks.files)
     calls = ((ranks, rows, np.array(cuts, np.uint64)) for rows in ranks.space.pieces)
     spans, first_row = [], 0
@@ -231,7 +272,7 @@ def find_reads(
 
 
 def _spans(ranks: RowArray, rows: range, cuts: U64) -> tuple[Array, int]:
-    """Rows of (key range, start, stop), counting this piece's live rows, and how many it has."""
+    """A piece's spans of live rows, each as (key range, start, stop), and its live row count."""
     values = ranks.read(rows)
     live = np.flatnonzero(values != GONE)
     if not len(live):

@@ -1,7 +1,11 @@
-"""Each row's key in a shuffle. A vector's part of it is read out of the index."""
+"""Finds each row's key in a shuffle: its rank under the sort order, and then its row number.
+
+Scalar sort fields are read from the table, and a vector's partition is read from its index.
+"""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -24,6 +28,7 @@ from raylance.table.row_array import (
     RowArray,
     RowSpace,
     Scattered,
+    Share,
     gather,
     save,
     scatter,
@@ -37,28 +42,108 @@ from raylance.table.window import RowSlice
 MOST_BUCKETS = 1 << 20
 _CURVE_SAMPLES, _MOST_SAMPLES = 1 << 14, 1 << 20
 _FEW_BUCKETS, _MOST_LARGE_BUCKETS = 32, 512
-Tally = tuple[pa.Array, Array]
 _BYTES_PER_ENTRY = 96
+
+_Tally = tuple[pa.Array, Array]
+"""Distinct bucket values, and the number of rows that has each."""
 
 
 @dataclass(frozen=True)
-class KeyColumns:
+class RowKeys:
+    ranks: RowArray
+    """By row: its rank, or GONE if it is deleted."""
+    sample: U64
+    """Sorted keys of some rows. A cut may fall at any of them."""
+    groups: list[Group]
+    prebuilt: list[Segment]
+    """Segments for the rows that an index lacked. Their codes need not be computed again."""
+
+
+def row_space(plan: RewritePlan) -> RowSpace:
+    return replace(RowSpace.of(plan.snapshot, plan.fragments), piece_rows=PIECE_ROWS)
+
+
+def row_bits(space: RowSpace) -> int:
+    return space.size.bit_length()
+
+
+def row_keys(ranks: U64, numbers: Array, bits: int) -> U64:
+    """The keys of rows. The row number makes each unique, and tells where the row came from."""
+    keys: U64 = ranks << np.uint64(bits) | (numbers & (1 << bits) - 1).astype(np.uint64)
+    return keys
+
+
+def cut_keys(ranks: U64, numbers: Array, bits: int, is_plain_sort: bool) -> U64:
+    """For each of these rows, the nearest key at which a key range may start.
+
+    In a plain sort an even cell holds several values, so one task must sort all of it.
+    """
+    return row_keys(ranks, numbers * (ranks % 2 == 1) if is_plain_sort else numbers, bits)
+
+
+@dataclass(frozen=True)
+class _SavedKeys:
+    rank_files: list[str]
+    sample_file: str
+    groups: list[Group]
+    prebuilt: list[Segment]
+
+
+def find_row_keys(
+    engine: Engine, plan: RewritePlan, workspace: Workspace, sample_rate: float
+) -> RowKeys:
+    rank_rows = partial(_rank_rows, engine, plan, workspace, sample_rate)
+    saved, scratch = workspace.checkpoint("keys", kind=_SavedKeys).get(rank_rows), workspace.scratch
+    ranks = RowArray(scratch, row_space(plan), saved.rank_files)
+    sample = np.frombuffer((scratch / saved.sample_file).read(), np.uint64)
+    return RowKeys(ranks, sample, saved.groups, saved.prebuilt)
+
+
+def _rank_rows(
+    engine: Engine, plan: RewritePlan, workspace: Workspace, sample_rate: float
+) -> tuple[_SavedKeys, list[Location]]:
+    scratch, space = workspace.scratch, row_space(plan)
+    columns = _KeyColumns.of(plan, space)
+    ranking = _fit_ranking(engine, plan, columns, sample_rate)
+    indices = {
+        vector.field: _read_index(engine, plan, vector, workspace, space)
+        for vector in plan.sort_order.vectors
+    }
+
+    def partitions_of(piece: int) -> dict[int, tuple[list[Share], U64]]:
+        return {id_: (shares_of(i.scattered, piece), i.ranks) for id_, i in indices.items()}
+
+    calls = (
+        (columns, ranking, rows, partitions_of(piece), scratch, sample_rate)
+        for piece, rows in enumerate(space.pieces)
+    )
+    files, samples = zip(*engine.map(_gather_ranks, calls), strict=True)
+    sample = save(scratch, np.sort(np.concatenate(samples)))
+    prebuilt = [segment for index in indices.values() for segment in index.prebuilt]
+    saved = _SavedKeys(list(files), sample, ranking.groups(plan.rows), prebuilt)
+    return saved, [scratch / name for name in [*files, sample]]
+
+
+@dataclass(frozen=True)
+class _KeyColumns:
+    """Reads the scalar sort fields and the bucket column."""
+
     snapshot: Snapshot
-    key: SortOrder
+    order: SortOrder
     space: RowSpace
     batch_rows: int
 
     @staticmethod
-    def of(plan: RewritePlan, space: RowSpace) -> "KeyColumns":
+    def of(plan: RewritePlan, space: RowSpace) -> "_KeyColumns":
         rows = plan.request.memory_budget // (16 * plan.row_bytes + 1)
-        return KeyColumns(plan.snapshot, plan.sort_order, space, int(np.clip(rows, 1, 1 << 16)))
+        return _KeyColumns(plan.snapshot, plan.sort_order, space, int(np.clip(rows, 1, 1 << 16)))
 
     @property
     def fields(self) -> list[int]:
-        return [part.field for part in (*self.key.scalars, self.key.bucketing) if part]
+        return [part.field for part in (*self.order.scalars, self.order.bucketing) if part]
 
     def read(self, rows: range) -> Iterator[dict[int, pa.Array]]:
-        """The live ones of these rows, in order, by field."""
+        """Batches of the live ones of these rows, in order, with an array for each field."""
         if not (fields := list(dict.fromkeys(self.fields))):
             return
         span = RowSlice.in_space(self.snapshot, self.space, rows).span(0, len(rows))
@@ -69,62 +154,66 @@ class KeyColumns:
             yield dict(zip(fields, batch.columns, strict=True))
 
     def cells(self, ranking: Ranking, rows: range, live: int) -> tuple[dict[int, U64], U64]:
-        """For the `live` ones of these rows: the cells of each scalar key, and bucket numbers."""
+        """The cells in each scalar field, and the bucket numbers, of the `live` rows of these."""
         cells = {id_: np.zeros(live, np.uint64) for id_ in ranking.scales}
         numbers, done = np.zeros(live, np.uint64), 0
         for columns in self.read(rows):
             span = slice(done, done := done + len(columns[self.fields[0]]))
-            for id_, scale in ranking.scales.items():
-                cells[id_][span] = scale.cells(comparable(columns[id_]))
+            for id_, quantiles in ranking.scales.items():
+                cells[id_][span] = quantiles.cells(comparable(columns[id_]))
             if buckets := ranking.buckets:
                 numbers[span] = buckets.numbers_of(columns[buckets.bucketing.field])
         return cells, numbers
 
 
-def survey(
-    engine: Engine, plan: RewritePlan, columns: KeyColumns, sample_rate: float, room: int
+def _fit_ranking(
+    engine: Engine, plan: RewritePlan, columns: _KeyColumns, sample_rate: float
 ) -> Ranking:
-    """A plain sort can cut only between cells, so it needs as many as keys are sampled."""
-    key, pieces = plan.sort_order, columns.space.pieces if columns.fields else []
-    wanted = min(sample_rate * plan.rows, _MOST_SAMPLES) if key.is_plain_sort else _CURVE_SAMPLES
-    share = plan.request.memory_budget / (8 * plan.rows * max(len(key.scalars), 1))
+    """Sample the scalar sort fields, count the buckets, and fit a ranking to them.
+
+    A plain sort can cut only between cells, so it needs as many cells as keys are sampled.
+    """
+    order, pieces = plan.sort_order, columns.space.pieces if columns.fields else []
+    wanted = min(sample_rate * plan.rows, _MOST_SAMPLES) if order.is_plain_sort else _CURVE_SAMPLES
+    share = plan.request.memory_budget / (8 * plan.rows * max(len(order.scalars), 1))
     calls = ((columns, rows, wanted / plan.rows, share) for rows in pieces)
-    samples: dict[int, list[pa.Array]] = {part.field: [] for part in key.scalars}
-    found: list[Tally] = []
-    for sampled, tallies in engine.map(_survey_piece, calls):
+    samples: dict[int, list[pa.Array]] = {part.field: [] for part in order.scalars}
+    found: list[_Tally] = []
+    for sampled, tallies in engine.map(_sample_piece, calls):
         for id_, keys in sampled.items():
             samples[id_] += keys
         found = _merged([*found, *tallies])
     buckets = None
-    if key.bucketing:
+    if order.bucketing:
         ((values, rows),) = found
         pools = plan.request.pools_buckets and len(values) > _FEW_BUCKETS
         table_rows = plan.snapshot.live_rows(plan.snapshot.fragment_ids)
         least = min(table_rows / _MOST_LARGE_BUCKETS, plan.full_fragment_rows / 8) if pools else 0
-        buckets = Buckets.of(key.bucketing, values, rows, least)
-    return Ranking.fit(key, {id_: pa.concat_arrays(s) for id_, s in samples.items()}, buckets, room)
+        buckets = Buckets.of(order.bucketing, values, rows, least)
+    joined = {id_: pa.concat_arrays(sample) for id_, sample in samples.items()}
+    return Ranking.fit(order, joined, buckets, room=63 - row_bits(columns.space))
 
 
-def _survey_piece(
-    columns: KeyColumns, rows: range, rate: float, bytes_per_row: float
-) -> tuple[dict[int, list[pa.Array]], list[Tally]]:
-    """The sample of a column takes about `bytes_per_row` for each row read, at most."""
-    key, rng = columns.key, np.random.default_rng(rows.start)
-    samples: dict[int, list[pa.Array]] = {part.field: [] for part in key.scalars}
-    found: list[Tally] = []
+def _sample_piece(
+    columns: _KeyColumns, rows: range, rate: float, bytes_per_row: float
+) -> tuple[dict[int, list[pa.Array]], list[_Tally]]:
+    """Sample each scalar field, in about `bytes_per_row` at most, and count the buckets."""
+    order, rng = columns.order, np.random.default_rng(rows.start)
+    samples: dict[int, list[pa.Array]] = {part.field: [] for part in order.scalars}
+    found: list[_Tally] = []
     for batch in columns.read(rows):
         for id_, sample in samples.items():
             values = batch[id_]
             chance = min(rate, bytes_per_row * len(values) / max(values.nbytes, 1))
             sample.append(comparable(values.filter(rng.random(len(values)) < chance)))
-        if by := key.bucketing:
+        if by := order.bucketing:
             found.append(tally(buckets_of(batch[by.field], by.unit)))
             if sum(len(values) for values, _ in found[1:]) > len(found[0][0]):
                 found = _merged(found)
     return {id_: [pa.concat_arrays(s)] for id_, s in samples.items() if s}, found
 
 
-def _merged(tallies: list[Tally]) -> list[Tally]:
+def _merged(tallies: list[_Tally]) -> list[_Tally]:
     if not tallies:
         return []
     buckets, counts = zip(*tallies, strict=True)
@@ -138,79 +227,12 @@ def _merged(tallies: list[Tally]) -> list[Tally]:
 
 
 @dataclass(frozen=True)
-class RowKeys:
-    ranks: RowArray
-    """By row: its rank, or GONE if it is deleted."""
-    sample: U64
-    """Sorted keys of some rows. A cut may fall at any of them."""
-    groups: list[Group]
-    built: list[Segment]
-    """Segments for the rows that an index lacked. Their codes need not be computed again."""
-
-
-def row_space(plan: RewritePlan) -> RowSpace:
-    return replace(RowSpace.of(plan.snapshot, plan.fragments), piece_rows=PIECE_ROWS)
-
-
-def row_bits(space: RowSpace) -> int:
-    return space.size.bit_length()
-
-
-def row_keys(ranks: U64, numbers: Array, bits: int) -> U64:
-    """The row number makes each key unique, and tells at the end where the row came from."""
-    keys: U64 = ranks << np.uint64(bits) | (numbers & (1 << bits) - 1).astype(np.uint64)
-    return keys
-
-
-def find_row_keys(
-    engine: Engine, plan: RewritePlan, workspace: Workspace, sample_rate: float
-) -> RowKeys:
-    scratch, space = workspace.scratch, row_space(plan)
-
-    def rank_rows() -> tuple[object, list[Location]]:
-        columns = KeyColumns.of(plan, space)
-        ranking = survey(engine, plan, columns, sample_rate, 63 - row_bits(space))
-        read = {
-            v.field: _read_index(engine, plan, v, workspace, space) for v in plan.sort_order.vectors
-        }
-        gathers = (
-            (
-                columns,
-                ranking,
-                rows,
-                {
-                    id_: (shares_of(index.scattered, piece), index.ranks)
-                    for id_, index in read.items()
-                },
-                scratch,
-                sample_rate,
-            )
-            for piece, rows in enumerate(space.pieces)
-        )
-        pieces, samples = zip(*engine.map(_gather_ranks, gathers), strict=True)
-        sample = save(scratch, np.sort(np.concatenate(samples)))
-        result = {
-            "pieces": pieces,
-            "sample": sample,
-            "groups": [asdict(group) for group in ranking.groups(plan.rows)],
-            "built": [s.to_text() for index in read.values() for s in index.built],
-        }
-        return result, [scratch / name for name in [*pieces, sample]]
-
-    saved = workspace.checkpoint("keys").get(rank_rows)
-    return RowKeys(
-        RowArray(scratch, space, list(saved["pieces"])),
-        np.frombuffer((scratch / saved["sample"]).read(), np.uint64),
-        [Group(**group) for group in saved["groups"]],
-        [Segment.from_text(text, workspace.table.root) for text in saved["built"]],
-    )
-
-
-@dataclass(frozen=True)
 class _Partitions:
+    """Each row's partition in a vector index, and each partition's rank."""
+
     scattered: list[Scattered]
     ranks: U64
-    built: list[Segment]
+    prebuilt: list[Segment]
 
 
 def _read_index(
@@ -236,8 +258,8 @@ def _read_index(
         for entries in spans_of(int(known_files(segment.folder).bounds[-1]), batch)
     )
     scattered = list(engine.map(_scatter_partitions, reads))
-    built = [segment for segment in whole.shares if segment not in inputs.shares]
-    return _Partitions(scattered, engine.get(ranks), built)
+    prebuilt = [segment for segment in whole.shares if segment not in inputs.shares]
+    return _Partitions(scattered, engine.get(ranks), prebuilt)
 
 
 def _scatter_partitions(
@@ -254,14 +276,17 @@ def _scatter_partitions(
 
 
 def _gather_ranks(
-    columns: KeyColumns,
+    columns: _KeyColumns,
     ranking: Ranking,
     rows: range,
-    indices: dict[int, tuple[list[tuple[str, int, int]], U64]],
+    indices: dict[int, tuple[list[Share], U64]],
     scratch: Location,
     sample_rate: float,
 ) -> tuple[str, U64]:
-    """`indices` has, by field, where this piece's partitions lie, and each partition's rank."""
+    """Save the ranks of one piece, and return their file and a sample of keys.
+
+    `indices` has, by field, where this piece's partitions lie, and each partition's rank.
+    """
     live = np.flatnonzero(RowSlice.in_space(columns.snapshot, columns.space, rows).is_live)
     cells, bucket_numbers = columns.cells(ranking, rows, len(live))
     for field, (shares, partition_ranks) in indices.items():
@@ -276,9 +301,5 @@ def _gather_ranks(
     ranks[live] = ranking.ranks(cells, bucket_numbers)
     count = min(int(len(live) * sample_rate) + 1, len(live))
     chosen = np.random.default_rng(rows.start).choice(live, count, replace=False, shuffle=False)
-    numbers = chosen + rows.start
-    if (
-        ranking.sort_order.is_plain_sort
-    ):  # an even cell has several values, so one task must sort it
-        numbers[ranks[chosen] % 2 == 0] = 0
-    return save(scratch, ranks), row_keys(ranks[chosen], numbers, row_bits(columns.space))
+    bits, is_plain_sort = row_bits(columns.space), ranking.sort_order.is_plain_sort
+    return save(scratch, ranks), cut_keys(ranks[chosen], chosen + rows.start, bits, is_plain_sort)

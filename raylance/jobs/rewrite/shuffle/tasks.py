@@ -1,14 +1,15 @@
-"""The tasks of a shuffle. Rows travel as tables of sorted runs.
+"""The tasks of a shuffle. Rows travel between them as tables of sorted runs.
 
-After the carried columns come any `LINEAGE_COLUMNS`; the row's old address, if some columns are
-fetched; its weight; and its key.
+After the shuffled columns come any `LINEAGE_COLUMNS`; the row's old address, if some columns are
+late-materialized; its size; and its key.
 """
 
 import io
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from itertools import pairwise
+from typing import Any, Generic, NamedTuple, TypeVar
 from uuid import uuid4
 
 import numpy as np
@@ -18,7 +19,7 @@ import xxhash
 from raylance.errors import InvariantError, StaleRowsError
 from raylance.format import internals
 from raylance.jobs.checkpoints import Checkpoint, Workspace
-from raylance.jobs.rewrite.shuffle.planner import Split
+from raylance.jobs.rewrite.shuffle.planner import ShuffleInput, Split
 from raylance.jobs.rewrite.shuffle.row_keys import row_keys
 from raylance.jobs.row_sizes.projection import Projection
 from raylance.jobs.row_sizes.runner import Read
@@ -32,43 +33,87 @@ from raylance.table.row_ids import LINEAGE_COLUMNS
 from raylance.table.scans import scan
 from raylance.table.snapshot import Snapshot
 
-Spilled = tuple[str, int, int]
-"""A scratch file, and the offset and length of one key range's rows in it."""
+T = TypeVar("T")
 KeyBounds = tuple[int | None, int | None]
-"""Its first key and the next range's, where there are such bounds."""
-Write = Callable[["Shuffle", int, Iterable[list[pa.Table]]], tuple[Any, list[Location]]]
-"""Writes a fragment from its key ranges, and returns a result for JSON, and its files."""
+"""The first key of a key range, and that of the next, where there are such bounds."""
+KeyRanges = Iterable[list[pa.Table]]
+"""The rows of each key range of a fragment, in turn."""
+Write = Callable[["Shuffle", int, KeyRanges], tuple[T, list[Location]]]
+"""Writes the fragment with some number, and returns a result with its files."""
 _CHECKSUM_BYTES = 8  # which keeps the next stream aligned
 
 
 @dataclass(frozen=True)
 class Shuffle:
+    """What every task of one shuffle is given."""
+
     snapshot: Snapshot
     projection: Projection
+    workspace: Workspace
     ranks: RowArray
     row_bits: int
     """How many bits of its row number break ties in a row's key."""
-    write: Write
-    workspace: Workspace
+    keeps_order: bool
+    """Whether all ranks are equal, so that rows may be written as they are read."""
     block_bytes: int
-    heaviest_row: int
+    largest_row: int
     task_memory: int
     memory_budget: int
-    keeps_order: bool = False
-    """Whether all ranks are equal, so that rows may be written as they are read."""
 
-    def checkpoint(self, step: str, *inputs: Any) -> Checkpoint[Any]:
-        source = (
-            self.snapshot.version,
-            self.projection.shuffled,
-            self.projection.late_materialized,
-            self.ranks.files,
+    @staticmethod
+    def of(source: ShuffleInput, ranks: RowArray, row_bits: int, keeps_order: bool) -> "Shuffle":
+        budget, largest_row = source.plan.request.memory_budget, source.row_sizes.largest
+        return Shuffle(
+            snapshot=source.plan.snapshot,
+            projection=source.projection,
+            workspace=source.workspace,
+            ranks=ranks,
+            row_bits=row_bits,
+            keeps_order=keeps_order,
+            block_bytes=source.task_sizes.block,
+            largest_row=largest_row,
+            task_memory=source.task_sizes.task_memory(largest_row, budget),
+            memory_budget=budget,
         )
-        return self.workspace.checkpoint(step, source, *inputs)
+
+    def checkpoint(self, step: str, *inputs: object, kind: type[T]) -> Checkpoint[T]:
+        columns = self.projection.shuffled, self.projection.late_materialized
+        source = self.snapshot.version, columns, self.ranks.files
+        return self.workspace.checkpoint(step, source, *inputs, kind=kind)
 
     def portable(self, table: pa.Table) -> pa.Table:
-        """Format 0.1 has one dictionary for the whole table."""
+        """The table with dictionaries that can be joined. In format 0.1 all rows share one."""
         return table if self.snapshot.is_legacy else dictionaries.portable(table)
+
+
+@dataclass(frozen=True)
+class Output(Generic[T]):
+    """One new fragment: its number, how it is written, and where the result is saved."""
+
+    number: int
+    write: Write[T]
+    checkpoint: Checkpoint[T]
+
+    def write_once(self, shuffle: Shuffle, ranges: KeyRanges) -> T:
+        return self.checkpoint.get(lambda: self.write(shuffle, self.number, ranges))
+
+
+class SpilledRange(NamedTuple):
+    """The bytes of one key range's rows in a scratch file."""
+
+    file: str
+    offset: int
+    length: int
+
+
+class SpillFile(NamedTuple):
+    """A scratch file with some key ranges of one round, and the offsets between those."""
+
+    name: str
+    bounds: list[int]
+
+    def ranges(self) -> list[SpilledRange]:
+        return [SpilledRange(self.name, start, end - start) for start, end in pairwise(self.bounds)]
 
 
 def read_split(shuffle: Shuffle, split: Split, cuts: U64) -> list[pa.Table | int | None]:
@@ -84,7 +129,7 @@ def read_split(shuffle: Shuffle, split: Split, cuts: U64) -> list[pa.Table | int
 def _sorted_runs(
     shuffle: Shuffle, split: Split, wanted: KeyBounds = (None, None)
 ) -> Iterator[pa.Table]:
-    """One for each read. The next is under way meanwhile, unless either is a heavy row."""
+    """A sorted run for each read. The next read is under way meanwhile, if both fit a block."""
     with ThreadPoolExecutor(1) as pool:
         ahead = None
         for read, following in zip(split, [*split[1:], None], strict=False):
@@ -96,7 +141,7 @@ def _sorted_runs(
 
 
 def read_rows(shuffle: Shuffle, read: Read) -> pa.Table:
-    """In the order of the table, with ranks and row numbers already joined into keys."""
+    """The rows of a read, in the order of the table, with their sizes and keys."""
     shuffled, space = shuffle.projection.shuffled, shuffle.ranks.space
     extra = [*(LINEAGE_COLUMNS if shuffle.snapshot.has_stable_row_ids else []), "_rowaddr"]
     paths = [*(internals.field_path([name]) for name in shuffled), *extra]
@@ -113,7 +158,7 @@ def read_rows(shuffle: Shuffle, read: Read) -> pa.Table:
     rows = shuffle.portable(rows.rename_columns([*shuffled, *extra]))
     if not shuffle.projection.late_materialized:
         rows = rows.drop_columns("_rowaddr")
-    rows = rows.append_column("_row weight", pa.array(read.weights(shuffle.workspace.scratch)))
+    rows = rows.append_column("_row size", pa.array(read.row_sizes(shuffle.workspace.scratch)))
     return rows.append_column("_row key", pa.array(row_keys(ranks, numbers, shuffle.row_bits)))
 
 
@@ -126,72 +171,70 @@ def _sorted_by_key(shuffle: Shuffle, rows: pa.Table, wanted: KeyBounds) -> pa.Ta
     return Selection.of(rows).take(order[start:stop]).rebuild_unless_whole()
 
 
-def spill(shuffle: Shuffle, cuts: U64, *inputs: pa.Table | None) -> tuple[str, list[int]]:
-    """Sort some key ranges of one round into a scratch file, and tell where each range ends."""
+def spill(shuffle: Shuffle, cuts: U64, *inputs: pa.Table | None) -> SpillFile:
+    """Sort some key ranges of one round into a scratch file."""
     name, bounds = f"{uuid4().hex}.arrows", [0]
     with (shuffle.workspace.scratch / name).create() as file:
         for tables in sorted_runs.cut(filter(None, inputs), cuts):
             if tables:
                 blocks = map(shuffle.portable, in_key_order(shuffle, tables))
-                write_stream(file, tables[0].schema, blocks)
+                _write_stream(file, tables[0].schema, blocks)
             bounds.append(file.tell())
-    return name, bounds
+    return SpillFile(name, bounds)
 
 
 def in_key_order(shuffle: Shuffle, tables: list[pa.Table]) -> Iterator[pa.Table]:
+    """The rows of some sorted runs as blocks, sorted by key."""
     for group in sorted_runs.groups(tables, shuffle.block_bytes, shuffle.row_bits):
         order = np.argsort(sorted_runs.keys_of(group), kind="stable")
         yield from sorted_runs.blocks(Selection(group, order), shuffle.block_bytes)
 
 
 def write_from_memory(
-    shuffle: Shuffle, number: int, checkpoint: Checkpoint[Any], cuts: U64, *inputs: pa.Table | None
-) -> Any:
-    ranges = sorted_runs.cut(filter(None, inputs), cuts)
-    return checkpoint.get(lambda: shuffle.write(shuffle, number, ranges))
+    shuffle: Shuffle, output: Output[T], cuts: U64, *inputs: pa.Table | None
+) -> T:
+    """Write a fragment from the outputs of `read_split`, which lie in the object store."""
+    return output.write_once(shuffle, sorted_runs.cut(filter(None, inputs), cuts))
 
 
 def write_from_table(
-    shuffle: Shuffle, number: int, checkpoint: Checkpoint[Any], reads: list[tuple[KeyBounds, Split]]
-) -> Any:
-    """Holds one key range at a time, or one read if rows keep their order."""
+    shuffle: Shuffle, output: Output[T], reads: list[tuple[KeyBounds, Split]]
+) -> T:
+    """Write a fragment from the table. Holds one key range, or one read if the order is kept."""
 
-    def ranges() -> Iterator[list[pa.Table]]:
+    def ranges() -> KeyRanges:
         for wanted, split in reads:
             return_freed_memory()
             runs = _sorted_runs(shuffle, split, wanted)
             if shuffle.keeps_order:
                 yield from ([run] for run in runs)
             else:
-                yield from _lent(list(runs))
+                yield from _cleared_after_use(list(runs))
 
-    return checkpoint.get(lambda: shuffle.write(shuffle, number, ranges()))
+    return output.write_once(shuffle, ranges())
 
 
-def write_from_scratch(
-    shuffle: Shuffle, number: int, checkpoint: Checkpoint[Any], spilled: list[list[Spilled]]
-) -> Any:
-    """Holds one key range at a time."""
+def write_from_scratch(shuffle: Shuffle, output: Output[T], spilled: list[list[SpilledRange]]) -> T:
+    """Write a fragment from the files of `spill`. Holds one key range at a time."""
 
-    def read(share: Spilled) -> pa.Table:
-        name, offset, length = share
-        return read_stream(shuffle.workspace.scratch / name, offset, length)
+    def read(part: SpilledRange) -> pa.Table:
+        return _read_stream(shuffle.workspace.scratch / part.file, part.offset, part.length)
 
-    def ranges() -> Iterator[list[pa.Table]]:
-        for shares in spilled:
+    def ranges() -> KeyRanges:
+        for parts in spilled:
             return_freed_memory()
-            yield from _lent(in_parallel(read, shares))
+            yield from _cleared_after_use(in_parallel(read, parts))
 
-    return checkpoint.get(lambda: shuffle.write(shuffle, number, ranges()))
+    return output.write_once(shuffle, ranges())
 
 
-def _lent(tables: list[pa.Table]) -> Iterator[list[pa.Table]]:
-    """The writer's loop would hold on to one key range while the next is read."""
+def _cleared_after_use(tables: list[pa.Table]) -> KeyRanges:
+    """Yield a key range and then empty it, or the writer would hold it while the next is read."""
     yield tables
     tables.clear()
 
 
-class _Summing(io.RawIOBase):
+class _ChecksumWriter(io.RawIOBase):
     """Passes bytes on to a file, and keeps their checksum."""
 
     def __init__(self, file: pa.NativeFile) -> None:
@@ -205,15 +248,15 @@ class _Summing(io.RawIOBase):
         return int(self.file.write(data))
 
 
-def write_stream(file: pa.NativeFile, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
-    with pa.ipc.new_stream(sink := _Summing(file), schema) as writer:
+def _write_stream(file: pa.NativeFile, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
+    with pa.ipc.new_stream(sink := _ChecksumWriter(file), schema) as writer:
         for table in tables:
             writer.write_table(table)
     file.write(sink.checksum.digest())
 
 
-def read_stream(file: Location, offset: int, length: int) -> pa.Table:
-    """A damaged file is deleted, which voids its checkpoint, so the next attempt writes it anew."""
+def _read_stream(file: Location, offset: int, length: int) -> pa.Table:
+    """Read one stream. A damaged file is deleted, so that the next attempt writes it again."""
     content = file.read(offset, length)
     stream, checksum = content[:-_CHECKSUM_BYTES], content[-_CHECKSUM_BYTES:].to_pybytes()
     if checksum != xxhash.xxh3_64_digest(stream):
