@@ -23,7 +23,7 @@ from dataclasses import asdict, dataclass, is_dataclass, replace
 from datetime import UTC, datetime, timedelta
 from functools import cache, partial
 from types import UnionType
-from typing import Any, Generic, TypeVar, Union, get_args, get_origin, get_type_hints, overload
+from typing import Any, Generic, TypeVar, Union, get_args, get_origin, get_type_hints
 
 import lance
 import msgspec
@@ -144,11 +144,7 @@ class Workspace:
     def read_set(self) -> ReadSet | None:
         return self._read_set.load()
 
-    @overload
-    def checkpoint(self, step: str, *inputs: Any, kind: type[T]) -> Checkpoint[T]: ...
-    @overload
-    def checkpoint(self, step: str, *inputs: Any) -> Checkpoint[Any]: ...
-    def checkpoint(self, step: str, *inputs: Any, kind: Any = Any) -> Checkpoint[Any]:
+    def checkpoint(self, step: str, *inputs: object, kind: type[T]) -> Checkpoint[T]:
         file = self.folder / "steps" / f"{step}-{digest(*inputs)}.json"
         return Checkpoint(self.table.root, file, kind)
 
