@@ -43,8 +43,8 @@ def test_new_rows_get_the_entries_that_lance_gives_them(
     ours, stock = tmp_path / "ours", tmp_path / "stock"
     dataset = tables.write(ours, table_of(tables.vectors(1100, dtype=dtype)))
     tables.index_vectors(dataset, kind=kind, metric=metric, num_partitions=4, **options)
-    tail = with_oddities(1.2 * tables.vectors(900, 1, dtype), 2000)
-    tables.write(ours, tail, 3, mode="append").delete("id % 7 = 6")
+    appended = with_oddities(1.2 * tables.vectors(900, 1, dtype), 2000)
+    tables.write(ours, appended, 3, mode="append").delete("id % 7 = 6")
     shutil.copytree(ours, stock)
     lance.dataset(stock).optimize.optimize_indices(num_indices_to_merge=0)
 
