@@ -126,10 +126,6 @@ class Lists:
         return min(float(self.sizes.sum()) / max(len(self.elements), 1), 1)
 
     @property
-    def density(self) -> float:
-        return np.count_nonzero(self.referenced) / max(len(self.elements), 1)
-
-    @property
     def referenced(self) -> Mask:
         """A mask of the elements that some selected row has."""
         has_any = self.sizes > 0
