@@ -7,8 +7,7 @@ from typing import TypeVar
 import tenacity
 
 from raylance.errors import RaylanceError
-from raylance.format.faults import fault_of
-from raylance.format.faults import is_panic as is_panic
+from raylance.format.faults import fault_of, is_panic
 from raylance.runtime.redact import describe, hide_secrets
 
 T = TypeVar("T")
