@@ -18,15 +18,16 @@ from raylance.indices.ivf.options import IndexOptions
 from raylance.jobs import maintain as maintain_job
 from raylance.jobs import recluster as recluster_job
 from raylance.jobs.checkpoints import remove_void_workspaces
-from raylance.jobs.dispatch import Dispatcher, after_upgrades, own_errors
+from raylance.jobs.dispatch import Dispatcher, own_errors
 from raylance.jobs.maintain import Maintenance
 from raylance.jobs.merge_indices import runner as merge_job
 from raylance.jobs.merge_indices.planner import find_indices, plan_merge, preview_merge
 from raylance.jobs.optimize import runner as optimize_job
 from raylance.jobs.options import MAX_MANIFEST_BYTES, MEMORY_BUDGET, PARSERS, Options
 from raylance.jobs.rewrite.planner import RewriteRequest
+from raylance.jobs.upgrade import after_upgrades
 from raylance.report import Progress, Report, Verification
-from raylance.runtime.job import Job
+from raylance.runtime.engine import Job
 from raylance.runtime.retry import with_retries
 from raylance.table.resolve import TableLike, locate, open_latest
 from raylance.table.snapshot import Snapshot
@@ -67,7 +68,7 @@ def recluster(
         by: Vector or scalar columns. `[]` forgets the table's key.
         bucket_by: A column, or `month(ts)` and the like. Rows are sorted within each bucket.
         within: The order inside a partition: `"locality"` or `"insertion"`.
-        where: Rewrite only the fragments that this filter touches, and record no key.
+        where: Rewrite only the fragments that this filter touches, and store no key.
         memory_budget: The working memory of one task.
         shuffle_budget: The bytes of rows in memory at once, across the cluster. A larger table
             goes through scratch files. By default half of Ray's object store, or 2 GiB on threads.
@@ -108,7 +109,7 @@ def optimize(
     dry_run: bool = False,
     on_progress: Callable[[Progress], None] | None = None,
 ) -> Report:
-    """Do what the table needs now, and no more. Rows are reordered only under a recorded key.
+    """Do what the table needs now, and no more. Rows are reordered only under a stored key.
 
     Args:
         retrain: Train a vector index anew if it has drifted. Otherwise the report only says so.

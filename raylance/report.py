@@ -230,7 +230,7 @@ class IndexCheck:
     name: str
     segments: int
     rows: int
-    """The live rows that the index claims."""
+    """The live rows that the index covers."""
     unindexed_rows: int
     method: str
     """How it was checked, or why it was not."""
@@ -259,8 +259,10 @@ class Verification:
         if not self.indices:
             yield "  no index to check"
         for index in self.indices:
-            tail = f", {index.unindexed_rows:,} not indexed yet" if index.unindexed_rows else ""
-            size = f"{index.rows:,} rows in {index.segments} segment(s){tail}"
+            unindexed = (
+                f", {index.unindexed_rows:,} not indexed yet" if index.unindexed_rows else ""
+            )
+            size = f"{index.rows:,} rows in {index.segments} segment(s){unindexed}"
             yield f"  {'index':<14}{index.name}: {size}; {index.method}"
         for problem in self.problems[:_PROBLEMS_PRINTED]:
             yield f"  {'problem':<14}{problem}"

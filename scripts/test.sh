@@ -6,4 +6,5 @@ install_project ".[dev]"
 .venv/bin/ruff check .
 .venv/bin/ruff format --check .
 .venv/bin/mypy
+.venv/bin/lint-imports --no-cache
 exec .venv/bin/pytest --numprocesses=2 --dist=loadfile "$@"

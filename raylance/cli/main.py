@@ -42,7 +42,7 @@ def recluster(
         Literal["locality", "insertion"], typer.Option(help="The order inside a partition.")
     ] = "locality",
     where: Annotated[
-        str | None, option("FILTER", "Only the fragments that this touches. Records no key.")
+        str | None, option("FILTER", "Only the fragments that this touches. Stores no key.")
     ] = None,
     forget_key: Annotated[
         bool, typer.Option("--forget-key", help="In place of --by: stop keeping the table sorted.")

@@ -52,7 +52,7 @@ def is_reserved(latest: Snapshot, first: int, last: int) -> bool:
     return latest.manifest.max_fragment_id >= last and not taken
 
 
-def record_runs(
+def store_runs(
     table: Table,
     runs: list[properties.Run],
     replaces_up_to: int,
@@ -61,20 +61,24 @@ def record_runs(
     """Store sorted runs in the table's properties, and `key`, if given, as its sort order."""
 
     def updates(latest: Snapshot) -> properties.Updates:
-        added = properties.adding(latest, runs, replaces_up_to)
-        return properties.changes(latest, added | (properties.naming(latest, key) if key else {}))
+        added = properties.run_updates(latest, runs, replaces_up_to)
+        return properties.pending(
+            latest, added | (properties.sort_order_updates(latest, key) if key else {})
+        )
 
     _update_config(table, updates)
 
 
-def record_key(table: Table, key: properties.SortOrderProperty | None) -> None:
+def store_sort_order(table: Table, key: properties.SortOrderProperty | None) -> None:
     """Store the table's sort order, or with None remove it and its sorted runs."""
-    _update_config(table, lambda latest: properties.changes(latest, properties.naming(latest, key)))
+    _update_config(
+        table, lambda latest: properties.pending(latest, properties.sort_order_updates(latest, key))
+    )
 
 
 def forget_runs(table: Table) -> None:
     _update_config(
-        table, lambda latest: properties.changes(latest, properties.forgetting_runs(latest))
+        table, lambda latest: properties.pending(latest, properties.run_removals(latest))
     )
 
 

@@ -49,11 +49,6 @@ def _message(declared: type[M]) -> type[M]:
     return generated  # type: ignore[no-any-return]
 
 
-def message(name: str, serialized: bytes = b"") -> Any:
-    """Parse the named message, or make an empty one."""
-    return globals()[name].FromString(serialized)
-
-
 # The manifest
 
 

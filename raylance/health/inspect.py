@@ -42,7 +42,7 @@ def inspect(snapshot: Snapshot) -> Health:
     rows = snapshot.live_rows(snapshot.fragment_ids)
     stored_rows = sum(fragment.physical_rows for fragment in fragments)
     data_bytes = sum(fragment_sizes(snapshot, list(fragments), copied_only=False))
-    key = order.sort_order.recorded(snapshot) or properties.SortOrderProperty([])
+    key = order.sort_order.as_property(snapshot) or properties.SortOrderProperty([])
     runs = order.sort_order.runs_in(snapshot) if key.by else []
     notes = [
         f"Index {index.name} has no entries, or a layout that raylance does not know."
@@ -137,16 +137,16 @@ def _advice(
 ) -> tuple[Advice, ...]:
     every = snapshot.fragment_ids
     rewrite_bytes = stored_bytes(snapshot, every) + remapped_index_bytes(snapshot, every)
-    agenda = plan_upkeep(snapshot, Options())
+    upkeep = plan_upkeep(snapshot, Options())
     optimize = _command(snapshot, "optimize")
     return (
         *_recluster_advice(snapshot, indices, key, rewrite_bytes),
-        *(Advice(optimize, f"{a.kind}: {a.reason}", a.bytes) for a in agenda.actions),
+        *(Advice(optimize, f"{a.kind}: {a.reason}", a.bytes) for a in upkeep.actions),
         *_retrain_advice(snapshot, indices, key, rewrite_bytes),
         *(
-            Advice(f"{optimize} --upgrade-indices", agenda.refused[index.name], index.bytes)
+            Advice(f"{optimize} --upgrade-indices", upkeep.refused[index.name], index.bytes)
             for index in indices
-            if index.name in upgradable_indices(snapshot, agenda.refused)
+            if index.name in upgradable_indices(snapshot, upkeep.refused)
         ),
     )
 

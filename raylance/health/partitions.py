@@ -10,8 +10,7 @@ import numpy as np
 import pyarrow as pa
 from pyroaring import FrozenBitMap
 
-from raylance.format import protos
-from raylance.indices.ivf.files import VectorFiles, known_files, tensor_values
+from raylance.indices.ivf.files import VectorFiles, known_files
 from raylance.indices.kinds import kind_of
 from raylance.indices.remap import holds_row_ids
 from raylance.indices.segment_writer import SegmentInputs
@@ -169,7 +168,7 @@ def _squared_radius(files: VectorFiles) -> float:
     """Estimate the mean squared distance of a row from its partition's centre."""
     quantizer, dimensions = files.compression, files.centroids.shape[1]
     if quantizer == "PQ":  # its codewords stand for the rows' offsets from their centroids
-        radius = np.square(_codebook(files), dtype=np.float64).mean() * dimensions
+        radius = np.square(files.codebook, dtype=np.float64).mean() * dimensions
     elif quantizer == "RQ":
         scales = np.concatenate(_first_entries(files, "__scale_factors"))
         norms = scales * _RQ_NORM_PER_SCALE * (2 if files.metric == "dot" else 1)
@@ -184,11 +183,6 @@ def _squared_radius(files: VectorFiles) -> float:
         )
     # Under dot, centroids have unit length. Longer vectors then count as having no clusters.
     return float(np.nan_to_num(min(radius, 1) if files.metric == "dot" else radius))
-
-
-def _codebook(files: VectorFiles) -> Array:
-    stored = files.quantizer_buffers or [bytes(files.quantizer["codebook_tensor"])]
-    return tensor_values(protos.Tensor.FromString(stored[0]))
 
 
 def _first_entries(files: VectorFiles, column: str) -> list[Array]:

@@ -14,8 +14,8 @@ from raylance.indices.codec import (
     SourceSegment,
     Written,
     codec_for,
+    reference_segment,
 )
-from raylance.indices.codec import reference_segment as reference_segment
 from raylance.indices.dead_entries import why_too_many_dead
 from raylance.indices.ivf.files import known_files
 from raylance.indices.kinds import kind_of

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from raylance.errors import FILES_GONE, VERSION_GONE, ConflictError, RaylanceError
 from raylance.jobs.checkpoints import Workspace
-from raylance.runtime.job import Job
+from raylance.runtime.engine import Job
 from raylance.runtime.retry import with_retries
 from raylance.storage.location import Location, missing
 from raylance.table.snapshot import Snapshot

@@ -39,7 +39,7 @@ from raylance.errors import (
     InvariantError,
     UnsupportedTableError,
 )
-from raylance.runtime.job import Job
+from raylance.runtime.engine import Job
 from raylance.runtime.redact import describe
 from raylance.runtime.retry import is_out_of_space, is_transient, with_retries
 from raylance.storage.location import Location, in_parallel

@@ -10,21 +10,14 @@ from typing import Any, TypeVar
 
 from raylance.errors import InvalidInputError, RaylanceError, StorageError
 from raylance.format.faults import Fault, fault_of, is_storage_failure, names_lance_error
-from raylance.indices.formats import upgradable_indices
-from raylance.jobs import upgrade
-from raylance.jobs.options import Options
 from raylance.report import Progress, Report
-from raylance.runtime.engine import LocalEngine, TaskSettings
-from raylance.runtime.job import Job
+from raylance.runtime.engine import Job, LocalEngine, TaskSettings
 from raylance.runtime.memory import TASK_BUDGET, Container
 from raylance.runtime.redact import describe
-from raylance.runtime.retry import with_retries
-from raylance.table.resolve import open_latest, refuse_unknown_features
-from raylance.table.snapshot import Snapshot, Table
+from raylance.table.snapshot import Table
 from raylance.units import parse_count
 
 T = TypeVar("T")
-OptionsT = TypeVar("OptionsT", bound=Options)
 # Threads share one interpreter lock, so with many cores and much work processes repay their start.
 _RAY_REPAYS_CPUS, _RAY_REPAYS_BYTES = 16, 16 << 30
 
@@ -134,29 +127,6 @@ class Dispatcher:
 def _timed(flow: Callable[[Job], Report], job: Job) -> Report:
     report = flow(job)
     return replace(report, engine=job.engine.name, seconds=job.seconds, redone=tuple(job.redone))
-
-
-def after_upgrades(
-    call: Callable[[Snapshot, OptionsT, Dispatcher], Report],
-    snapshot: Snapshot,
-    options: OptionsT,
-    dispatcher: Dispatcher,
-    among: list[str] | None = None,
-) -> Report:
-    """Make the call, and if the user allows it, first upgrade the indices that need it."""
-    names = options.upgrade_indices and with_retries(upgradable_indices, snapshot, among)
-    if not names:
-        return call(snapshot, options, dispatcher)
-    refuse_unknown_features(snapshot)
-    # A dry run, so that whatever else is refused, is refused before the upgrade.
-    report = call(snapshot, replace(options, dry_run=True, upgraded=names), dispatcher)
-    upgrades = with_retries(upgrade.preview_upgrades, snapshot, names)
-    if not options.dry_run:
-        table, size = snapshot.table, sum(action.bytes for action in upgrades)
-        flow = partial(upgrade.upgrade_indices, table, names, options.memory_budget)
-        upgrades = dispatcher.run(flow, size, table=table)
-        report = call(open_latest(table), options, dispatcher)
-    return upgrade.with_upgrades(report, snapshot, upgrades)
 
 
 def ray_is_running() -> bool:

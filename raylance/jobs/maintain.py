@@ -49,7 +49,9 @@ class Maintenance:
         return "\n".join([*map(str, self.reports.values()), *failures])
 
 
-class Journal:
+class _Journal:
+    """Logs each turn, and keeps each table's last outcome."""
+
     def __init__(self) -> None:
         self._last: dict[str, Report | str] = {}
         self._metrics: Any = None
@@ -114,7 +116,7 @@ def maintain(
     tables = _tables(uris, keywords, turns)
     # Chosen once: a Ray that one large job had started would stay, with its idle workers.
     engine = dispatcher.choose(0)
-    journal = Journal()
+    journal = _Journal()
     with suppress(Terminated), sigterm_raises():
         if engine == "ray":
             dispatcher.connect()  # here, as a Ray that it starts ends with the thread
@@ -130,23 +132,23 @@ def maintain(
 
 
 @dataclass(eq=False)
-class _Table:
+class _ScheduledTable:
     uri: str
     named_by: Mapping[str, Any]
     turns_left: float
     began: float = float("-inf")
 
 
-def _tables(uris: Any, options: Mapping[str, Any], turns: float) -> list[_Table]:
+def _tables(uris: Any, options: Mapping[str, Any], turns: float) -> list[_ScheduledTable]:
     if options.get("table_id") is not None:
         raise InvalidInputError("With namespace_client, give the table ids in place of uris.")
     client, lock = options.get("namespace_client"), options.get("commit_lock")
     is_one = isinstance(uris, str | os.PathLike) or not isinstance(uris, Iterable)
-    tables: dict[str, _Table] = {}
+    tables: dict[str, _ScheduledTable] = {}
     for each in [uris] if is_one else uris:
         uri, table_id = (each, None) if client is None else (None, each)
         found = locate(uri, options.get("storage_options"), client, table_id, lock).uri
-        tables.setdefault(found, _Table(found, {"uri": uri, "table_id": table_id}, turns))
+        tables.setdefault(found, _ScheduledTable(found, {"uri": uri, "table_id": table_id}, turns))
     if not tables:
         raise InvalidInputError("Name at least one table to maintain.")
     if lock and len(tables) > 1:
@@ -156,11 +158,15 @@ def _tables(uris: Any, options: Mapping[str, Any], turns: float) -> list[_Table]
 
 class _Schedule:
     def __init__(
-        self, tables: list[_Table], seconds: float, optimize: partial[Report], journal: Journal
+        self,
+        tables: list[_ScheduledTable],
+        seconds: float,
+        optimize: partial[Report],
+        journal: _Journal,
     ) -> None:
         self._seconds, self._call, self._journal = seconds, optimize, journal
         self._resting = tables
-        self._running: dict[Future[Report | None], _Table] = {}
+        self._running: dict[Future[Report | None], _ScheduledTable] = {}
         self._halt = threading.Event()
         self._small, self._large = (
             ThreadPoolExecutor(count, initializer=stop_request.set, initargs=(self._halt,))
@@ -195,7 +201,7 @@ class _Schedule:
         self._running.clear()
         _release_actors()
 
-    def _turn_if_small(self, table: _Table) -> Report | None:
+    def _turn_if_small(self, table: _ScheduledTable) -> Report | None:
         table.began = time.monotonic()
         plan = self._optimize(table, dry_run=True)
         if self._call.keywords.get("dry_run"):
@@ -205,10 +211,10 @@ class _Schedule:
         _log.info("%s: queued %s of work.", printable(table.uri), format_bytes(size))
         return None
 
-    def _optimize(self, table: _Table, **options: Any) -> Report:
+    def _optimize(self, table: _ScheduledTable, **options: Any) -> Report:
         return self._call(**table.named_by, **options)
 
-    def _conclude(self, turn: "Future[Report | None]", table: _Table) -> None:
+    def _conclude(self, turn: "Future[Report | None]", table: _ScheduledTable) -> None:
         if (outcome := _outcome(turn)) is None:
             self._running[self._large.submit(self._optimize, table)] = table
             return

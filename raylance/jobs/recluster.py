@@ -31,7 +31,7 @@ from raylance.jobs.rewrite.shuffle.planner import TaskSizes
 from raylance.jobs.rewrite.shuffle.runner import refuse_oversized_rows
 from raylance.jobs.train.runner import check_trainable, create_index
 from raylance.report import Forecast, IndexOutcome, Report
-from raylance.runtime.job import Job
+from raylance.runtime.engine import Job
 from raylance.runtime.retry import with_retries
 from raylance.table import properties
 from raylance.table.resolve import declared_clustering_key
@@ -101,8 +101,10 @@ def _run(plan: RewritePlan, options: IndexOptions, new: list[IndexOptions], job:
 
 
 def _is_finished(snapshot: Snapshot, request: RewriteRequest, plan: NoWork) -> bool:
-    key = plan.sort_order.recorded(snapshot)
-    if request.names_key and properties.changes(snapshot, properties.naming(snapshot, key)):
+    key = plan.sort_order.as_property(snapshot)
+    if request.names_key and properties.pending(
+        snapshot, properties.sort_order_updates(snapshot, key)
+    ):
         return False
     return has_no_leftovers(snapshot)
 
@@ -111,7 +113,9 @@ def _finish(snapshot: Snapshot, request: RewriteRequest, plan: NoWork, job: Job)
     """With no rows to move, store the key, and remove what a call that died may have left."""
     table = snapshot.table
     if request.names_key:
-        job.engine.commit(table.uri, metadata.record_key, table, plan.sort_order.recorded(snapshot))
+        job.engine.commit(
+            table.uri, metadata.store_sort_order, table, plan.sort_order.as_property(snapshot)
+        )
     return _unchanged(snapshot, plan, remove_leftovers(job, table))
 
 

@@ -1,7 +1,9 @@
 """The upgrade job: rebuilds indices in the current format, where their own cannot be maintained."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
+from functools import partial
+from typing import TypeVar
 
 from raylance.commit.create_index import publish_retrained
 from raylance.errors import StaleIndexError
@@ -9,12 +11,40 @@ from raylance.indices.formats import build_upgraded, upgradable_indices
 from raylance.indices.lance_builder import SegmentBuilder
 from raylance.indices.segment_writer import segment_bytes
 from raylance.jobs.attempts import until_not_stale
+from raylance.jobs.dispatch import Dispatcher
+from raylance.jobs.options import Options
 from raylance.jobs.train.runner import private_workspace
 from raylance.report import Action, Report
-from raylance.runtime.job import Job
+from raylance.runtime.engine import Job
+from raylance.runtime.retry import with_retries
+from raylance.table.resolve import open_latest, refuse_unknown_features
 from raylance.table.snapshot import Snapshot, Table
 
 UPGRADE = "upgrade"
+OptionsT = TypeVar("OptionsT", bound=Options)
+
+
+def after_upgrades(
+    call: Callable[[Snapshot, OptionsT, Dispatcher], Report],
+    snapshot: Snapshot,
+    options: OptionsT,
+    dispatcher: Dispatcher,
+    among: list[str] | None = None,
+) -> Report:
+    """Make the call, and if the user allows it, first upgrade the indices that need it."""
+    names = options.upgrade_indices and with_retries(upgradable_indices, snapshot, among)
+    if not names:
+        return call(snapshot, options, dispatcher)
+    refuse_unknown_features(snapshot)
+    # A dry run, so that whatever else is refused, is refused before the upgrade.
+    report = call(snapshot, replace(options, dry_run=True, upgraded=names), dispatcher)
+    upgrades = with_retries(preview_upgrades, snapshot, names)
+    if not options.dry_run:
+        table, size = snapshot.table, sum(action.bytes for action in upgrades)
+        flow = partial(upgrade_indices, table, names, options.memory_budget)
+        upgrades = dispatcher.run(flow, size, table=table)
+        report = call(open_latest(table), options, dispatcher)
+    return _with_upgrades(report, snapshot, upgrades)
 
 
 def preview_upgrades(snapshot: Snapshot, names: Collection[str]) -> list[Action]:
@@ -29,7 +59,7 @@ def upgrade_indices(
     return [replace(_action(name, size), done=True) for name, size in sizes.items() if size]
 
 
-def with_upgrades(report: Report, before: Snapshot, upgrades: list[Action]) -> Report:
+def _with_upgrades(report: Report, before: Snapshot, upgrades: list[Action]) -> Report:
     """Add the upgrades that a call made first to its report."""
     return replace(
         report,

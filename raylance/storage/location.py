@@ -17,7 +17,7 @@ import pyarrow as pa
 from lance import Session
 from lance.file import LanceFileReader, LanceFileSession, LanceFileWriter
 
-from raylance.format.data_files import format_version as format_version
+from raylance.format.data_files import format_version
 from raylance.runtime.redact import remember_secrets
 from raylance.storage import s3
 from raylance.storage.credentials import CredentialProvider, Options

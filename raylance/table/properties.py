@@ -76,20 +76,20 @@ class Run:
     last: int
     fields: list[int]
     """The ids of the sort order's fields."""
-    model: str
+    model_id: str
     """A digest of the centroids that ordered the rows."""
     bucketing: str = ""
     """The unit and field id that the buckets come from."""
     bucket: str = ""
     within: str = "locality"
-    marks: list[int] = field(default_factory=list)
+    checksums: list[int] = field(default_factory=list)
     """For each fragment, a checksum of the names of the files that hold its sort keys."""
 
     @property
     def is_valid(self) -> bool:
         return (
             0 <= self.first <= self.last
-            and len(self.marks) in (0, self.last + 1 - self.first)
+            and len(self.checksums) in (0, self.last + 1 - self.first)
             and bool(_BUCKETING.fullmatch(self.bucketing))
         )
 
@@ -98,14 +98,15 @@ class Run:
         bucketed = [int(self.bucketing.partition("(")[2][:-1])] if self.bucketing else []
         return frozenset([*self.fields, *bucketed])
 
-    def marking(self, fragments: Iterable[lance.FragmentMetadata]) -> "Run":
-        return replace(self, marks=list(map(self._checksum, fragments)))
+    def with_checksums(self, fragments: Iterable[lance.FragmentMetadata]) -> "Run":
+        return replace(self, checksums=list(map(self._checksum, fragments)))
 
     def fragments(self, snapshot: Snapshot) -> FrozenBitMap:
         """The run's live fragments: none once an upsert or backfill has changed keys in place."""
         live = FrozenBitMap(range(self.first, self.last + 1)) & snapshot.fragment_ids
-        is_changed = self.marks and any(
-            self._checksum(snapshot.fragments[id_]) != self.marks[id_ - self.first] for id_ in live
+        is_changed = self.checksums and any(
+            self._checksum(snapshot.fragments[id_]) != self.checksums[id_ - self.first]
+            for id_ in live
         )
         return FrozenBitMap() if is_changed else live
 
@@ -124,13 +125,13 @@ def _config(snapshot: Snapshot) -> dict[str, str]:
     return config
 
 
-def key(snapshot: Snapshot) -> SortOrderProperty | None:
+def sort_order(snapshot: Snapshot) -> SortOrderProperty | None:
     saved = _decode(_config(snapshot).get(SORT_ORDER_KEY, ""), SortOrderProperty)
     return saved if saved and saved.is_valid else None
 
 
 def has_unreadable_key(snapshot: Snapshot) -> bool:
-    return SORT_ORDER_KEY in _config(snapshot) and key(snapshot) is None
+    return SORT_ORDER_KEY in _config(snapshot) and sort_order(snapshot) is None
 
 
 def runs(snapshot: Snapshot) -> list[Run]:
@@ -153,7 +154,7 @@ def _saved_runs(snapshot: Snapshot) -> dict[str, Run | None]:
     return {name: read(name, text) for name, text in config.items() if name.startswith(_RUN_PREFIX)}
 
 
-def adding(snapshot: Snapshot, new: Sequence[Run], replaces_up_to: int) -> Updates:
+def run_updates(snapshot: Snapshot, new: Sequence[Run], replaces_up_to: int) -> Updates:
     """Updates that store runs, perhaps not yet committed, and remove dead or overlapping ones.
 
     A run above `replaces_up_to` may be another job's, which is about to be committed too.
@@ -171,20 +172,20 @@ def adding(snapshot: Snapshot, new: Sequence[Run], replaces_up_to: int) -> Updat
     }
 
 
-def forgetting_runs(snapshot: Snapshot) -> Updates:
+def run_removals(snapshot: Snapshot) -> Updates:
     return dict.fromkeys(_saved_runs(snapshot))
 
 
-def naming(snapshot: Snapshot, new: SortOrderProperty | None) -> Updates:
+def sort_order_updates(snapshot: Snapshot, new: SortOrderProperty | None) -> Updates:
     """Updates that make this the table's sort order, or remove the sort order and its runs."""
     if new is None:
-        return {SORT_ORDER_KEY: None, **forgetting_runs(snapshot)}
-    old = key(snapshot)
+        return {SORT_ORDER_KEY: None, **run_removals(snapshot)}
+    old = sort_order(snapshot)
     is_same = old and (old.by, old.bucket_by, old.within) == (new.by, new.bucket_by, new.within)
     return {} if is_same else {SORT_ORDER_KEY: _encode(new)}
 
 
-def changes(snapshot: Snapshot, updates: Updates) -> Updates:
+def pending(snapshot: Snapshot, updates: Updates) -> Updates:
     """The updates that the table does not have yet, with the format number that they need."""
     config = _config(snapshot)
     due = {name: value for name, value in updates.items() if config.get(name) != value}
@@ -209,18 +210,18 @@ class InitialFit:
 class IndexProperty:
     """What drift detection remembers of a vector index."""
 
-    model: str
+    model_id: str
     """A digest of the IVF model that the other fields describe."""
-    usual: InitialFit | None = None
-    seen: list[str] = field(default_factory=list)
+    initial_fit: InitialFit | None = None
+    drift_signs: list[str] = field(default_factory=list)
     """Signs of drift that new rows showed, which a sample of the whole table may miss."""
-    settled: list[Annotated[int, Meta(ge=0, lt=1 << 53)]] = field(default_factory=list)
+    rows_at_retrain: list[Annotated[int, Meta(ge=0, lt=1 << 53)]] = field(default_factory=list)
     """At the last retrain, the rows in each of a few groups of partitions."""
 
 
-def read_index_property(snapshot: Snapshot, name: str, model: str) -> IndexProperty:
+def read_index_property(snapshot: Snapshot, name: str, model_id: str) -> IndexProperty:
     saved = _decode(snapshot.dataset.config().get(f"{_INDEX_PREFIX}{name}", ""), IndexProperty)
-    return saved if saved and saved.model == model else IndexProperty(model)
+    return saved if saved and saved.model_id == model_id else IndexProperty(model_id)
 
 
 def index_property_updates(snapshot: Snapshot, name: str, new: IndexProperty) -> Updates:

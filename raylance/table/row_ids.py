@@ -7,8 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from raylance.format import protos
-from raylance.format.internals import RowIdSequence, encode_row_ids, row_id_meta
-from raylance.format.internals import version_meta as version_meta
+from raylance.format.internals import RowIdSequence, encode_row_ids, row_id_meta, version_meta
 from raylance.kernels.arrays import U64, run_bounds, values_of
 from raylance.table.deletions import deleted_offsets
 from raylance.table.snapshot import Snapshot

@@ -67,13 +67,6 @@ class Segment:
         )
         return Segment.parse(parsed.SerializeToString(), root / "_indices")
 
-    def to_text(self) -> str:
-        return self.metadata.hex()
-
-    @staticmethod
-    def from_text(text: str, root: Location) -> "Segment":
-        return Segment.parse(bytes.fromhex(text), root / "_indices")
-
     @property
     def kind(self) -> str:
         return manifests.index_kind(self.type_url)

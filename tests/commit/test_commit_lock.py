@@ -57,7 +57,10 @@ def test_every_version_is_committed_under_its_lock(tmp_path, engine, request):
 def test_copying_pages_commits_nothing_beside_the_lock(tmp_path):
     uri, log = tmp_path / "table", tmp_path / "lock"
     lance.write_dataset(tables.rows(40_000).select(["v"]), uri, max_rows_per_file=10_000)
-    assert "weigh" not in raylance.optimize(uri, engine="local", commit_lock=file_lock(log)).seconds
+    assert (
+        "row sizes"
+        not in raylance.optimize(uri, engine="local", commit_lock=file_lock(log)).seconds
+    )
     assert locked_versions(log) == list(range(2, lance.dataset(uri).version + 1))
 
 

@@ -91,7 +91,7 @@ def test_one_frequent_key_does_not_swell_a_task(tmp_path, frequent):
 
 def test_sources_that_do_not_overlap_are_copied_and_read_once(tmp_path, monkeypatch):
     dataset = segmented(tmp_path / "t", [np.arange(start, start + 128) for start in (256, 0, 128)])
-    monkeypatch.delattr("raylance.kernels.merge_runs.merged_order")
+    monkeypatch.delattr("raylance.kernels.key_sort.merged_order")
     _, reads = merge(dataset, tmp_path / "out", memory_budget=64 * 16 * 8)
     assert reads == [[64]] * 6
     assert_holds(tmp_path / "out", dataset.to_table(with_row_address=True))

@@ -9,8 +9,7 @@ import tables
 
 from raylance.indices.ivf.options import IndexOptions
 from raylance.jobs.train.runner import create_index
-from raylance.runtime.engine import LocalEngine
-from raylance.runtime.job import Job
+from raylance.runtime.engine import Job, LocalEngine
 from raylance.table.resolve import locate
 
 

@@ -22,7 +22,7 @@ from raylance.jobs.row_sizes import estimator
 from raylance.jobs.row_sizes.estimator import RowSizeEstimator
 from raylance.kernels import pq
 from raylance.kernels.arrays import RowSet
-from raylance.kernels.merge_runs import merged_order
+from raylance.kernels.key_sort import merged_order
 from raylance.kernels.postings import Pieces, merge
 from raylance.storage.location import Location
 from raylance.table import deletions
@@ -112,7 +112,7 @@ def places_in(content, part):
 
 @seeded
 @pytest.mark.parametrize("part", ["footer", "records", "pages"])
-def test_damaged_pages_are_weighed_in_bounded_memory_or_refused(varied, part, rng, monkeypatch):
+def test_damaged_pages_are_sized_in_bounded_memory_or_refused(varied, part, rng, monkeypatch):
     snapshot, file, whole = varied
     monkeypatch.setattr(estimator, "scan", lambda *args: [])  # decoding is Lance's part
     outcomes = Counter()
@@ -126,19 +126,19 @@ def test_damaged_pages_are_weighed_in_bounded_memory_or_refused(varied, part, rn
             is_cut = part == "footer" and rng.random() < 0.2
             file.write_bytes(whole[: -rng.randrange(1, 200)] if is_cut else content)
             window = RowSlice(snapshot, [0], range(ROWS))
-            weigher = RowSizeEstimator(window, snapshot.dataset.schema.names, memory=1 << 18)
+            sizes = RowSizeEstimator(window, snapshot.dataset.schema.names, memory=1 << 18)
             try:
-                marks, found = weigher.marks(weigher.columns), list(weigher.pieces())
+                marks, found = sizes.marks(sizes.columns), list(sizes.pieces())
             except StorageError:
                 outcomes["refused"] += 1
                 continue
-            outcomes["weighed"] += 1
+            outcomes["sized"] += 1
             assert marks.rows[-1] == ROWS
             assert all(0 <= np.min(sizes) <= np.max(sizes) < 1 << 34 for _, _, sizes in found)
         assert tracemalloc.get_traced_memory()[1] < 16 << 20
     finally:
         tracemalloc.stop()
-    assert outcomes["weighed"]
+    assert outcomes["sized"]
     assert bool(outcomes["refused"]) == (part != "pages")
 
 

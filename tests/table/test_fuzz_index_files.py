@@ -53,7 +53,7 @@ def test_the_last_partition_of_a_one_file_segment_must_end_at_its_header(tmp_pat
     (folder,) = unpack(tmp_path, "0.20", "ivf_pq").glob("_indices/*")
     header = legacy_files.read_header(Location(str(folder)) / STRUCTURE)
     whole, message = (folder / STRUCTURE).read_bytes(), header.SerializeToString()
-    legacy_files.stage(header, "ivf").lengths[-1] += change
+    legacy_files.ivf_of(header).lengths[-1] += change
     start = int.from_bytes(whole[-16:-8], "little") + 4
     assert len(whole[start:-16]) == len(message)
     (folder / STRUCTURE).write_bytes(whole[:start] + header.SerializeToString() + whole[-16:])

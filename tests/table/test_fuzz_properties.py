@@ -64,7 +64,7 @@ def test_an_unknown_field_loses_nothing(table):
         edit(table, name, novel=[1])
     table.update_config({HINT: json.dumps(SAVED_HINT | {"novel": 1})})
     after = latest(table)
-    assert properties.key(after) == properties.key(before) is not None
+    assert properties.sort_order(after) == properties.sort_order(before) is not None
     assert properties.runs(after) == properties.runs(before) != []
     assert read_index_property(after, "v_idx", "m") == IndexProperty(
         "m", InitialFit(**USUAL), ["far"], [4, 5]
@@ -111,7 +111,7 @@ def test_every_call_works_beside_unreadable_runs_and_the_next_record_removes_the
 )
 def test_a_key_that_cannot_be_read_counts_as_none(table, old, new):
     table.update_config({KEY: table.config()[KEY].replace(old, new)})
-    assert properties.key(latest(table)) is None
+    assert properties.sort_order(latest(table)) is None
     assert properties.has_unreadable_key(latest(table))
 
 
@@ -142,7 +142,7 @@ def test_upkeep_is_planned_whatever_byte_of_the_config_is_damaged(template, rng)
         for _ in range(400):
             name = rng.choice(names)
             config = whole | {name: damaged(whole[name].encode(), rng).decode(errors="replace")}
-            assert read_index_property(snapshot, "v_idx", "m").model == "m"
+            assert read_index_property(snapshot, "v_idx", "m").model_id == "m"
             assert all(
                 run.fragments(snapshot) <= kept[run.first] for run in properties.runs(snapshot)
             )

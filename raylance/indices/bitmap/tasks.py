@@ -25,7 +25,7 @@ from raylance.indices.bitmap.files import (
 from raylance.indices.codec import scan_unindexed
 from raylance.indices.remap import RowRemapper
 from raylance.kernels.arrays import Array
-from raylance.kernels.key_ranks import deal, rank
+from raylance.kernels.key_sort import deal, rank
 from raylance.kernels.postings import Pieces, Rule, merge
 from raylance.kernels.total_order import TotalOrderKey, total_order_keys
 from raylance.runtime.engine import LocalEngine

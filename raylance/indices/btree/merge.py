@@ -35,7 +35,7 @@ _MOST_BYTES = 256 << 20  # far from the 2 GiB that a string array can hold, sinc
 
 
 @dataclass(frozen=True)
-class _Share:
+class _SourceRange:
     """What one source gives to a key range: those of `rows` that lie between the cuts."""
 
     source: int
@@ -83,7 +83,7 @@ def merged_entries(
             raise _damaged(pages.folder)
 
 
-def _merge_range(shares: list[_Share]) -> tuple[pa.Table, list[tuple[int, range]]]:
+def _merge_range(shares: list[_SourceRange]) -> tuple[pa.Table, list[tuple[int, range]]]:
     """A key range's entries, and the rows of each source that they came from."""
     taken, all_values, all_ids = [], [], []
     reads = [_start_reading(share) for share in shares]
@@ -110,7 +110,7 @@ def in_order(values: pa.Array, ids: pa.Array) -> tuple[pa.Array, pa.Array]:
     if len(values) < _WORTH_LOADING_NUMBA:
         order = pc.sort_indices(total_order_keys(values))
     else:
-        from raylance.kernels.merge_runs import merged_order
+        from raylance.kernels.key_sort import merged_order
 
         if (order := merged_order(total_order_keys(values))) is None:
             return values, ids
@@ -122,7 +122,7 @@ def task_bytes(memory_budget: int) -> int:
     return min(memory_budget // _COPIES_IN_MEMORY, _MOST_BYTES)
 
 
-def _start_reading(share: _Share) -> pa.RecordBatchReader:
+def _start_reading(share: _SourceRange) -> pa.RecordBatchReader:
     reader, lock = _reader(share.folder, share.remapper.snapshot.table.call)
     with lock:  # a reader refuses a second thread
         return start_read(reader, share.rows)
@@ -141,7 +141,7 @@ def _opener(call: str) -> Callable[[Location], tuple[LanceFileReader, LockType]]
     )
 
 
-def _between_cuts(share: _Share, entries: pa.RecordBatch) -> tuple[range, pa.RecordBatch]:
+def _between_cuts(share: _SourceRange, entries: pa.RecordBatch) -> tuple[range, pa.RecordBatch]:
     if entries.column(0).null_count != (len(entries) if share.is_null else 0):
         raise _damaged(share.folder)
     start, stop = 0, len(entries)
@@ -175,9 +175,9 @@ def _rows_per_task(
 
 def _null_ranges(
     sources: Sequence[tuple[Pages, RowRemapper]], limit: int
-) -> Iterator[list[_Share]]:
+) -> Iterator[list[_SourceRange]]:
     shares = [
-        _Share(source, pages.folder, remapper, rows, is_null=True)
+        _SourceRange(source, pages.folder, remapper, rows, is_null=True)
         for source, (pages, remapper) in enumerate(sources)
         for rows in spans_of(min(pages.lookup.nulls, pages.rows), max(limit, pages.page_rows))
     ]
@@ -185,7 +185,9 @@ def _null_ranges(
         yield shares[span.start : span.stop]
 
 
-def _key_ranges(sources: Sequence[tuple[Pages, RowRemapper]], limit: int) -> Iterator[list[_Share]]:
+def _key_ranges(
+    sources: Sequence[tuple[Pages, RowRemapper]], limit: int
+) -> Iterator[list[_SourceRange]]:
     """Key ranges of `limit` entries in pages that end in them, and one more page a source."""
     for low, high in pairwise([None, *_splitters([pages for pages, _ in sources], limit), None]):
         shares = (_share(source, *opened, low, high) for source, opened in enumerate(sources))
@@ -209,7 +211,7 @@ def _splitters(sources: list[Pages], limit: int) -> Iterator[_Splitter]:
 
 def _share(
     source: int, pages: Pages, remapper: RowRemapper, low: _Splitter | None, high: _Splitter | None
-) -> _Share:
+) -> _SourceRange:
     # In its own source a splitter is a row number. In the others it has to be searched for.
     low_cut = low.cut(source) if low and low.source != source else None
     high_cut = high.cut(source) if high and high.source != source else None
@@ -218,7 +220,7 @@ def _share(
     stop = high.page + 1 if high and high.source == source else found.stop
     rows = pages.rows_of(range(start, stop))
     rows = range(max(rows.start, pages.lookup.nulls), rows.stop)
-    return _Share(source, pages.folder, remapper, rows, low_cut, high_cut)
+    return _SourceRange(source, pages.folder, remapper, rows, low_cut, high_cut)
 
 
 def _damaged(folder: Location) -> InvariantError:

@@ -74,7 +74,7 @@ class VectorIndex:
         return self.snapshot.live_rows(self.snapshot.fragment_ids)
 
     @cached_property
-    def hint(self) -> IndexProperty:
+    def stored(self) -> IndexProperty:
         return read_index_property(self.snapshot, self.reference.name, self.files.stored_model[:16])
 
     @cached_property
@@ -85,18 +85,18 @@ class VectorIndex:
         return np.diff(sum(files.bounds for files in alike))
 
     @property
-    def outline(self) -> list[int]:
+    def rows_by_group(self) -> list[int]:
         """Live rows by groups of partitions. Unlike fragments, it is the same after a recluster."""
         groups = np.bincount(np.arange(len(self.sizes)) % _GROUPS, self.sizes, _GROUPS)
         return [round(size * self.rows / max(groups.sum(), 1)) for size in groups]
 
     @property
-    def is_settled(self) -> bool:
+    def is_unchanged_since_retrain(self) -> bool:
         """Whether the table is much as it was when a retrain was last tried."""
-        if len(self.hint.settled) != _GROUPS:
+        if len(self.stored.rows_at_retrain) != _GROUPS:
             return False
-        change = np.abs(np.subtract(self.outline, self.hint.settled)).sum()
-        return bool(change < _ENOUGH_CHANGE * sum(self.hint.settled))
+        change = np.abs(np.subtract(self.rows_by_group, self.stored.rows_at_retrain)).sum()
+        return bool(change < _ENOUGH_CHANGE * sum(self.stored.rows_at_retrain))
 
     @property
     def partition_rows(self) -> int:

@@ -22,7 +22,7 @@ from raylance.jobs.merge_indices.planner import (
     why_untrained,
 )
 from raylance.report import IndexOutcome, Report
-from raylance.runtime.job import Job
+from raylance.runtime.engine import Job
 from raylance.runtime.redact import describe
 from raylance.runtime.retry import is_out_of_space, with_retries
 from raylance.storage.location import Location

@@ -52,7 +52,7 @@ def clean_up(snapshot: Snapshot, retention: timedelta | None, dry_run: bool) -> 
 
 
 def _estimate(snapshot: Snapshot) -> CleanupResult:
-    """From one bounded listing: the files that this version does not name."""
+    """Estimate, from one bounded listing, the bytes of the files that this version does not use."""
     if snapshot.version == 1:
         return CleanupResult()
     batches, listed = [], 0
@@ -66,16 +66,16 @@ def _estimate(snapshot: Snapshot) -> CleanupResult:
     if pc.any(pc.starts_with(paths, "_blobs/")).as_py():
         used += set().union(*snapshot.table.root.ask_each(managed_files, blob_data_files(snapshot)))
     is_used = pc.is_in(owners, pa.array(used, pa.string()))
-    is_spare = pc.and_not(pc.match_substring_regex(owners, _OWN_FILES), is_used)
-    spare = int(pc.sum(files["size_bytes"].filter(is_spare), min_count=0).as_py())
-    if not spare:
+    is_unused = pc.and_not(pc.match_substring_regex(owners, _OWN_FILES), is_used)
+    unused = int(pc.sum(files["size_bytes"].filter(is_unused), min_count=0).as_py())
+    if not unused:
         return CleanupResult()
-    note = f"A retention could free about {format_bytes(spare)} of old versions"
+    note = f"A retention could free about {format_bytes(unused)} of old versions"
     if listed >= _MOST_FILES_LISTED:
         note += f" among the first {listed:,} files; a dry run with one counts them all"
     elif pc.any(pc.starts_with(paths, "_refs/")).as_py():
         note += ", less what tags and branches keep"
-    return CleanupResult(bytes_freeable=spare, notes=(f"{note}.",))
+    return CleanupResult(bytes_freeable=unused, notes=(f"{note}.",))
 
 
 def _owners(paths: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -95,9 +95,9 @@ def _files_in_use(snapshot: Snapshot) -> Iterator[str]:
 
 
 def _clean(snapshot: Snapshot, retention: timedelta, dry_run: bool) -> CleanupResult:
-    jobs, abandoned = _sort_out_jobs(snapshot, retention)
+    jobs, abandoned = _classify_jobs(snapshot, retention)
     of_jobs = _remove_workspaces(snapshot, abandoned, dry_run) if abandoned else 0
-    versions, notes = _spare_jobs(_expired_versions(snapshot, retention), jobs)
+    versions, notes = _not_needed_by_jobs(_expired_versions(snapshot, retention), jobs)
     of_versions = removed = 0
     if versions:
         stats = _clean_versions(snapshot, versions, dry_run)
@@ -118,7 +118,7 @@ def _clean_versions(snapshot: Snapshot, versions: list[int], dry_run: bool) -> A
 
 
 def _expired_versions(snapshot: Snapshot, retention: timedelta) -> list[int]:
-    """Found by bisection, since Lance's cleanup reads every manifest even if none is due."""
+    """Find the expired versions by bisection. Lance's cleanup reads every manifest, due or not."""
     dataset, cutoff = snapshot.dataset, (datetime.now(UTC) - retention).timestamp()
     versions = sorted(
         v for ref in dataset.version_refs() if (v := ref["version"]) <= dataset.version
@@ -138,7 +138,7 @@ def _expired_versions(snapshot: Snapshot, retention: timedelta) -> list[int]:
 
 
 def _named_versions(snapshot: Snapshot) -> set[int]:
-    """Those that are tagged, or that a branch starts from. Lance would keep them too."""
+    """List the versions that are tagged, or that a branch starts from. Lance keeps them too."""
     dataset, here = snapshot.dataset, internals.branch(snapshot.dataset)
     tags, branches = dataset.tags.list().values(), dataset.branches.list().values()
     return {tag["version"] for tag in tags if tag["branch"] == here} | {
@@ -154,10 +154,10 @@ class _Unfinished:
     age: timedelta
 
 
-def _sort_out_jobs(
+def _classify_jobs(
     snapshot: Snapshot, retention: timedelta
 ) -> tuple[list[_Unfinished], list[Workspace]]:
-    """A job is abandoned if it cannot commit, or has written nothing for very long."""
+    """List the unfinished jobs, and the abandoned ones: those that are void, or long silent."""
     workspaces = Workspace.all_of(snapshot.table)
     if not workspaces:
         return [], []
@@ -186,8 +186,10 @@ def _is_resumable(snapshot: Snapshot, workspace: Workspace, read_set: ReadSet) -
     )
 
 
-def _spare_jobs(versions: list[int], jobs: list[_Unfinished]) -> tuple[list[int], list[str]]:
-    """A job needs the version that it reads, and the later ones to see what others did since."""
+def _not_needed_by_jobs(
+    versions: list[int], jobs: list[_Unfinished]
+) -> tuple[list[int], list[str]]:
+    """Leave out the version that each job reads, and the later ones, which show what changed."""
     if not versions or not jobs:
         return versions, []
     if max(job.age for job in jobs) > _ORPHAN_AGE - _CLOCK_MARGIN:
@@ -198,7 +200,7 @@ def _spare_jobs(versions: list[int], jobs: list[_Unfinished]) -> tuple[list[int]
 
 
 def _remove_workspaces(snapshot: Snapshot, abandoned: list[Workspace], dry_run: bool) -> int:
-    """The bytes that go: their folders, and the files that they claim and no version uses."""
+    """Remove the workspaces and their tracked files that no version uses. Return the bytes."""
     before = _listing(snapshot)
     if dry_run:
         folders = tuple(f"{workspace.folder.path}/" for workspace in abandoned)

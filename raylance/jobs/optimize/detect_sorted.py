@@ -1,4 +1,4 @@
-"""Finds fragments that no run names, but that are in order all the same.
+"""Finds fragments that are sorted, though no sorted run in the table properties has them.
 
 Stock compaction keeps the order of rows, and gives their fragments new ids. A partial upsert
 writes whole columns anew, of which it may change few values.
@@ -26,7 +26,7 @@ from raylance.table.properties import ADOPTED, MIXED, Run
 from raylance.table.snapshot import Snapshot
 from raylance.table.vectors import VectorColumn
 
-# Rows sampled, and the most disorder that passes: a glance, and then a look at what is left. About
+# Rows sampled, and the most disorder that passes: a small sample, then a large one. About
 # 4% of unsorted rows, or 7 runs end to end, cost a query as much as our own tiers do.
 _CHECKS = ((64, 0.5), (1024, 0.04))
 _MOST_VISITS_TO_A_BUCKET = 8
@@ -35,11 +35,11 @@ _END_ROWS = 8
 
 
 @dataclass(frozen=True)
-class _Sample:
+class _FragmentSample:
     """Some rows of one fragment, in order."""
 
     cells: dict[int, U64]
-    """Of the vectors, by field."""
+    """The cells of the vectors, by field."""
     scalars: dict[int, pa.Array]
     bucketed: pa.Array
     """The column that buckets come from."""
@@ -61,8 +61,8 @@ class _Order:
 
 
 def find_sorted(snapshot: Snapshot, key: SortOrder, fragments: AbstractBitMap) -> list[Run]:
-    """Small fragments are not looked at: sorting them merges them too."""
-    if not all(vector.model for vector in key.vectors):  # an index that awaits its upgrade
+    """Sample the fragments, and return the sorted ones as runs. Small ones are sorted anyway."""
+    if not all(vector.model_id for vector in key.vectors):  # an index that awaits its upgrade
         return []
     share = _LEAST_SHARE * snapshot.live_rows(snapshot.fragment_ids)
     least = np.clip(share, _LEAST_ROWS, _AMPLE_ROWS)
@@ -78,11 +78,14 @@ def find_sorted(snapshot: Snapshot, key: SortOrder, fragments: AbstractBitMap) -
     }
     told = (id_ for id_ in ids if not np.isnan(orders[id_].disorder))
     runs = _joined(key, {id_: replace(orders[id_], former_run=former.get(id_)) for id_ in told})
-    return [run.marking(snapshot.fragments[id_] for id_ in run.fragments(snapshot)) for run in runs]
+    return [
+        run.with_checksums(snapshot.fragments[id_] for id_ in run.fragments(snapshot))
+        for run in runs
+    ]
 
 
 def _joined(key: SortOrder, orders: dict[int, _Order]) -> list[Run]:
-    """Neighbours whose keys do not overlap make one run. Lance numbers them in any order."""
+    """Join neighbours whose keys do not overlap into runs. Lance numbers them in any order."""
     runs: list[Run] = []
     for id_, order in orders.items():
         members = range(runs[-1].first, id_) if runs and runs[-1].last == id_ - 1 else ()
@@ -93,7 +96,7 @@ def _joined(key: SortOrder, orders: dict[int, _Order]) -> list[Run]:
     return runs
 
 
-def _sample(snapshot: Snapshot, key: SortOrder, count: int, id_: int) -> _Sample:
+def _sample(snapshot: Snapshot, key: SortOrder, count: int, id_: int) -> _FragmentSample:
     rows = snapshot.fragments[id_].num_rows
     offsets = np.sort(np.random.default_rng(id_).choice(rows, min(count, rows), replace=False))
     fragment = snapshot.dataset.get_fragment(id_)
@@ -103,7 +106,7 @@ def _sample(snapshot: Snapshot, key: SortOrder, count: int, id_: int) -> _Sample
         return innermost(column.combine_chunks())
 
     by = key.bucketing
-    return _Sample(
+    return _FragmentSample(
         {part.field: _vector_cells(snapshot, part, read(part.field)) for part in key.vectors},
         {part.field: comparable(read(part.field)) for part in key.scalars},
         read(by.field) if by else pa.nulls(len(offsets)),
@@ -120,7 +123,7 @@ def _vector_cells(snapshot: Snapshot, part: VectorSortField, column: pa.Array) -
     return rank_partitions(folder).take(partitions)
 
 
-def _measure(key: SortOrder, samples: list[_Sample]) -> list[_Order]:
+def _measure(key: SortOrder, samples: list[_FragmentSample]) -> list[_Order]:
     values = {p.field: pa.concat_arrays([s.scalars[p.field] for s in samples]) for p in key.scalars}
     buckets = None
     if by := key.bucketing:
@@ -130,8 +133,8 @@ def _measure(key: SortOrder, samples: list[_Sample]) -> list[_Order]:
     return [_order_of(ranking, sample) for sample in samples]
 
 
-def _order_of(ranking: Ranking, sample: _Sample) -> _Order:
-    """Goes by how far the keys move from row to row, which hardly depends on the curve's scales."""
+def _order_of(ranking: Ranking, sample: _FragmentSample) -> _Order:
+    """Measure disorder by how far keys move from row to row, which hardly depends on scales."""
     scalars = {id_: ranking.scales[id_].cells(keys) for id_, keys in sample.scalars.items()}
     cells, count, buckets = sample.cells | scalars, len(sample.bucketed), ranking.buckets
     numbers = buckets.numbers_of(sample.bucketed) if buckets else np.zeros(count, np.uint64)

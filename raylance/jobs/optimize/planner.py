@@ -22,8 +22,6 @@ from raylance.table.resolve import refuse_unknown_features
 from raylance.table.segments import coverage_of
 from raylance.table.snapshot import Snapshot
 
-Settings = Options
-
 
 @dataclass(frozen=True)
 class UpkeepPlan:

@@ -7,7 +7,7 @@ from functools import partial
 from pyroaring import FrozenBitMap
 
 from raylance.errors import UnsupportedTableError
-from raylance.jobs.dispatch import Dispatcher, after_upgrades
+from raylance.jobs.dispatch import Dispatcher
 from raylance.jobs.merge_indices.planner import refused_outcomes
 from raylance.jobs.optimize.cleanup import CleanupResult, clean_up
 from raylance.jobs.optimize.planner import UpkeepPlan, plan_optimize, plan_upkeep
@@ -15,6 +15,7 @@ from raylance.jobs.optimize.steps import Retrain, RewriteStep, Step
 from raylance.jobs.options import Options
 from raylance.jobs.rewrite.runner import has_no_leftovers, remove_leftovers
 from raylance.jobs.train.drift import remember_drift
+from raylance.jobs.upgrade import after_upgrades
 from raylance.kernels.arrays import union_of
 from raylance.report import Action, IndexOutcome, Report
 from raylance.runtime.engine import Job, OutOfTimeError
@@ -56,7 +57,7 @@ def _plan_and_run(snapshot: Snapshot, options: Options, dispatcher: Dispatcher) 
         engine = dispatcher.choose(report.bytes_written) if plan.steps else None
         return replace(report, dry_run=True, engine=engine, errors=errors)
     if not plan.steps:
-        if not any(drift.news for drift in plan.drifts) and has_no_leftovers(snapshot):
+        if not any(drift.updated for drift in plan.drifts) and has_no_leftovers(snapshot):
             return report
         dispatcher = Dispatcher("local")
     return dispatcher.report(partial(_run, plan, report), report.bytes_written, snapshot.table)
@@ -100,29 +101,29 @@ def _run(first: UpkeepPlan, preview: Report, job: Job) -> Report:
     segments = with_retries(lambda: {name: len(s) for name, s in snapshot.indices.items()})
     for drift in first.drifts:
         remember_drift(job, snapshot.table, drift)
-    progress = _Progress(job, first)
-    last = progress.run_steps()
+    call = _Call(job, first)
+    last = call.run_steps()
     after = with_retries(remove_leftovers, job, snapshot.table)
     failed = {i.name: i for i in refused_outcomes(last.state.snapshot, last.refused)}
-    failed |= progress.failed
+    failed |= call.failed
     return replace(
         preview,
         version_after=after.version,
-        rows_rewritten=sum(progress.new_fragments.values()),
-        bytes_written=progress.bytes_written,
+        rows_rewritten=sum(call.new_fragments.values()),
+        bytes_written=call.bytes_written,
         fragments_after=len(after.fragment_ids),
-        actions=(*progress.done, *(s.action(last.state.snapshot) for s in progress.untried(last))),
+        actions=(*call.done, *(s.action(last.state.snapshot) for s in call.untried(last))),
         indices=tuple(
             failed.get(name) or IndexOutcome(name, "kept up", segments.get(name, 0), len(now))
             for name, now in after.indices.items()
         ),
-        skipped=(*last.skipped, *progress.skipped),
-        errors=tuple(progress.errors),
+        skipped=(*last.skipped, *call.skipped),
+        errors=tuple(call.errors),
     )
 
 
 @dataclass
-class _Progress:
+class _Call:
     """What one call has done so far."""
 
     job: Job

@@ -43,7 +43,7 @@ from raylance.jobs.train.drift import Drift
 from raylance.jobs.train.runner import retrain
 from raylance.kernels.arrays import union_of
 from raylance.report import Action, IndexOutcome
-from raylance.runtime.job import Job
+from raylance.runtime.engine import Job
 from raylance.runtime.retry import with_retries
 from raylance.table import properties
 from raylance.table.properties import MIXED, Run
@@ -231,7 +231,7 @@ class RewriteStep(Step):
         """Plan one rewrite for the whole batch. It keeps their buckets apart."""
         fragments = union_of(step.fragments for step in batch)
         request = RewriteRequest(**vars(state.options), pools_buckets=self.pools_buckets)
-        if key := state.sort_order.recorded(state.snapshot):
+        if key := state.sort_order.as_property(state.snapshot):
             request = request.sorting(key.by, key.bucket_by, key.within, None)
         return plan_rewrite(state.snapshot, replace(request, fragments=fragments))
 
@@ -296,7 +296,7 @@ class Adopt(Step):
 
     def run(self, batch: list[Self], job: Job, state: TableState) -> StepResult:
         table, newest = state.snapshot.table, state.snapshot.fragment_ids.max()
-        job.engine.commit(table.uri, metadata.record_runs, table, list(state.detected_runs), newest)
+        job.engine.commit(table.uri, metadata.store_runs, table, list(state.detected_runs), newest)
         return StepResult(_done(batch, state, 0))
 
 

@@ -20,7 +20,7 @@ from raylance.jobs.rewrite.shuffle.planner import fragment_rows
 from raylance.jobs.rewrite.shuffle.row_keys import row_space
 from raylance.jobs.rewrite.shuffle.runner import NewFragments, map_addresses
 from raylance.kernels.arrays import Array, offsets_of
-from raylance.runtime.job import Job
+from raylance.runtime.engine import Job
 from raylance.storage.location import Location
 from raylance.table.blobs import Blobs
 from raylance.table.row_array import save

@@ -26,7 +26,7 @@ from raylance.jobs.row_sizes.runner import Read
 from raylance.kernels import sorted_runs
 from raylance.kernels.arrays import U64, low_halves
 from raylance.kernels.selection import Selection
-from raylance.runtime.job import Job
+from raylance.runtime.engine import Job
 from raylance.storage.location import Location
 from raylance.table.row_ids import LINEAGE_COLUMNS, encode_versions
 from raylance.table.snapshot import Snapshot

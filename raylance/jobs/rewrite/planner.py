@@ -148,7 +148,7 @@ def _is_in_order(snapshot: Snapshot, key: SortOrder, fragments: FrozenBitMap) ->
     """Whether the fragments make one sorted run for each bucket."""
     rest, buckets = BitMap(fragments), set()
     for run in key.runs_in(snapshot):
-        if run.model == key.model and (ours := run.fragments(snapshot) & fragments):
+        if run.model_id == key.model_id and (ours := run.fragments(snapshot) & fragments):
             if run.bucket in buckets:
                 return False
             buckets.add(run.bucket)
@@ -205,7 +205,8 @@ def estimate_row_bytes(
         if rows * row_bytes <= _QUICKLY_MEASURED_BYTES:  # so that the budget named is enough
             sizer = RowSizer(snapshot, projection, 0)
             largest_row = max(
-                survey(sizer, rows)[0] for rows in sizer.lots(RowSpace.of(snapshot, fragments), 1)
+                survey(sizer, rows)[0]
+                for rows in sizer.task_ranges(RowSpace.of(snapshot, fragments), 1)
             )
         check_budgets(largest_row, budgets)
     return row_bytes

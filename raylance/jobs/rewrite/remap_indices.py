@@ -26,7 +26,7 @@ from raylance.jobs.merge_indices.planner import inseparable, plan_scoped_merge, 
 from raylance.jobs.merge_indices.runner import merge_indices
 from raylance.jobs.rewrite.planner import RewritePlan
 from raylance.report import Report
-from raylance.runtime.job import Job
+from raylance.runtime.engine import Job
 from raylance.runtime.retry import with_retries
 from raylance.storage.location import Location
 from raylance.table.segments import Segment, coverage_of

@@ -27,7 +27,7 @@ from raylance.jobs.rewrite.catch_up_columns import patch_columns
 from raylance.jobs.rewrite.planner import NoWork, RewritePlan, plan_rewrite
 from raylance.jobs.rewrite.remap_indices import IndexRemapper, merge_first, must_merge_first
 from raylance.jobs.rewrite.shuffle.runner import NewFragments, refuse_oversized_rows, shuffle_rows
-from raylance.runtime.job import Job
+from raylance.runtime.engine import Job
 from raylance.runtime.retry import with_retries
 from raylance.storage.location import Location
 from raylance.table.file_sizes import fragment_sizes
@@ -200,16 +200,18 @@ class _Attempt:
                 first = commit(metadata.reserve_fragment_ids, table, count + 1)
                 checkpoint.save(first)
             if plan.sort_order.parts:
-                key = plan.sort_order.recorded(plan.snapshot) if plan.request.names_key else None
+                key = plan.sort_order.as_property(plan.snapshot) if plan.request.names_key else None
                 runs = list(_runs(plan, first, written))
-                commit(metadata.record_runs, table, runs, plan.fragments.max(), key)
+                commit(metadata.store_runs, table, runs, plan.fragments.max(), key)
         return RowAddressMap(written.new_addresses, first, first + count)
 
 
 def _runs(plan: RewritePlan, first: int, written: NewFragments) -> Iterator[Run]:
     for bucket, slots in groupby(range(len(written.buckets)), written.buckets.__getitem__):
         fragments = [written.fragments[slot] for slot in slots]
-        yield plan.sort_order.run(first, first + len(fragments) - 1, bucket).marking(fragments)
+        yield plan.sort_order.run(first, first + len(fragments) - 1, bucket).with_checksums(
+            fragments
+        )
         first += len(fragments)
 
 

@@ -109,7 +109,7 @@ class RowSizer:
     def memory(self) -> int:
         return min(max(self.memory_budget // 2, _LEAST_MEMORY), _MOST_MEMORY)
 
-    def lots(self, space: RowSpace, cpus: int) -> list[list[FragmentRange]]:
+    def task_ranges(self, space: RowSpace, cpus: int) -> list[list[FragmentRange]]:
         """The rows that each task sizes."""
         fragments, most_rows = self.snapshot.fragments, self.memory // _MEMORY_PER_ROW
         ranges = [
@@ -229,7 +229,9 @@ def measure_rows(
 
     No read has more than `most` shuffled bytes, unless it is one row.
     """
-    calls = ((sizer, ranges, scratch, most, step) for ranges in sizer.lots(space, engine.cpus))
+    calls = (
+        (sizer, ranges, scratch, most, step) for ranges in sizer.task_ranges(space, engine.cpus)
+    )
     results = list(filter(None, engine.map(_size_rows, calls, memory=sizer.memory)))
     refuse_overflow([result.unions for result in results])
     sizes = RowSizes(

@@ -29,7 +29,7 @@ class VectorSortField:
     """None while the column has no index."""
     metric: str = "l2"
     partitions: int = 0
-    model: str = ""
+    model_id: str = ""
     """A digest of the centroids."""
 
 
@@ -71,8 +71,8 @@ class SortOrder:
         return [part.field for part in (*self.parts, self.bucketing) if part]
 
     @property
-    def model(self) -> str:
-        return " ".join(part.model for part in self.vectors)
+    def model_id(self) -> str:
+        return " ".join(part.model_id for part in self.vectors)
 
     @property
     def is_plain_sort(self) -> bool:
@@ -84,10 +84,10 @@ class SortOrder:
         """The vector that orders the rows of one rank."""
         return self.vectors[0] if self.vectors and self.within == "locality" else None
 
-    def run(self, first: int, last: int, bucket: str, model: str | None = None) -> Run:
+    def run(self, first: int, last: int, bucket: str, model_id: str | None = None) -> Run:
         by, fields = self.bucketing, [part.field for part in self.parts]
         bucketing = f"{by.unit or ''}({by.field})" if by else ""
-        digests = self.model if model is None else model
+        digests = self.model_id if model_id is None else model_id
         return Run(first, last, fields, digests, bucketing, bucket, self.within)
 
     def runs_in(self, snapshot: Snapshot) -> list[Run]:
@@ -95,11 +95,11 @@ class SortOrder:
         return [
             run
             for run in properties.runs(snapshot)
-            if self.run(run.first, run.last, run.bucket, run.model) == replace(run, marks=[])
+            if self.run(run.first, run.last, run.bucket, run.model_id) == replace(run, checksums=[])
             and run.fragments(snapshot)
         ]
 
-    def recorded(self, snapshot: Snapshot) -> SortOrderProperty | None:
+    def as_property(self, snapshot: Snapshot) -> SortOrderProperty | None:
         if not self.parts:
             return None
         paths, by = snapshot.field_paths, self.bucketing
@@ -132,7 +132,7 @@ def parse_sort_order(
 
 def stored_sort_order(snapshot: Snapshot) -> SortOrder | None:
     """The sort order in the table's properties. Refuses one that its columns no longer suit."""
-    saved = properties.key(snapshot)
+    saved = properties.sort_order(snapshot)
     if saved is None:
         return None
     ids = {path: id_ for id_, path in snapshot.field_paths.items()}

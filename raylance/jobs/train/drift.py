@@ -15,7 +15,7 @@ from raylance.indices.ivf.index import VectorIndex
 from raylance.indices.ivf.model import Fit, VectorModel, points_of, usable
 from raylance.kernels.fit import Estimate, imbalance
 from raylance.kernels.kmeans import one_blas_thread
-from raylance.runtime.job import Job
+from raylance.runtime.engine import Job
 from raylance.table import properties
 from raylance.table.properties import IndexProperty, InitialFit
 from raylance.table.snapshot import Snapshot, Table
@@ -40,7 +40,7 @@ _UNFINISHED = 0.3
 class Drift:
     name: str
     reasons: tuple[str, ...] = ()
-    news: IndexProperty | None = None
+    updated: IndexProperty | None = None
     """The index property for `remember_drift` to store, if it differs from the stored one."""
 
     @property
@@ -51,9 +51,9 @@ class Drift:
 def signs_in_index(snapshot: Snapshot, name: str) -> list[str]:
     """List the signs of drift that metadata and index files show, without reading rows."""
     index = VectorIndex.find(snapshot, name)
-    if index is None or index.is_settled:
+    if index is None or index.is_unchanged_since_retrain:
         return []
-    return [*index.hint.seen, *_outgrown(index), *_uneven(index, _UNEVEN_UNMEASURED)]
+    return [*index.stored.drift_signs, *_outgrown(index), *_uneven(index, _UNEVEN_UNMEASURED)]
 
 
 def measure_drift(snapshot: Snapshot, name: str, new_fragments: AbstractBitMap) -> Drift:
@@ -61,24 +61,24 @@ def measure_drift(snapshot: Snapshot, name: str, new_fragments: AbstractBitMap) 
     index = VectorIndex.find(snapshot, name)
     if index is None:
         return Drift(name)
-    stored, new = index.hint, snapshot.fragment_ids & BitMap(new_fragments)
-    signs = _Signs(stored.seen, []) if stored.seen else _find_signs(index, new)
-    if not stored.usual and not any(signs) and (recent := _recent_fragments(index, new)):
+    stored, new = index.stored, snapshot.fragment_ids & BitMap(new_fragments)
+    signs = _Signs(stored.drift_signs, []) if stored.drift_signs else _find_signs(index, new)
+    if not stored.initial_fit and not any(signs) and (recent := _recent_fragments(index, new)):
         # Another client may have indexed them, without checking for drift.
         signs = _find_signs(index, recent, are_new=False)
-    initial = stored.usual or (measure_initial_fit(index, new) if new else None)
-    updated = replace(stored, usual=initial, seen=signs.in_new_rows)
+    initial = stored.initial_fit or (measure_initial_fit(index, new) if new else None)
+    updated = replace(stored, initial_fit=initial, drift_signs=signs.in_new_rows)
     # Skewed data has uneven partitions from the start, so only a change counts.
-    reasons = (*signs.in_new_rows, *signs.in_table, *_outgrown(index), *_uneven(index, np.inf))
+    found = (*signs.in_new_rows, *signs.in_table, *_outgrown(index), *_uneven(index, np.inf))
     # A table's first config key locks out writers as old as some that made legacy files.
     may_store = index.files.file_version != "0.1" or snapshot.dataset.config()
-    news = updated if updated != stored and may_store else None
-    return Drift(name, () if index.is_settled else reasons, news)
+    reasons = () if index.is_unchanged_since_retrain else found
+    return Drift(name, reasons, updated if updated != stored and may_store else None)
 
 
 def remember_drift(job: Job, table: Table, drift: Drift) -> None:
-    if drift.news:
-        job.engine.commit(table.uri, set_index_property, table, drift.name, drift.news)
+    if drift.updated:
+        job.engine.commit(table.uri, set_index_property, table, drift.name, drift.updated)
 
 
 def measure_initial_fit(index: VectorIndex, excluded: AbstractBitMap) -> InitialFit | None:
@@ -118,7 +118,7 @@ def _outgrown(index: VectorIndex) -> list[str]:
 
 
 def _uneven(index: VectorIndex, unmeasured: float) -> list[str]:
-    found, initial = imbalance(index.sizes), index.hint.usual
+    found, initial = imbalance(index.sizes), index.stored.initial_fit
     if found < (_UNEVEN * max(initial.imbalance, 1) if initial else unmeasured):
         return []
     return [f"partitions are uneven, so a query scans {found:.1f}x the rows that even ones need"]
@@ -132,10 +132,10 @@ class _Signs(NamedTuple):
 def _find_signs(index: VectorIndex, new: AbstractBitMap, are_new: bool = True) -> _Signs:
     """Sample rows for signs of drift. Unless they `are_new`, training may have seen the `new`."""
     with one_blas_thread(), np.errstate(all="ignore"):
-        screened = _Sample.draw(index, new, *_SCREENING)
+        screened = _SampledFit.draw(index, new, *_SCREENING)
         if not screened.distance_ratio() and not screened.signs_in_table():
             return _Signs([], [])
-        sample = _Sample.draw(index, new, *_CONFIRMING)
+        sample = _SampledFit.draw(index, new, *_CONFIRMING)
         return _Signs(sample.signs_in_new_rows(are_new), sample.signs_in_table())
 
 
@@ -145,7 +145,7 @@ def _fit(index: VectorIndex, fragments: AbstractBitMap, rows: int) -> Fit:
 
 
 @dataclass(frozen=True)
-class _Sample:
+class _SampledFit:
     """How well the IVF model fits samples of the older rows, the new rows and the whole table."""
 
     index: VectorIndex
@@ -156,18 +156,18 @@ class _Sample:
     standard_errors: float
 
     @staticmethod
-    def draw(index: VectorIndex, new: AbstractBitMap, rows: int, errors: float) -> "_Sample":
+    def draw(index: VectorIndex, new: AbstractBitMap, rows: int, errors: float) -> "_SampledFit":
         older, recent = _fit(index, index.snapshot.fragment_ids - new, rows), _fit(index, new, rows)
         share, size = index.snapshot.live_rows(new) / index.rows, min(rows, index.rows)
         # From the end, since queries are taken from the start.
         whole = older[::-1][: round(size * (1 - share))] + recent[::-1][: round(size * share)]
-        return _Sample(index, older, recent, whole, share, errors)
+        return _SampledFit(index, older, recent, whole, share, errors)
 
     def distance_ratio(self) -> float | None:
         """The new rows' distance to their centroids over the initial one, if clearly greater."""
         if len(self.new) < _LEAST_NEW_ROWS or self.new_share < _LEAST_NEW_SHARE:
             return None
-        if initial := self.index.hint.usual:
+        if initial := self.index.stored.initial_fit:
             before = Estimate(initial.distance, initial.error)
         elif len(self.older) >= _LEAST_ROWS:
             before = Estimate.mean_of(self.older.distances)
@@ -194,7 +194,7 @@ class _Sample:
         if len(self.whole) < _LEAST_ROWS:
             return []
         signs = self._misfits(self.whole)
-        if initial := self.index.hint.usual:
+        if initial := self.index.stored.initial_fit:
             share = Estimate.mean_of(self.whole.distances > initial.outlying * (1 + self._noise))
             if self._exceeds(share, _OUTLYING):
                 signs.append(

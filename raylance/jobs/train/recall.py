@@ -1,4 +1,4 @@
-"""Compares two vector indices of the same rows: stock queries aimprovedt an exact search."""
+"""Compares two vector indices of the same rows: stock queries against an exact search."""
 
 from dataclasses import dataclass
 

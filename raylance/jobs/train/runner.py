@@ -34,7 +34,7 @@ from raylance.jobs.merge_indices.runner import merge_indices
 from raylance.jobs.sort_order.spec import stored_sort_order
 from raylance.jobs.train.drift import measure_initial_fit
 from raylance.jobs.train.recall import compare_recall
-from raylance.runtime.job import Job
+from raylance.runtime.engine import Job
 from raylance.runtime.retry import with_retries
 from raylance.table import properties
 from raylance.table.resolve import refuse_unknown_features
@@ -213,7 +213,9 @@ def _note_retrain(job: Job, table: Table, name: str) -> None:
     latest = table.latest()
     if name in latest.indices and (index := VectorIndex.find(latest, name)):
         fit = job.engine.run(measure_initial_fit, index, BitMap())
-        value = replace(index.hint, usual=fit, seen=[], settled=index.outline)
+        value = replace(
+            index.stored, initial_fit=fit, drift_signs=[], rows_at_retrain=index.rows_by_group
+        )
         job.engine.commit(table.uri, set_index_property, table, name, value)
 
 
@@ -222,7 +224,7 @@ def _replaced_metric(snapshot: Snapshot) -> str | None:
 
     If that index is gone, it is sought in earlier versions.
     """
-    saved, table = properties.key(snapshot), snapshot.table
+    saved, table = properties.sort_order(snapshot), snapshot.table
     if saved is None:
         return None
     if metric := _metric(snapshot):
@@ -232,10 +234,12 @@ def _replaced_metric(snapshot: Snapshot) -> str | None:
         if not table.has_version(version):  # a cleanup has removed it
             return False
         earlier = table.at(version)
-        return properties.key(earlier) == saved and not _metric(earlier)
+        return properties.sort_order(earlier) == saved and not _metric(earlier)
 
     last = bisect_left(range(1, snapshot.version), True, key=lacks_index)
-    is_known = last > 0 and table.has_version(last) and properties.key(table.at(last)) == saved
+    is_known = (
+        last > 0 and table.has_version(last) and properties.sort_order(table.at(last)) == saved
+    )
     return _metric(table.at(last)) if is_known else None
 
 

@@ -82,7 +82,7 @@ def assert_sized_as_decoded(path, memory_budget):
     snapshot = locate(path, None).latest()
     sizer = RowSizer(snapshot, Projection(["x"], ["x"], [], 1, 1), memory_budget)
     numbers, space = [], RowSpace.of(snapshot, snapshot.fragment_ids)
-    for ranges in sizer.lots(space, cpus=1):
+    for ranges in sizer.task_ranges(space, cpus=1):
         for rows in sizer.rows(ranges, Unions()):
             fragments = list(map(snapshot.dataset.get_fragment, rows.span.fragments))
             read = snapshot.dataset.scanner(fragments=fragments).to_table()
@@ -119,5 +119,5 @@ def test_the_more_fields_small_fragments_have_the_fewer_are_sized_together(tmp_p
     lance.write_dataset(rows, tmp_path, max_rows_per_file=40)
     snapshot, names = locate(tmp_path, None).latest(), rows.schema.names
     sizer = RowSizer(snapshot, Projection(names, names, [], 1, 1), 32 << 20)
-    (ranges,) = sizer.lots(RowSpace.of(snapshot, snapshot.fragment_ids), cpus=1)
+    (ranges,) = sizer.task_ranges(RowSpace.of(snapshot, snapshot.fragment_ids), cpus=1)
     assert [len(rows.span.fragments) for rows in sizer.rows(ranges, Unions())] == [2] * 5

@@ -227,7 +227,7 @@ def _merged(tallies: list[_Tally]) -> list[_Tally]:
 
 
 @dataclass(frozen=True)
-class _Partitions:
+class _RowPartitions:
     """Each row's partition in a vector index, and each partition's rank."""
 
     scattered: list[Scattered]
@@ -241,7 +241,7 @@ def _read_index(
     vector: VectorSortField,
     workspace: Workspace,
     space: RowSpace,
-) -> _Partitions:
+) -> _RowPartitions:
     assert vector.index is not None
     snapshot = plan.snapshot
     inputs = SegmentInputs.choose(snapshot, vector.index, plan.fragments)
@@ -259,7 +259,7 @@ def _read_index(
     )
     scattered = list(engine.map(_scatter_partitions, reads))
     prebuilt = [segment for segment in whole.shares if segment not in inputs.shares]
-    return _Partitions(scattered, engine.get(ranks), prebuilt)
+    return _RowPartitions(scattered, engine.get(ranks), prebuilt)
 
 
 def _scatter_partitions(

@@ -28,8 +28,7 @@ from raylance.jobs.rewrite.shuffle.tasks import Output, Shuffle, SpilledRange, S
 from raylance.jobs.row_sizes.projection import Projection
 from raylance.jobs.row_sizes.runner import RowSizer, RowSizes, measure_rows, refuse_overflow, survey
 from raylance.kernels.arrays import GONE
-from raylance.runtime.engine import Engine, Handle
-from raylance.runtime.job import Job
+from raylance.runtime.engine import Engine, Handle, Job
 from raylance.storage.location import Location, in_parallel
 from raylance.table.row_array import RowArray, RowSpace, Share, gather, save, shares_of
 from raylance.table.segments import Segment
@@ -96,7 +95,7 @@ def measure_input(
     measure = partial(
         measure_rows, engine, sizer, space, workspace.scratch, guess.block, guess.sample_step
     )
-    with job.phase("weigh"):
+    with job.phase("row sizes"):
         row_sizes = workspace.checkpoint("sizes", *inputs, kind=RowSizes).get(measure)
     _check_largest_row(plan, row_sizes.largest)
     task_sizes = TaskSizes.of(plan, row_sizes.total, row_sizes.shuffled, *cluster)
@@ -109,8 +108,8 @@ def refuse_oversized_rows(job: Job, plan: RewritePlan) -> None:
     It writes nothing, so a job can call it before a change that precedes its shuffle.
     """
     sizer = RowSizer(plan.snapshot, projection_of(plan), plan.request.memory_budget)
-    calls = ((sizer, ranges) for ranges in sizer.lots(row_space(plan), job.engine.cpus))
-    with job.phase("weigh"):
+    calls = ((sizer, ranges) for ranges in sizer.task_ranges(row_space(plan), job.engine.cpus))
+    with job.phase("row sizes"):
         largest, unions = zip(*job.engine.map(survey, calls, memory=sizer.memory), strict=True)
     refuse_overflow(unions)
     _check_largest_row(plan, max(largest))

@@ -1,5 +1,0 @@
-"""Moved to `raylance.runtime.engine`."""
-
-from raylance.runtime.engine import Job
-
-__all__ = ["Job"]
