@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 from sklearn.cluster import ward_tree
 
-from raylance.jobs.optimize.steps import due_to_merge
+from raylance.jobs.optimize.steps.base import due_to_merge
 from raylance.kernels.locality import _ward_merges, hilbert_index
 from raylance.kernels.quantiles import Quantiles, comparable
 

@@ -11,7 +11,8 @@ from raylance.errors import InvalidInputError, UnsupportedTableError
 from raylance.indices.formats import refused_indices
 from raylance.jobs.merge_indices.planner import why_untrained
 from raylance.jobs.optimize.detect_sorted import find_sorted
-from raylance.jobs.optimize.steps import STEPS, RewriteStep, Step, TableState
+from raylance.jobs.optimize.steps import STEPS
+from raylance.jobs.optimize.steps.base import RewriteStep, Step, TableState
 from raylance.jobs.options import Options
 from raylance.jobs.sort_order.spec import SortOrder, stored_sort_order
 from raylance.jobs.train.drift import Drift, measure_drift, signs_in_index
@@ -73,7 +74,9 @@ def plan_upkeep(
     held = union_of(coverage_of(snapshot.indices[name]) for name in refused)
     order, skipped = _usable_sort_order(snapshot)
     runs, left_alone = order.runs_in(snapshot) if order.parts else [], {*refused, *options.upgraded}
-    state = TableState(snapshot, options, order, fragments, held, left_alone, runs, (), drifted)
+    state = TableState(
+        snapshot, options, order, fragments, held, left_alone, runs, (), drifted, STEPS
+    )
     if samples_rows and state.unsorted and (found := find_sorted(snapshot, order, state.unsorted)):
         state = replace(state, detected_runs=found)
     steps, beyond = _within_max_bytes(state, list(_due_steps(state)))

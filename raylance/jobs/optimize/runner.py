@@ -11,7 +11,8 @@ from raylance.jobs.dispatch import Dispatcher
 from raylance.jobs.merge_indices.planner import refused_outcomes
 from raylance.jobs.optimize.cleanup import CleanupResult, clean_up
 from raylance.jobs.optimize.planner import UpkeepPlan, plan_optimize, plan_upkeep
-from raylance.jobs.optimize.steps import Retrain, RewriteStep, Step
+from raylance.jobs.optimize.steps.base import RewriteStep, Step
+from raylance.jobs.optimize.steps.indexing import Retrain
 from raylance.jobs.options import Options
 from raylance.jobs.rewrite.runner import has_no_leftovers, remove_leftovers
 from raylance.jobs.train.drift import remember_drift

@@ -1,7 +1,4 @@
-"""The steps of upkeep: when each is due, what it costs, and how it runs.
-
-To add one, write its class and list it in `STEPS`.
-"""
+"""What every step of upkeep has: when it is due, what it costs, and how it runs."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -10,25 +7,19 @@ from functools import cached_property
 from typing import ClassVar, Self
 
 import numpy as np
-from pyroaring import AbstractBitMap, BitMap, FrozenBitMap
+from pyroaring import AbstractBitMap, FrozenBitMap
 
-from raylance.commit import metadata
 from raylance.indices.segment_writer import model_bytes, segment_bytes
 from raylance.jobs.merge_indices.planner import (
     inseparable,
     plan_scoped_merge,
-    why_untrained,
-    with_dead_entries,
 )
 from raylance.jobs.merge_indices.runner import merge_indices
 from raylance.jobs.options import Options
 from raylance.jobs.rewrite.planner import (
-    SMALL_SHARE,
     NoWork,
     RewritePlan,
     RewriteRequest,
-    bytes_by_fragment,
-    full_fragment_rows,
     plan_rewrite,
     stored_bytes,
 )
@@ -40,21 +31,19 @@ from raylance.jobs.rewrite.remap_indices import (
 from raylance.jobs.rewrite.runner import remove_leftovers, rewrite_rows
 from raylance.jobs.sort_order.spec import SortOrder
 from raylance.jobs.train.drift import Drift
-from raylance.jobs.train.runner import retrain
 from raylance.kernels.arrays import union_of
 from raylance.report import Action, IndexOutcome
 from raylance.runtime.engine import Job
 from raylance.runtime.retry import with_retries
 from raylance.table import properties
-from raylance.table.properties import MIXED, Run
-from raylance.table.segments import Segment, coverage_of
+from raylance.table.properties import Run
+from raylance.table.segments import Segment
 from raylance.table.snapshot import Snapshot
 
-_RUN_RATIO, _RATIO = 0.5, 1.25  # sorted runs are the dearest to merge, and the cheapest to leave
+RUN_RATIO, SIZE_RATIO = 0.5, 1.25  # sorted runs are the dearest to merge, and the cheapest to leave
 _RATIO_PER_TIER, _MOST_RATIO = 0.4, 2.5
-_DELETION_THRESHOLD = 0.1
+DELETION_THRESHOLD = 0.1
 _LEAST_SHARE, _MOST_WAITING_FRAGMENTS, _COMMITS_IN_A_STEP = 0.005, 32, 4
-_CHEAP_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -76,6 +65,8 @@ class TableState:
     """Fragments that a sample showed to be sorted, though no property says so."""
     drifted: Sequence[Drift]
     """The indices to retrain."""
+    kinds: Sequence[type["Step"]]
+    """The kinds of step, in the order in which they run."""
 
     @cached_property
     def indices(self) -> dict[str, tuple[Segment, ...]]:
@@ -85,7 +76,9 @@ class TableState:
     def rewrites(self) -> list["RewriteStep"]:
         if properties.has_unreadable_key(self.snapshot):  # compaction would mix sorted runs
             return []
-        return [step for kind in STEPS if issubclass(kind, RewriteStep) for step in kind.due(self)]
+        return [
+            step for kind in self.kinds if issubclass(kind, RewriteStep) for step in kind.due(self)
+        ]
 
     @cached_property
     def rewritten(self) -> FrozenBitMap:
@@ -111,7 +104,7 @@ class TableState:
         """Without buckets, unsorted rows go straight into the merge that their run would start."""
         if self.sort_order.bucketing or not self.is_worth_a_step(self.unsorted):
             return []
-        due = self.due_to_merge([self.unsorted, *self.runs_by_bucket.get("", [])], _RUN_RATIO)
+        due = self.due_to_merge([self.unsorted, *self.runs_by_bucket.get("", [])], RUN_RATIO)
         return [ids for ids in due if ids != self.unsorted] if self.unsorted in due else []
 
     def is_worth_a_step(self, fragments: AbstractBitMap) -> bool:
@@ -200,7 +193,7 @@ class IndexStep(Step):
         plan = plan_scoped_merge(state.snapshot, scopes, state.options.memory_budget)
         report = merge_indices(job, plan)
         merged = {index.name for index in report.indices if not index.error}
-        actions = _done([s for s in batch if s.index in merged], state, report.bytes_written)
+        actions = done_actions([s for s in batch if s.index in merged], state, report.bytes_written)
         return StepResult(actions, [index for index in report.indices if index.error])
 
 
@@ -239,170 +232,13 @@ class RewriteStep(Step):
         plan = with_retries(self.plan, batch, state)
         if isinstance(plan, NoWork) or isinstance(done := rewrite_rows(job, plan), NoWork):
             return StepResult()
-        actions, failed = _done(batch, state, done.size), []
+        actions, failed = done_actions(batch, state, done.size), []
         after = with_retries(remove_leftovers, job, state.snapshot.table)
         if merged := restore_coverage(job, done.rewrite, after, state.options.memory_budget):
             reason = "rows that a compaction beside ours left unindexed"
-            actions.append(Action(IndexRows.kind, reason, merged.bytes_written, done=True))
+            actions.append(Action("index", reason, merged.bytes_written, done=True))
             failed = [index for index in merged.indices if index.error]
         return StepResult(actions, failed, {f.id: f.physical_rows for f in done.rewrite.fragments})
-
-
-class Retrain(IndexStep):
-    kind = "retrain"
-
-    @classmethod
-    def due(cls, state: TableState) -> Iterator[Self]:
-        for drift in state.drifted:
-            if drift.name in state.indices:
-                reason = f"{drift.name}: {'; '.join(drift.reasons)}"
-                yield cls(reason, (state.snapshot.fragment_ids,), index=drift.name)
-
-    def runs_with(self, other: Step) -> bool:
-        return other is self
-
-    def run(self, batch: list[Self], job: Job, state: TableState) -> StepResult:
-        table = state.snapshot.table
-        result = retrain(job, table, self.index, state.options.memory_budget)
-        if result.kept and any(part.index == self.index for part in state.sort_order.vectors):
-            job.engine.commit(table.uri, metadata.forget_runs, table)  # so they are sorted anew
-        reason = f"{self.reason}; recall {result.recall_before:.1%} -> {result.recall_after:.1%}"
-        reason += "" if result.kept else ", so the old index stays"
-        return StepResult([Action(self.kind, reason, result.bytes_written, done=True)])
-
-
-class IndexRows(IndexStep):
-    kind = "index"
-
-    @classmethod
-    def due(cls, state: TableState) -> Iterator[Self]:
-        for name, segments in state.indices.items():
-            unindexed = state.fragments - coverage_of(segments)
-            if state.is_worth_a_step(unindexed) and not why_untrained(state.snapshot, name):
-                reason = f"{name} lacks {state.describe(unindexed)}, which every query scans"
-                yield cls(reason, _each(unindexed), index=name)
-
-
-class Adopt(Step):
-    """Notes in the table's properties that some fragments are sorted already."""
-
-    kind = "adopt"
-
-    @classmethod
-    def due(cls, state: TableState) -> Iterator[Self]:
-        if runs := state.detected_runs:
-            starts = FrozenBitMap(run.first for run in runs)
-            yield cls(f"{len(runs)} run(s) of fragments are sorted already", (starts,))
-
-    def run(self, batch: list[Self], job: Job, state: TableState) -> StepResult:
-        table, newest = state.snapshot.table, state.snapshot.fragment_ids.max()
-        job.engine.commit(table.uri, metadata.store_runs, table, list(state.detected_runs), newest)
-        return StepResult(_done(batch, state, 0))
-
-
-class MergeSegments(IndexStep):
-    kind = "merge segments"
-
-    @classmethod
-    def due(cls, state: TableState) -> Iterator[Self]:
-        for name, segments in state.indices.items():
-            covered = [segment.coverage & state.snapshot.fragment_ids for segment in segments]
-            if due := state.due_to_merge([ids for ids in covered if ids - state.rewritten], _RATIO):
-                reason = f"{name} has {len(due)} segments of like size, and a query reads each"
-                yield cls(reason, due, least_units=2, index=name)
-
-
-class Sort(RewriteStep):
-    kind = "sort"
-
-    @classmethod
-    def due(cls, state: TableState) -> Iterator[Self]:
-        if state.is_worth_a_step(state.unsorted):
-            joining = state.runs_joining_unsorted
-            reason = f"{state.describe(state.unsorted)} are unsorted"
-            reason += f", and join {len(joining)} sorted run(s) of like size" if joining else ""
-            yield cls(reason, (*_each(state.unsorted), *joining), pools_buckets=True)
-
-
-class MergeRuns(RewriteStep):
-    kind = "merge runs"
-
-    @classmethod
-    def due(cls, state: TableState) -> Iterator[RewriteStep]:
-        """Yield the merges of each bucket, and compactions of its other runs; smallest first."""
-        steps = [step for bucket in state.runs_by_bucket for step in cls._due_in(state, bucket)]
-        yield from sorted(steps, key=lambda s: state.snapshot.live_rows(s.fragments) / len(s.units))
-
-    @classmethod
-    def _due_in(cls, state: TableState, bucket: str) -> Iterator[RewriteStep]:
-        runs = [r for r in state.runs_by_bucket[bucket] if r not in state.runs_joining_unsorted]
-        where, is_mixed = f" of bucket {bucket}" if bucket else "", bucket == MIXED
-        if due := state.due_to_merge(runs, _RUN_RATIO):
-            reason = f"{len(due)} sorted runs{where} are of like size, and a query reads each"
-            yield cls(reason, due, least_units=2, pools_buckets=is_mixed)
-        for ids in runs:
-            written = sum(state.snapshot.fragments[id_].physical_rows for id_ in ids)
-            share = (written - state.snapshot.live_rows(ids)) / written
-            if ids not in due and share >= _DELETION_THRESHOLD and state.is_worth_a_step(ids):
-                reason = f"{share:.0%} of the rows in a sorted run{where} are deleted"
-                yield Compact(reason, (ids,), pools_buckets=is_mixed)
-
-
-class Compact(RewriteStep):
-    kind = "compact"
-
-    @classmethod
-    def due(cls, state: TableState) -> Iterator[Self]:
-        """Yield the compaction of a table that has no sort order."""
-        if state.sort_order.parts:
-            return
-        snapshot, movable = state.snapshot, state.fragments - state.held
-        fullness, much_deleted = {}, BitMap()
-        for id_, size in bytes_by_fragment(snapshot, movable).items():
-            rows, written = snapshot.fragments[id_].num_rows, snapshot.fragments[id_].physical_rows
-            share = rows / full_fragment_rows(rows, size, state.options.target_rows_per_fragment)
-            if share < SMALL_SHARE:
-                fullness[id_] = share
-            if written - rows >= _DELETION_THRESHOLD * written:
-                much_deleted.add(id_)
-        ids = list(fullness)
-        small = BitMap(ids[position] for position in due_to_merge([*fullness.values()], _RATIO))
-        if not state.is_worth_a_step(chosen := small | much_deleted):
-            return
-        # Lance puts new fragments last, so only taking the later ones along keeps the scan order.
-        later = movable[movable.rank(chosen.min()) :] - chosen
-        if stored_bytes(snapshot, later) <= max(stored_bytes(snapshot, chosen), _CHEAP_BYTES):
-            chosen |= later
-        reasons = [f"{len(small):,} fragments are small"] if small else []
-        if much_deleted:
-            reasons.append(f"{len(much_deleted):,} fragment(s) have many deleted rows")
-        least = chosen.rank(min([*much_deleted[:1], *small[1:2]]))
-        yield cls(", and ".join(reasons), _each(chosen), least)
-
-
-class RemoveDeadEntries(IndexStep):
-    kind = "remove dead entries"
-
-    @classmethod
-    def due(cls, state: TableState) -> Iterator[Self]:
-        for name, segments in state.indices.items():
-            if (coverage_of(segments) & state.snapshot.fragment_ids) - state.rewritten:
-                fragments, reason = with_dead_entries(state.snapshot, name)
-                if fragments:
-                    yield cls(f"{name}: {reason}", (fragments,), index=name)
-
-
-STEPS: tuple[type[Step], ...] = (
-    Retrain,
-    IndexRows,
-    Adopt,
-    MergeSegments,
-    Sort,
-    MergeRuns,
-    Compact,
-    RemoveDeadEntries,
-)
-"""In the order in which they run: the best gain for the bytes first."""
 
 
 def due_to_merge(sizes: Sequence[float], top_ratio: float) -> list[int]:
@@ -419,11 +255,11 @@ def due_to_merge(sizes: Sequence[float], top_ratio: float) -> list[int]:
     return list(order[: due[-1] + 2].tolist()) if len(due) else []
 
 
-def _each(fragments: AbstractBitMap) -> tuple[FrozenBitMap, ...]:
+def one_by_one(fragments: AbstractBitMap) -> tuple[FrozenBitMap, ...]:
     return tuple(FrozenBitMap([id_]) for id_ in fragments)
 
 
-def _done(batch: Sequence[Step], state: TableState, written: int) -> list[Action]:
+def done_actions(batch: Sequence[Step], state: TableState, written: int) -> list[Action]:
     """Return the actions of steps that ran as one. They share its bytes as their estimates do."""
     actions = [step.action(state.snapshot) for step in batch]
     factor = written / max(sum(action.bytes for action in actions), 1)

@@ -1,0 +1,23 @@
+"""The steps of upkeep. To add one, write its class and list it in `STEPS`."""
+
+from raylance.jobs.optimize.steps.base import Step
+from raylance.jobs.optimize.steps.compaction import Compact
+from raylance.jobs.optimize.steps.indexing import (
+    IndexRows,
+    MergeSegments,
+    RemoveDeadEntries,
+    Retrain,
+)
+from raylance.jobs.optimize.steps.sorting import Adopt, MergeRuns, Sort
+
+STEPS: tuple[type[Step], ...] = (
+    Retrain,
+    IndexRows,
+    Adopt,
+    MergeSegments,
+    Sort,
+    MergeRuns,
+    Compact,
+    RemoveDeadEntries,
+)
+"""In the order in which they run: the best gain for the bytes first."""

@@ -1,0 +1,83 @@
+"""The steps that write index segments, and move no row."""
+
+from collections.abc import Iterator
+from typing import Self
+
+from raylance.commit import metadata
+from raylance.jobs.merge_indices.planner import (
+    why_untrained,
+    with_dead_entries,
+)
+from raylance.jobs.optimize.steps.base import (
+    SIZE_RATIO,
+    IndexStep,
+    Step,
+    StepResult,
+    TableState,
+    one_by_one,
+)
+from raylance.jobs.train.runner import retrain
+from raylance.report import Action
+from raylance.runtime.engine import Job
+from raylance.table.segments import coverage_of
+
+
+class Retrain(IndexStep):
+    kind = "retrain"
+
+    @classmethod
+    def due(cls, state: TableState) -> Iterator[Self]:
+        for drift in state.drifted:
+            if drift.name in state.indices:
+                reason = f"{drift.name}: {'; '.join(drift.reasons)}"
+                yield cls(reason, (state.snapshot.fragment_ids,), index=drift.name)
+
+    def runs_with(self, other: Step) -> bool:
+        return other is self
+
+    def run(self, batch: list[Self], job: Job, state: TableState) -> StepResult:
+        table = state.snapshot.table
+        result = retrain(job, table, self.index, state.options.memory_budget)
+        if result.kept and any(part.index == self.index for part in state.sort_order.vectors):
+            job.engine.commit(table.uri, metadata.forget_runs, table)  # so they are sorted anew
+        reason = f"{self.reason}; recall {result.recall_before:.1%} -> {result.recall_after:.1%}"
+        reason += "" if result.kept else ", so the old index stays"
+        return StepResult([Action(self.kind, reason, result.bytes_written, done=True)])
+
+
+class IndexRows(IndexStep):
+    kind = "index"
+
+    @classmethod
+    def due(cls, state: TableState) -> Iterator[Self]:
+        for name, segments in state.indices.items():
+            unindexed = state.fragments - coverage_of(segments)
+            if state.is_worth_a_step(unindexed) and not why_untrained(state.snapshot, name):
+                reason = f"{name} lacks {state.describe(unindexed)}, which every query scans"
+                yield cls(reason, one_by_one(unindexed), index=name)
+
+
+class MergeSegments(IndexStep):
+    kind = "merge segments"
+
+    @classmethod
+    def due(cls, state: TableState) -> Iterator[Self]:
+        for name, segments in state.indices.items():
+            covered = [segment.coverage & state.snapshot.fragment_ids for segment in segments]
+            if due := state.due_to_merge(
+                [ids for ids in covered if ids - state.rewritten], SIZE_RATIO
+            ):
+                reason = f"{name} has {len(due)} segments of like size, and a query reads each"
+                yield cls(reason, due, least_units=2, index=name)
+
+
+class RemoveDeadEntries(IndexStep):
+    kind = "remove dead entries"
+
+    @classmethod
+    def due(cls, state: TableState) -> Iterator[Self]:
+        for name, segments in state.indices.items():
+            if (coverage_of(segments) & state.snapshot.fragment_ids) - state.rewritten:
+                fragments, reason = with_dead_entries(state.snapshot, name)
+                if fragments:
+                    yield cls(f"{name}: {reason}", (fragments,), index=name)
