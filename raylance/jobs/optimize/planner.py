@@ -108,9 +108,8 @@ def _usable_sort_order(snapshot: Snapshot) -> tuple[SortOrder, list[str]]:
 
 
 def _waiting_rows(state: TableState) -> Iterator[str]:
-    unindexed = (state.fragments - coverage_of(segments) for segments in state.indices.values())
-    if few := union_of(i for i in (state.unsorted, *unindexed) if not state.is_worth_a_step(i)):
-        yield f"{state.snapshot.live_rows(few):,} new row(s): too few to repay a step, so far"
+    if state.unsorted and not state.is_worth_a_step(state.unsorted):
+        yield f"sorting {state.describe(state.unsorted)}: too few to repay a rewrite, so far"
 
 
 def _holding_up_work(state: TableState, refused: dict[str, str]) -> dict[str, str]:

@@ -243,13 +243,14 @@ def test_rows_too_heavy_for_the_row_target_are_compacted_once(tmp_path, monkeypa
     assert_idle(tmp_path)
 
 
-def test_storage_grows_with_the_data_and_not_with_the_calls(tmp_path):
+def test_a_few_rows_are_indexed_at_once_and_storage_grows_with_the_data_alone(tmp_path):
     dataset = tables.indexed(tmp_path, tables.rows(20_000))
     raylance.recluster(tmp_path, "v", engine="local")
     before, waits = stored_bytes(tmp_path), 0
     for _ in range(40):
         dataset = tables.append(lance.dataset(tmp_path), 2)
-        waits += any("too few" in reason for reason in optimize(tmp_path).skipped)
+        waits += any("too few" in reason for reason in optimize(tmp_path, retention=0).skipped)
+        tables.assert_indices_cover_everything(tables.latest(dataset))
     assert waits > 30
     assert stored_bytes(tmp_path) < 1.05 * before
     assert len(dataset.get_fragments()) < 32

@@ -46,13 +46,15 @@ class Retrain(IndexStep):
 
 
 class IndexRows(IndexStep):
+    """Indexes new rows, however few: a search with `fast_search` sees no others."""
+
     kind = "index"
 
     @classmethod
     def due(cls, state: TableState) -> Iterator[Self]:
         for name, segments in state.indices.items():
             unindexed = state.fragments - coverage_of(segments)
-            if state.is_worth_a_step(unindexed) and not why_untrained(state.snapshot, name):
+            if unindexed and not why_untrained(state.snapshot, name):
                 reason = f"{name} lacks {state.describe(unindexed)}, which every query scans"
                 yield cls(reason, one_by_one(unindexed), index=name)
 
