@@ -137,7 +137,7 @@ class ReadSet:
     def why_wasteful(self, latest: Snapshot) -> str | None:
         """Why committing a copy of these rows would be right, but leave much unsorted.
 
-        Rows of a fragment that is gone are updated deleted in the copy. That is right whether they
+        Rows of a fragment that is gone are marked deleted in the copy. That is right whether they
         were deleted or moved, as they then live on elsewhere.
         """
         rows = {state.id: state.rows - state.deleted for state in self.fragments}

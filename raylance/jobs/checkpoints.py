@@ -155,8 +155,10 @@ class Workspace:
 
     def is_void(self, latest: Snapshot) -> bool:
         """Whether nobody can commit this work any more, perhaps because it has been committed."""
-        if (read_set := self.read_set()) is None:
-            return True
+        read_set = self.read_set()
+        return read_set is None or self._cannot_commit(read_set, latest)
+
+    def _cannot_commit(self, read_set: ReadSet, latest: Snapshot) -> bool:
         if read_set.version > latest.version:  # it started since, or the table was made anew
             return not self.table.has_version(read_set.version)
         if self.name.startswith(_MERGE_PREFIX):
@@ -198,10 +200,9 @@ class Workspace:
         A 0.2 workspace is named by the digest of its read set, which shows that to be undamaged.
         """
         saved = _without_checksum(self._read_set.file, dict)
-        if saved and self.name.endswith(digest(saved)) and saved["version"] <= latest.version:
-            read = {fragment["id"] for fragment in saved["fragments"]}
-            if read and read.isdisjoint(latest.fragment_ids):
-                return False
+        is_intact = saved and self.name.endswith(digest(saved))
+        if is_intact and self._cannot_commit(_from_plain(saved, ReadSet, self.table.root), latest):
+            return False
         files = latest.dataset.all_files().read_all()
         own = files.filter(pc.starts_with(files["path"], f"{self.folder.path}/"))
         last = pc.max(own["last_modified"]).as_py()

@@ -180,6 +180,20 @@ def test_the_work_of_an_earlier_release_is_done_again_and_its_files_are_removed(
     assert not set(written) & set(tables.files(table.uri))
 
 
+def test_a_merge_of_an_earlier_release_keeps_its_files_until_it_is_done_again(
+    live_templates, tmp_path
+):
+    table = others.copy(live_templates[False], tmp_path)
+    interrupt(table, others.merge, "commit")
+    without_checksums(table)
+    written = {name for name in judges.leftovers(table) if name.startswith("_indices/")}
+    clean_up(table)
+    assert written
+    assert written <= set(tables.files(table.uri))
+    assert others.merge(table.uri).ok
+    judges.assert_finished(table)
+
+
 @pytest.mark.parametrize("is_old", [False, True])
 def test_files_stay_while_a_job_whose_baseline_cannot_be_read_may_commit_them(table, is_old):
     if is_old:
