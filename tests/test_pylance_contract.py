@@ -13,6 +13,7 @@ import uuid
 from dataclasses import replace
 from pathlib import Path
 
+import index_kinds
 import lance
 import numpy as np
 import pyarrow as pa
@@ -22,12 +23,17 @@ import tables
 from lance import LanceOperation
 from lance.commit import CommitConflictError
 from lance.file import LanceFileReader, LanceFileSession, LanceFileWriter
+from lance.indices import IndexConfig
 from lance.namespace import DirectoryNamespace
 from lance_namespace import errors as namespace_errors
 from old_releases import unpack
 from pyroaring import BitMap
 
 from raylance.format import data_files, faults, internals, manifests, protos
+from raylance.indices.codec import codec_for
+from raylance.indices.kinds import is_known, kind_of
+from raylance.indices.remap import holds_row_ids
+from raylance.table.resolve import locate
 
 IDS = pa.table({"id": range(12)})
 ROWS = 200
@@ -366,6 +372,35 @@ class TestRowIds:
         after = commit(stable, rewrite([old], [replace(old, created_at_version_meta=meta)]))
         created = after.to_table(["_row_created_at_version"], filter="id < 4")
         assert created[0].to_pylist() == [7, 9, 9, 9]
+
+
+INDEX_KINDS = index_kinds.SCALAR | {
+    "MINHASHLSH": index_kinds.Kind("text", IndexConfig("minhashlsh", {})),
+    "IVF_FLAT": None,
+}
+
+
+@pytest.mark.parametrize("kind", INDEX_KINDS.values(), ids=INDEX_KINDS)
+class TestIndexKinds:
+    @pytest.fixture
+    def snapshot(self, tmp_path, kind):
+        dataset = tables.write(tmp_path, index_kinds.rows(60), 2, enable_stable_row_ids=True)
+        if kind:
+            index_kinds.create(dataset, kind)
+        else:
+            dataset.create_index("v", "IVF_FLAT", num_partitions=1)
+        return locate(dataset.uri, None).latest()
+
+    def test_format_version_and_layout(self, snapshot):
+        (segment,) = snapshot.segments
+        assert is_known(segment)
+        assert (codec_for(segment) is None) == (kind_of(segment).codec is None)
+
+    def test_only_a_segment_of_row_ids_follows_a_compaction_unchanged(self, snapshot):
+        (segment,), dataset = snapshot.segments, lance.dataset(snapshot.table.uri)
+        dataset.optimize.compact_files()
+        after = [(segment_id(s), covered_by(s)) for s in segments(dataset)]
+        assert holds_row_ids(snapshot, segment) == (after == [(segment.uuid, [2])])
 
 
 def global_buffer(path, key):
