@@ -48,3 +48,26 @@ def _swap_nibbles(halves: Array) -> Array:
     """Gather two bytes' low nibbles in the first, and their high ones in the second."""
     first, second = halves[:, :, 0], halves[:, :, 1]
     return np.stack([first & 15 | second << 4, first >> 4 | second & 240], axis=2)
+
+
+def interleave_extra_bits(values: Array, bits: int) -> Array:
+    """Pack the bits that IVF_RQ keeps beside each sign, in padded blocks of 64 dimensions."""
+    rows, padded = len(values), np.pad(values, ((0, 0), (0, -values.shape[1] % 64)))
+    if bits == 8:
+        return padded
+    if bits == 1:
+        return np.packbits(padded, 1, bitorder="little")
+    quarters, even_bits = padded.reshape(-1, 4, 16), bits - bits % 2
+    low = quarters & (1 << even_bits) - 1
+    if even_bits == 2:
+        planes = [low[:, 0] | low[:, 1] << 2 | low[:, 2] << 4 | low[:, 3] << 6]
+    elif bits == 4:
+        planes = [low[:, :, :8] | low[:, :, 8:] << 4]
+    elif bits == 5:
+        planes = [low[:, ::2] | low[:, 1::2] << 4]
+    else:  # the last quarter is spread over the spare bits of the others
+        planes = [low[:, :3] | low[:, 3:] >> np.array([[0], [2], [4]], np.uint8) << 6]
+    if bits % 2:
+        highest = (quarters >> even_bits).reshape(-1, 8, 8).transpose(0, 2, 1)
+        planes.append(np.packbits(highest, 2, bitorder="little"))
+    return np.hstack([plane.reshape(len(quarters), -1) for plane in planes]).reshape(rows, -1)

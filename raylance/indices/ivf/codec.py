@@ -14,7 +14,6 @@ from raylance.indices.codec import Codec, Entries, SegmentSpec, Written
 from raylance.indices.ivf.files import ROW_ID, VectorFiles, known_files, open_files, vector_files
 from raylance.indices.ivf.model import usable
 from raylance.indices.remap import BYTES_PER_ID, RowRemapper, Translation, holds_row_ids, translate
-from raylance.kernels import code_layouts
 from raylance.kernels.arrays import GONE, U64, Array, pack, spans_of, values_of
 from raylance.kernels.code_layouts import by_partition
 from raylance.kernels.range_bounds import task_size
@@ -127,7 +126,7 @@ def _write_files(spec: SegmentSpec, new_ids: list[RowArray]) -> tuple[int, bool]
     tombstones = 0
     version = known_files(spec.reference.folder).file_version
     most = max(min(_WINDOW_BYTES, spec.memory_budget // 8) // first.entry_bytes, 1)
-    is_by_row = not (first.quantizer.get("transposed") or first.quantizer.get("packed"))
+    is_by_row = first.code_layout is None
     with first.create_like(spec.target, version, lengths) as writer:
         for window in pack(sizes, most):
             spans = [source.bounds[window.start : window.stop + 1] for source in sources]
@@ -176,13 +175,9 @@ def _rearrange(
     entries: pa.Table, order: Array, sources: list[VectorFiles], window: range, lengths: Array
 ) -> pa.Table:
     """Take entries in a new order, though a partition's codes may not be stored row by row."""
-    quantizer = sources[0].quantizer
-    if quantizer.get("transposed"):
-        name, decode, encode = "__pq_code", code_layouts.untranspose, code_layouts.transpose
-    elif quantizer.get("packed"):
-        name, decode, encode = "_rabit_codes", code_layouts.unpack, code_layouts.pack
-    else:
+    if (layout := sources[0].code_layout) is None:
         return entries.take(order)
+    name, encode, decode = layout
     stored = entries[name].combine_chunks()
     before = np.concatenate([np.diff(source.bounds)[window] for source in sources])
     rows = by_partition(decode, stored.flatten().to_numpy().reshape(len(stored), -1), before)

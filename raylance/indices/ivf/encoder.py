@@ -1,4 +1,4 @@
-"""Indexes fragments with an IVF_FLAT, IVF_SQ or IVF_PQ segment's model, as Lance would.
+"""Indexes fragments with an IVF_FLAT, IVF_SQ, IVF_PQ or IVF_RQ segment's model, as Lance would.
 
 Tasks encode spans of rows into pieces that are sorted by partition, and one task joins those.
 """
@@ -17,7 +17,7 @@ from raylance.indices.ivf.files import ROW_ID, VectorFiles, known_files
 from raylance.indices.ivf.model import VectorModel
 from raylance.indices.kinds import kind_of
 from raylance.kernels.arrays import Array, offsets_of, pack, stable_order
-from raylance.kernels.code_layouts import by_partition, transpose
+from raylance.kernels.code_layouts import by_partition
 from raylance.kernels.kmeans import one_blas_thread
 from raylance.kernels.range_bounds import task_size
 from raylance.runtime.engine import Engine
@@ -51,7 +51,12 @@ def can_encode(snapshot: Snapshot, reference: Segment) -> bool:
         return bool(files.quantizer.get("transposed")) or files.has_early_codebook
     if files.index_type == "IVF_SQ":
         return bool(files.quantizer["num_bits"] == 8)
-    return files.index_type == "IVF_FLAT" and _entry_type(files)["code"].base == column.dtype
+    if files.index_type == "IVF_RQ":
+        settings = [files.quantizer.get(name) for name in ("rotation_type", "query_estimator")]
+        return (
+            settings == ["fast", "raw_query"] and files.quantizer["code_dim"] == column.dimensions
+        )
+    return files.index_type == "IVF_FLAT" and _entry_type(files)["flat"].base == column.dtype
 
 
 def encode_segment(
@@ -96,9 +101,13 @@ def _task_rows(
 
 
 def _entry_type(files: VectorFiles) -> np.dtype[np.void]:
-    code = next(field.type for field in files.schema if field.name != ROW_ID)
-    values = pa.array([], code.value_type).to_numpy().dtype
-    return np.dtype([("id", np.uint64), ("code", values, (code.list_size,))])
+    """The type of a record that has an entry's columns."""
+
+    def member(type_: pa.DataType) -> np.dtype[np.generic]:
+        values = pa.array([], getattr(type_, "value_type", type_)).to_numpy().dtype
+        return np.dtype((values, (type_.list_size,) if pa.types.is_nested(type_) else ()))
+
+    return np.dtype([(field.name, member(field.type)) for field in files.schema])
 
 
 def _encode(
@@ -111,8 +120,9 @@ def _encode(
     with one_blas_thread(), np.errstate(all="ignore"):
         for ids, vectors in column.read(span, min(_BATCH_BYTES, budget // 32), files.metric):
             rows = slice(count, count := count + len(ids))
-            entries["id"][rows] = ids
-            partitions[rows], entries["code"][rows] = model.encode(vectors)
+            partitions[rows], columns = model.encode(vectors)
+            for name in files.schema.names:
+                entries[name][rows] = ids if name == ROW_ID else columns[name]
     lengths = np.bincount(partitions[:count], minlength=len(files.centroids))
     return entries.take(stable_order(partitions[:count])), lengths
 
@@ -154,7 +164,7 @@ def _join_pieces(pieces: list[_Piece], reference: Location, target: Location, bu
         limit = min(_WINDOW_BYTES, budget // 8)
         for window in pack(lengths * entry.itemsize, limit):
             size = lengths[window].sum() * entry.itemsize
-            if size > limit and not files.quantizer.get("transposed"):
+            if size > limit and not files.code_layout:
                 holders = [p for p in pieces if p.bounds[window.stop] > p.bounds[window.start]]
                 yield from (read(window, [piece]) for piece in holders)
             elif size:
@@ -166,14 +176,15 @@ def _join_pieces(pieces: list[_Piece], reference: Location, target: Location, bu
 def _write(
     files: VectorFiles, target: Location, windows: Iterable[tuple[Array, Array]], lengths: Array
 ) -> None:
-    (name,) = set(files.schema.names) - {ROW_ID}
+    def column(field: pa.Field, values: Array, sizes: Array) -> pa.Array:
+        if (layout := files.code_layout) and layout.column == field.name:
+            values = by_partition(layout.from_rows, values, sizes)
+        if values.ndim == 1:
+            return pa.array(values)
+        return pa.FixedSizeListArray.from_arrays(values.ravel(), type=field.type)
+
     with files.create_like(target, files.file_version, lengths) as writer:
         for entries, sizes in windows:
-            codes = entries["code"]
-            if files.quantizer.get("transposed"):
-                codes = by_partition(transpose, codes, sizes)
-            lists = pa.FixedSizeListArray.from_arrays(
-                codes.ravel(), type=files.schema.field(name).type
-            )
             if len(entries):
-                writer.write_batch(pa.table({ROW_ID: entries["id"], name: lists}, files.schema))
+                columns = [column(field, entries[field.name], sizes) for field in files.schema]
+                writer.write_batch(pa.table(columns, schema=files.schema))

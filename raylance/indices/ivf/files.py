@@ -2,11 +2,11 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -15,13 +15,14 @@ from raylance.format import protos
 from raylance.format.data_files import format_version
 from raylance.indices.ivf import legacy_files
 from raylance.indices.kinds import kind_of
+from raylance.kernels import code_layouts
 from raylance.kernels.arrays import U64, Array, offsets_of
 from raylance.runtime.memory import cached_by_bytes
 from raylance.storage.location import Location
 from raylance.table.segments import Segment
 
 STRUCTURE, ENTRIES = "index.idx", "auxiliary.idx"
-ROW_ID = "_rowid"
+ROW_ID, PQ_CODE, RQ_SIGNS = "_rowid", "__pq_code", "_rabit_codes"
 
 _RQ_FACTORS = {"__add_factors", "__scale_factors", "__error_factors"}
 _RQ_EXTRA_BITS = {"__blocked_ex_codes", "__add_factors_ex", "__scale_factors_ex"}
@@ -30,12 +31,12 @@ _KNOWN = {
     "FLAT": ({"flat"}, {"dim"}),
     "SQ": ({"__sq_code"}, {"dim", "num_bits", "bounds"}),
     "PQ": (
-        {"__pq_code"},
+        {PQ_CODE},
         {"codebook_position", "codebook_tensor", "dimension", "nbits", "num_sub_vectors"}
         | {"transposed"},
     ),
     "RQ": (
-        {"_rabit_codes", *_RQ_FACTORS, *_RQ_EXTRA_BITS},
+        {RQ_SIGNS, *_RQ_FACTORS, *_RQ_EXTRA_BITS},
         {"code_dim", "fast_rotation_signs", "num_bits", "packed", "query_estimator"}
         | {"rotate_mat_position", "rotation_type"},
     ),
@@ -44,6 +45,12 @@ _TENSOR_TYPES = {1: "<f2", 2: "<f4", 3: "<f8", 4: "u1"}
 # Lance adds these to an earlier RQ model when it extends it. They say what was implied before.
 _RQ_DEFAULTS = {"rotation_type": "matrix", "query_estimator": "residual_query"}
 _FILES_CACHE_BYTES, _CENTROIDS_CACHE_BYTES = 64 << 20, 256 << 20
+
+
+class CodeLayout(NamedTuple):
+    column: str
+    from_rows: Callable[[Array], Array]
+    to_rows: Callable[[Array], Array]
 
 
 class EntryWriter(Protocol):
@@ -71,6 +78,15 @@ class VectorFiles:
     def compression(self) -> str:
         """`FLAT`, `SQ`, `PQ` or `RQ`."""
         return self.index_type.rpartition("_")[2]
+
+    @property
+    def code_layout(self) -> CodeLayout | None:
+        """How a partition stores its codes, unless that is row by row."""
+        if self.quantizer.get("transposed"):
+            return CodeLayout(PQ_CODE, code_layouts.transpose, code_layouts.untranspose)
+        if self.quantizer.get("packed"):
+            return CodeLayout(RQ_SIGNS, code_layouts.pack, code_layouts.unpack)
+        return None
 
     @property
     def centroids(self) -> Array:
@@ -286,7 +302,7 @@ def _open_legacy(folder: Location) -> VectorFiles | None:
         metric=legacy_files.METRICS[header.vector.metric],
         centroids_digest=_digest_of(centroids),
         file_version="0.1",
-        schema=pa.schema({ROW_ID: pa.uint64(), "__pq_code": pa.list_(pa.uint8(), width)}),
+        schema=pa.schema({ROW_ID: pa.uint64(), PQ_CODE: pa.list_(pa.uint8(), width)}),
         quantizer={"nbits": pq.num_bits, "num_sub_vectors": width},
         quantizer_buffers=(codebook.SerializeToString(),),
         bounds=bounds,

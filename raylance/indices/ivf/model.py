@@ -5,9 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
-from raylance.indices.ivf.files import VectorFiles
-from raylance.kernels import fit
+from raylance.indices.ivf.files import PQ_CODE, RQ_SIGNS, VectorFiles
+from raylance.kernels import fit, rabitq
 from raylance.kernels.arrays import Array
+from raylance.kernels.code_layouts import interleave_extra_bits
 from raylance.kernels.fit import Estimate
 from raylance.kernels.kmeans import assign, directions, scores, squared_norms
 
@@ -89,21 +90,47 @@ class VectorModel:
 
         return encode(quantized, codebook)
 
-    def encode(self, vectors: Array) -> tuple[Array, Array]:
-        """Each vector's partition, and its code, for FLAT, SQ and PQ."""
+    def encode(self, vectors: Array) -> tuple[Array, dict[str, Array]]:
+        """Each vector's partition, and the columns of its entry, with codes stored by row."""
         points = points_of(vectors)
         partitions = self.partitions(points)
         if self.codebook is not None:
             codes = self.codewords(points, partitions)
             is_packed = self.files.quantizer["nbits"] == 4
-            return partitions, codes[:, ::2] | codes[:, 1::2] << 4 if is_packed else codes
+            return partitions, {
+                PQ_CODE: codes[:, ::2] | codes[:, 1::2] << 4 if is_packed else codes
+            }
+        if self.files.compression == "RQ":
+            return partitions, self._rq_columns(points, partitions)
         if self.bounds:
             low, high = self.bounds
             levels = np.subtract(vectors, low, dtype=np.float64)
             levels *= 255
             levels /= high - low or np.inf
-            return partitions, levels.clip(0, 255, out=levels).astype(np.uint8)
-        return partitions, vectors
+            return partitions, {"__sq_code": levels.clip(0, 255, out=levels).astype(np.uint8)}
+        return partitions, {"flat": vectors}
+
+    @cached_property
+    def _rotated(self) -> tuple[Array, Array]:
+        """An RQ model's rotation, and its rotated centroids."""
+        signs = bytes(self.files.quantizer["fast_rotation_signs"])
+        matrix = rabitq.rotation(signs, self.centroids.shape[1])
+        return matrix, self.centroids @ matrix
+
+    def _rq_columns(self, points: Array, partitions: Array) -> dict[str, Array]:
+        (matrix, rotated), bits = self._rotated, self.files.quantizer["num_bits"]
+        residuals, centroids = (points - self.centroids[partitions]) @ matrix, rotated[partitions]
+        signs = rabitq.quantize(residuals, 1)
+        coarse = rabitq.factors(residuals, centroids, signs, self.by_dot)
+        columns = {RQ_SIGNS: np.packbits(signs > 0, 1, bitorder="little")}
+        columns |= {f"__{name}_factors": values for name, values in coarse._asdict().items()}
+        if bits > 1:
+            codes = rabitq.quantize(residuals, bits)
+            fine = rabitq.factors(residuals, centroids, codes, self.by_dot)
+            extra = np.floor(codes).astype(np.int16).astype(np.uint8) & (1 << bits - 1) - 1
+            columns["__blocked_ex_codes"] = interleave_extra_bits(extra, bits - 1)
+            columns |= {"__add_factors_ex": fine.add, "__scale_factors_ex": fine.scale}
+        return columns
 
 
 @dataclass(frozen=True)
