@@ -179,7 +179,7 @@ def _send(
     except CommitConflictError:
         del unanswered[identity]  # if it met its own replay, `prepare` will see that
         raise
-    return Snapshot(latest.table, dataset)
+    return latest.table.seen(dataset)
 
 
 def _under_lock(table: Table, send: Callable[[], Snapshot]) -> Snapshot:

@@ -4,10 +4,10 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import TypeVar
@@ -18,6 +18,7 @@ from lance import Session
 from lance.file import LanceFileReader, LanceFileSession, LanceFileWriter
 
 from raylance.format.data_files import format_version
+from raylance.runtime.memory import cached_by_bytes
 from raylance.runtime.redact import remember_secrets
 from raylance.storage import s3
 from raylance.storage.credentials import CredentialProvider, Options
@@ -26,6 +27,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 REQUESTS_AT_ONCE = 32
 _PAGE_CACHE_BYTES = 64 << 20
+_SMALL_FILE_BYTES, _SMALL_FILES_CACHE_BYTES = 1 << 20, 16 << 20
 
 
 @dataclass(frozen=True)
@@ -39,10 +41,21 @@ class Location:
     """If the root is another base of a table, the options named `base_<id>.*` apply to it."""
     bases: tuple[tuple[str, Options | CredentialProvider], ...] = field(default=(), repr=False)
     """The options of the table's other bases that have their own and inherit none, by path."""
+    listed: Mapping[str, int] | None = field(default=None, compare=False, repr=False)
+    """In a remote folder that never changes, the size of each file, by path."""
 
     def __truediv__(self, name: str) -> "Location":
         path = f"{self.path}/{name}" if self.path else name
-        return Location(self.root, self.options, path, self.base_id, self.bases)
+        return Location(self.root, self.options, path, self.base_id, self.bases, self.listed)
+
+    def with_files(self, sizes: Mapping[str, int]) -> "Location":
+        """This folder, known to hold these files for good. With none, the store is asked again.
+
+        It then needs no listing, and a small file costs one request however often it is opened.
+        """
+        if self.is_local:
+            return self
+        return replace(self, listed={(self / name).path: sizes[name] for name in sizes} or None)
 
     def base(self, base_id: int, path: str) -> "Location":
         """The root of another base of this table, with the options that Lance gives it."""
@@ -91,18 +104,29 @@ class Location:
 
     def files(self) -> list[str]:
         """The files at any depth below this folder, relative to it."""
-        return [name.removeprefix(f"{self.path}/") for name in self._session.list(self.path)]
+        paths = self.listed or self._session.list(self.path)
+        return [path.removeprefix(f"{self.path}/") for path in paths]
+
+    @property
+    def _is_small(self) -> bool:
+        return self.listed is not None and 0 < self.listed.get(self.path, 0) <= _SMALL_FILE_BYTES
 
     def read(self, offset: int = 0, length: int | None = None) -> pa.Buffer:
         if self.is_local:
             with pa.memory_map(self._address) as file:
                 file.seek(offset)
                 return file.read_buffer(length)
-        if length is None:  # in one request, where asking for the size would make two
-            with tempfile.NamedTemporaryFile() as copy:
-                self._session.download_file(self.path, copy.name)
-                return pa.py_buffer(Path(copy.name).read_bytes()).slice(offset)
+        if self._is_small:
+            return pa.py_buffer(_small_file(self)[offset:][:length])
+        if length is None:
+            return pa.py_buffer(self._download()).slice(offset)
         return pa.py_buffer(self._session.read_range(self.path, offset, length) if length else b"")
+
+    def _download(self) -> bytes:
+        """Read a remote file in one request, where asking for its size would make two."""
+        with tempfile.NamedTemporaryFile() as copy:
+            self._session.download_file(self.path, copy.name)
+            return Path(copy.name).read_bytes()
 
     def write(self, data: bytes | pa.Buffer) -> None:
         with self.create() as file:
@@ -137,6 +161,8 @@ class Location:
         with self._staged() as staged:
             if source.is_local:
                 shutil.copyfile(source._address, staged)
+            elif source._is_small:
+                Path(staged).write_bytes(_small_file(source))
             else:
                 source._session.download_file(source.path, staged)
 
@@ -152,10 +178,14 @@ class Location:
         if self.is_local:
             shutil.rmtree(self._address, ignore_errors=True)
         else:
-            in_parallel(Location.delete, [self / name for name in self.files()])
+            in_parallel(Location.delete, [self / name for name in self.with_files({}).files()])
 
     def open_lance(self, columns: list[str] | None = None) -> LanceFileReader:
-        return self._session.open_reader(self.path, columns)
+        if not self._is_small:
+            return self._session.open_reader(self.path, columns)
+        with tempfile.NamedTemporaryFile() as copy:  # the reader holds it open
+            Path(copy.name).write_bytes(_small_file(self))
+            return (Location(tempfile.gettempdir()) / Path(copy.name).name).open_lance(columns)
 
     def open_lance_for_many_reads(self) -> LanceFileReader:
         """A reader that keeps its pages' dictionaries and chunk offsets from read to read."""
@@ -186,13 +216,30 @@ def as_root(address: str) -> str:
 
 def in_parallel(request: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """Make one small storage request for each item, many at a time."""
+    if len(items := list(items)) < 2:
+        return list(map(request, items))
     with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
         return list(pool.map(request, items))
 
 
 def missing(files: list[Location]) -> list[Location]:
-    found = in_parallel(Location.exists, files)
-    return [file for file, exists in zip(files, found, strict=True) if not exists]
+    """The files that are gone. One listing does for all those of a `listed` folder."""
+    groups: dict[Location, list[Location]] = {}
+    for file in files:
+        folder = replace(file, path=file.path.rpartition("/")[0], listed=None)
+        groups.setdefault(folder if file.listed else file, []).append(file)
+
+    def present(place: Location) -> list[Location]:
+        if len(groups[place]) > 1 and place not in groups[place]:
+            return [place / name for name in place.files()]
+        return groups[place] if groups[place][0].exists() else []
+
+    answers = files[0].ask_each(present, groups) if files else []
+    found = {file for some in answers for file in some}
+    return [file for file in files if file not in found]
+
+
+_small_file = cached_by_bytes(_SMALL_FILES_CACHE_BYTES, len)(Location._download)
 
 
 def _current(options: Options | CredentialProvider, base_id: int | None) -> Options:

@@ -10,7 +10,7 @@ import lance
 from pyroaring import AbstractBitMap, BitMap, FrozenBitMap
 
 from raylance.format import manifests, protos
-from raylance.storage.location import Location, in_parallel
+from raylance.storage.location import Location
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Segment:
             version=parsed.index_version,
             built_at=parsed.dataset_version,
             coverage=FrozenBitMap.deserialize(bitmap) if bitmap else FrozenBitMap(),
-            folder=indices_folder / name,
+            folder=(indices_folder / name).with_files({f.path: f.size for f in parsed.files}),
             size=sum(file.size for file in parsed.files),
             metadata=metadata,
         )
@@ -95,11 +95,12 @@ class Segment:
         """This segment with its files' names and sizes, which saves readers those requests."""
         parsed = self._parsed()
         parsed.ClearField("files")
-        names = sorted(self.folder.files())
-        sizes = in_parallel(lambda name: (self.folder / name).size(), names)
-        for name, size in zip(names, sizes, strict=True):
-            parsed.files.append(protos.IndexFile(path=name, size=size))
-        return replace(self, size=sum(sizes), metadata=parsed.SerializeToString())
+        names = sorted(self.folder.with_files({}).files())
+        found = self.folder.ask_each(lambda name: (self.folder / name).size(), names)
+        sizes = dict(zip(names, found, strict=True))
+        parsed.files.extend(protos.IndexFile(path=name, size=sizes[name]) for name in names)
+        folder, metadata = self.folder.with_files(sizes), parsed.SerializeToString()
+        return replace(self, folder=folder, size=sum(found), metadata=metadata)
 
     @property
     def files(self) -> list[Location]:

@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any
@@ -18,6 +19,8 @@ from raylance.table.segments import Segment
 
 # Lance's caches default to gigabytes for each open dataset, and a job reads most things once.
 CACHE_BYTES = 32 << 20
+_last_seen: dict[str, "Snapshot"] = {}
+"""By call, the newest snapshot of each table that is `Snapshot.reused`."""
 
 
 @dataclass(frozen=True)
@@ -38,20 +41,46 @@ class Table:
     def open(
         self, version: int | None = None, cache_bytes: int | None = CACHE_BYTES
     ) -> lance.LanceDataset:
-        return lance.dataset(
+        caches = dict.fromkeys(("index_cache_size_bytes", "metadata_cache_size_bytes"), cache_bytes)
+        return self.open_with(version=version, **caches)
+
+    def open_with(self, **settings: Any) -> lance.LanceDataset:
+        return lance.LanceDataset(
             self.uri,
-            version=version,
             storage_options=self.storage_options,
             base_store_params=self.root.base_store_params or None,
-            index_cache_size_bytes=cache_bytes,
-            metadata_cache_size_bytes=cache_bytes,
+            **settings,
         )
 
     def latest(self) -> "Snapshot":
-        return Snapshot(self, self.open())
+        if seen := self._last_seen:
+            # Only a listing, as the session has the manifest. A table that was made anew can have
+            # the same version number, so it is not enough to compare that, nor safe to go on in
+            # this session.
+            probe = self.open_with(session=seen.dataset.session())
+            if probe.version == seen.version and internals.manifest(probe) == seen.manifest:
+                return seen
+        return self.seen(self.open())
+
+    def seen(self, latest: lance.LanceDataset) -> "Snapshot":
+        """Return the snapshot of a dataset that was the latest version just now."""
+        snapshot = Snapshot(self, latest)
+        if self._last_seen:
+            _last_seen[self.call] = snapshot
+        return snapshot
+
+    def recent(self) -> "Snapshot":
+        """The newest version that this call has seen, for steps that may use an outdated one."""
+        return self._last_seen or self.latest()
 
     def at(self, version: int) -> "Snapshot":
-        return _snapshot(self, version)
+        seen = self._last_seen
+        return seen if seen and seen.version == version else _snapshot(self, version)
+
+    @property
+    def _last_seen(self) -> "Snapshot | None":
+        seen = _last_seen.get(self.call)
+        return seen if seen and seen.table == self else None  # a clone shares the call
 
     def _usual_manifest_file(self, version: int) -> Location:
         return self.root / manifests.paths(version)[0]
@@ -90,6 +119,18 @@ class Snapshot:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Unopened, (self.table, self.version)
+
+    @contextmanager
+    def reused(self) -> Iterator[None]:
+        """In the block, `Table.latest` keeps a snapshot, and all it has read, until a commit."""
+        if self.table._last_seen:
+            yield
+            return
+        _last_seen[self.table.call] = self
+        try:
+            yield
+        finally:
+            _last_seen.pop(self.table.call, None)
 
     @cached_property
     def manifest(self) -> protos.Manifest:

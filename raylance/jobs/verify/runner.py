@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from pyroaring import BitMap, FrozenBitMap
 
@@ -60,7 +60,8 @@ def _segments_to_check(snapshot: Snapshot, name: str) -> Iterator[CheckedSegment
     for segment in snapshot.indices[name]:
         live = segment.coverage & snapshot.fragment_ids
         current = FrozenBitMap(id_ for id_ in live if not _is_overlaid(snapshot, segment, id_))
-        yield CheckedSegment(snapshot, segment, current, settings)
+        stored = replace(segment, folder=segment.folder.with_files({}))  # not the manifest's word
+        yield CheckedSegment(snapshot, stored, current, settings)
 
 
 def _is_overlaid(snapshot: Snapshot, segment: Segment, fragment: int) -> bool:
