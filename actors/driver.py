@@ -19,7 +19,7 @@ from raylance.actors.cluster import POLL_SECONDS, result_of
 from raylance.actors.committer import get_or_start_committer, on_this_node
 from raylance.actors.coordinator import Coordinator
 from raylance.actors.credentials import renewed_credentials
-from raylance.actors.ray_engine import prestarted_workers, task_options
+from raylance.actors.ray_engine import RayEngine, prestarted_workers, task_options
 from raylance.errors import InvalidInputError, RaylanceError
 from raylance.report import Progress
 from raylance.runtime.cancel import keeping_sigterm_handler, raise_if_set, stop_request
@@ -117,6 +117,23 @@ def run_on_ray(
     raise RaylanceError(
         f"The coordinator died {_ATTEMPTS} times. The table is intact, and finished work is kept."
     ) from death
+
+
+@renewed_credentials()
+def run_as_task(work: Callable[[], T], settings: TaskSettings, memory: int) -> T:
+    """Run a whole job in one task, which commits by itself. If its node dies, it runs again."""
+    connect(settings)
+    engine = RayEngine(settings)
+    try:
+        engine.prepare(writes=True)
+        result: T = engine.get(engine.submit(_whole_job, work, memory=memory)[0])
+        return result
+    finally:
+        engine.abandon_tasks()
+
+
+def _whole_job(work: Callable[[], T]) -> T:
+    return work()
 
 
 def _coordinator(session: tuple[str, str], commits: bool) -> Any:

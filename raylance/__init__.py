@@ -11,8 +11,9 @@ from raylance.errors import (
     StorageError,
     UnsupportedTableError,
 )
+from raylance.health.database import DatabaseHealth
 from raylance.health.render import Health
-from raylance.jobs.maintain import Maintenance
+from raylance.jobs.maintain.journal import Maintenance
 from raylance.jobs.search import search
 from raylance.report import Action, IndexOutcome, Problem, Progress, Report, Verification
 from raylance.version import __version__ as __version__
@@ -22,6 +23,7 @@ __all__ = [
     "CommitFailedError",
     "CommitOutcomeUnknownError",
     "ConflictError",
+    "DatabaseHealth",
     "Health",
     "IndexOutcome",
     "InvalidInputError",

@@ -11,15 +11,15 @@ from typing import Any
 from lance.commit import CommitLock
 
 from raylance.errors import InvalidInputError
-from raylance.health import inspect as inspection
+from raylance.health.database import DatabaseHealth, inspect_source
 from raylance.health.forecast import forecast
 from raylance.health.render import Health
 from raylance.indices.ivf.options import IndexOptions
-from raylance.jobs import maintain as maintain_job
 from raylance.jobs import recluster as recluster_job
 from raylance.jobs.checkpoints import remove_void_workspaces
 from raylance.jobs.dispatch import Dispatcher, own_errors
-from raylance.jobs.maintain import Maintenance
+from raylance.jobs.maintain import runner as maintain_job
+from raylance.jobs.maintain.journal import Maintenance
 from raylance.jobs.merge_indices import runner as merge_job
 from raylance.jobs.merge_indices.planner import find_indices, plan_merge, preview_merge
 from raylance.jobs.optimize import runner as optimize_job
@@ -29,6 +29,7 @@ from raylance.jobs.upgrade import after_upgrades
 from raylance.report import Progress, Report, Verification
 from raylance.runtime.engine import Job
 from raylance.runtime.retry import with_retries
+from raylance.table.database import DatabaseLike, Patterns, Selection, parse_sources
 from raylance.table.resolve import TableLike, locate, open_latest
 from raylance.table.snapshot import Snapshot
 
@@ -123,42 +124,50 @@ def optimize(
 
 
 def maintain(
-    uris: TableLike | Iterable[TableLike],
-    interval: timedelta | float | str,
+    uris: TableLike | DatabaseLike | Iterable[TableLike | DatabaseLike] | None = None,
+    interval: timedelta | float | str | None = None,
     *,
+    include: Patterns = None,
+    exclude: Patterns = None,
     stop: threading.Event | None = None,
     rounds: int | str | None = None,
     **optimize_options: Any,
 ) -> Maintenance:
-    """Call `optimize` on each table once in each `interval`, until SIGTERM or `stop`.
+    """Call `optimize` on every table: once, or once in each `interval` until SIGTERM or `stop`.
 
-    A table that fails is logged, and tried again at its next turn. Jobs that are running at the
-    end are stopped, and keep their finished work for the next call.
+    Each pass lists the databases anew. A table that fails is logged, and stops no other. Jobs that
+    are running at the end are stopped, and keep their finished work for the next call.
 
     Args:
-        uris: With `namespace_client`, table ids.
-        interval: From the start of a table's turn to the start of its next.
-        rounds: Return once each table has had this many turns.
-        optimize_options: Their limits hold for each turn. Up to three tables have one at a time.
+        uris: Tables, and databases: folders, prefixes, LanceDB connections or namespace clients.
+            With `namespace_client`, ids of tables or namespaces; by default all of its tables.
+        interval: From the start of one pass to the start of the next.
+        include, exclude: Glob patterns for the names of tables, folders and namespaces.
+        rounds: Return after this many passes.
+        optimize_options: Their limits hold for each table's turn. Many tables have one at a time.
     """
     for name in optimize_options.keys() - {*PARSERS, *_TABLE_KEYWORDS, *_ENGINE_KEYWORDS}:
         raise InvalidInputError(f"optimize got an unexpected keyword argument {name!r}.")
-    _, dispatcher = _parse(optimize_options)
-    return maintain_job.maintain(
-        optimize, optimize_options, dispatcher, uris, interval, stop, rounds
-    )
+    options, dispatcher = _parse(optimize_options)
+    sources = parse_sources(uris, optimize_options, Selection.parse(include, exclude))
+    return maintain_job.maintain(sources, options, dispatcher, interval, stop, rounds)
 
 
 def inspect(
-    uri: TableLike | None = None,
+    uri: TableLike | DatabaseLike | None = None,
     *,
+    include: Patterns = None,
+    exclude: Patterns = None,
     storage_options: Mapping[str, object] | None = None,
     namespace_client: Any = None,
     table_id: str | Sequence[str] | None = None,
-) -> Health:
-    """Return the table's layout, what queries cost on it, and what to run next. No row is read."""
-    with _opened(locals()) as snapshot:
-        return with_retries(inspection.inspect, snapshot)
+) -> Health | DatabaseHealth:
+    """Return a table's layout, what queries cost on it, and what to run next. No row is read.
+
+    For a database, as `maintain` takes it, return a line for each table, worst first.
+    """
+    named = None if uri is None else [uri]
+    return inspect_source(*parse_sources(named, locals(), Selection.parse(include, exclude)))
 
 
 def merge_indices(

@@ -13,6 +13,10 @@ class InvalidInputError(RaylanceError, ValueError):
     """An argument cannot be used. Nothing was written."""
 
 
+class NoTableError(InvalidInputError):
+    """No table is where the arguments say. A database may be."""
+
+
 class StorageError(RaylanceError):
     """The table's storage cannot be reached, read or written."""
 

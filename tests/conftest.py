@@ -46,7 +46,7 @@ def ray_cluster(shared_ray):
 def ray_only_on_request(request, monkeypatch):
     """Or a Ray that an earlier test left running would decide the default engine."""
     if "shared_ray" not in request.fixturenames:
-        for module in ("jobs.dispatch", "jobs.maintain"):
+        for module in ("jobs.dispatch", "jobs.maintain.journal"):
             monkeypatch.setattr(f"raylance.{module}.ray_is_running", lambda: False)
 
 

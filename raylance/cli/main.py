@@ -107,9 +107,16 @@ def optimize(
 @app.command()
 def maintain(
     context: typer.Context,
-    uris: Annotated[list[str], typer.Argument(metavar="URI...", help="The tables.")],
-    interval: Annotated[str, option("TIME", "How often each table has a turn, like 10min.")],
-    rounds: Annotated[str | None, option("COUNT", "End after this many turns of each.")] = None,
+    uris: Annotated[
+        list[str],
+        typer.Argument(metavar="URI...", help="Tables, or folders or prefixes with tables."),
+    ],
+    interval: Annotated[
+        str | None, option("TIME", "Make a pass this often, like 10min. By default, make one.")
+    ] = None,
+    rounds: Annotated[str | None, option("COUNT", "End after this many passes.")] = None,
+    include: o.Include = None,
+    exclude: o.Exclude = None,
     retrain: o.Retrain = False,
     retention: o.Retention = None,
     max_bytes: o.MaxBytes = None,
@@ -125,7 +132,7 @@ def maintain(
     dry_run: o.DryRun = False,
     json: o.Json = False,
 ) -> None:
-    """Optimize tables again and again, until SIGTERM. Logs a line for each action."""
+    """Optimize every table of a database, once or at an interval. Exits with 1 if one failed."""
     _run(lambda _: raylance.maintain(**keywords(context)), json)
 
 
@@ -149,14 +156,18 @@ def merge_indices(
 @app.command()
 def inspect(
     context: typer.Context,
-    uri: o.Uri,
+    uri: Annotated[
+        str, typer.Argument(metavar="URI", help="A table, or a folder or prefix with tables.")
+    ],
+    include: o.Include = None,
+    exclude: o.Exclude = None,
     html: Annotated[Path | None, option("FILE", "Also write the findings as one page.")] = None,
     storage_options: o.StorageOptions = None,
     json: o.Json = False,
 ) -> None:
-    """Show the table's layout, what queries cost on it, and what to run next."""
+    """Show a table's layout, query costs and what to run next; or a line for each table."""
 
-    def call(_: OnProgress) -> raylance.Health:
+    def call(_: OnProgress) -> raylance.Health | raylance.DatabaseHealth:
         health = raylance.inspect(**keywords(context, "html"))
         try:
             if html:

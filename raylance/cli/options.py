@@ -14,6 +14,12 @@ def option(metavar: str, help: str, *names: str) -> Any:
 Uri = Annotated[
     str, typer.Argument(metavar="URI", help="The table: a folder, or s3://bucket/path.")
 ]
+Include = Annotated[
+    list[str] | None, option("PATTERN", "Only tables named like this: 'docs_*'. May be repeated.")
+]
+Exclude = Annotated[
+    list[str] | None, option("PATTERN", "Not the tables or folders named so. May be repeated.")
+]
 Names = Annotated[list[str] | None, option("INDEX", "Only this index. May be repeated.", "--name")]
 Engine = Annotated[
     Literal["auto", "ray", "local"],
@@ -56,8 +62,8 @@ def keywords(context: typer.Context, *others: str) -> dict[str, Any]:
     """The command's arguments as the API takes them, but for `others`."""
     given = {name: value for name, value in context.params.items() if name not in ("json", *others)}
     given["storage_options"] = parse_pairs(given["storage_options"], "--storage-option") or None
-    if "names" in given:
-        given["names"] = list(given["names"] or ()) or None
+    for name in given.keys() & {"names", "include", "exclude"}:
+        given[name] = list(given[name] or ()) or None
     return given
 
 

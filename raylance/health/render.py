@@ -1,6 +1,7 @@
 """The report that `inspect` returns, and its rendering for a terminal and a browser."""
 
 import json
+import shlex
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from itertools import groupby
@@ -75,6 +76,12 @@ class Advice:
     bytes: int
     """An estimate of what the work writes."""
 
+    @property
+    def call(self) -> str:
+        """The command, without the program and the table."""
+        _, verb, _, *options = shlex.split(self.command)
+        return shlex.join([verb, *options])
+
 
 @dataclass(frozen=True)
 class Health:
@@ -113,7 +120,7 @@ class Health:
         return "\n".join(printable(line) for line in _lines(self))
 
 
-def _as_html(health: Health) -> str:
+def render_page(template: str, **values: object) -> str:
     import jinja2  # slow to import, so only where it runs
 
     pages = jinja2.Environment(
@@ -124,7 +131,12 @@ def _as_html(health: Health) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    return pages.get_template("page.html.jinja").render(
+    return pages.get_template(template).render(values)
+
+
+def _as_html(health: Health) -> str:
+    return render_page(
+        "page.html.jinja",
         health=health,
         picture_size=f"{_PICTURE_COLUMNS} {PICTURE_LINES}",
         svg_paths=_svg_paths,

@@ -96,6 +96,17 @@ class Dispatcher:
         finally:
             engine.close()
 
+    def run_as_task(self, work: Callable[[], T], table: Table) -> T:
+        """Run all of a small job's work in one Ray task."""
+        from raylance.actors.driver import refuse_unsendable, run_as_task
+
+        refuse_unsendable(self.commit_lock)
+        return run_as_task(work, self._settings(table), self.memory_budget)
+
+    @property
+    def most_tasks(self) -> int | None:
+        return self._settings().max_concurrency
+
     def report(self, flow: Callable[[Job], Report], work_bytes: int, table: Table) -> Report:
         """Run a flow that writes, and add to its report how it ran."""
         return self.run(partial(_timed, flow), work_bytes, table=table)
@@ -113,7 +124,7 @@ class Dispatcher:
 
     def _local_engine(self) -> LocalEngine:
         threads = self._threads()
-        threads = min(threads, self._settings().max_concurrency or threads)
+        threads = min(threads, self.most_tasks or threads)
         return LocalEngine(Container.current().shuffle_budget, threads)
 
     def _tell(self, progress: Progress) -> None:
@@ -146,22 +157,31 @@ def own_errors(table: Table) -> Iterator[None]:
         raise
     except Exception as error:
         text = describe(error, table.storage_options)
-        if is_storage_failure(error) or (
-            isinstance(error, OSError) and not names_lance_error(text)
-        ):
-            advice = _storage_advice(fault_of(error), table)
-            raise StorageError(f"{advice} The store said: {text}") from error
+        if _is_of_storage(error, text):
+            raise StorageError(error_text(error, table.uri)) from error
         raise RaylanceError(f"The job on {table.uri} failed: {text}") from error
 
 
-def _storage_advice(fault: Fault, table: Table) -> str:
+def error_text(error: BaseException, uri: str) -> str:
+    """Describe an error that is reported and not raised, with advice if the store failed."""
+    text = describe(error, {})
+    if not isinstance(error, RaylanceError) and _is_of_storage(error, text):
+        return f"{_storage_advice(fault_of(error), uri)} The store said: {text}"
+    return text
+
+
+def _is_of_storage(error: BaseException, text: str) -> bool:
+    return is_storage_failure(error) or (isinstance(error, OSError) and not names_lance_error(text))
+
+
+def _storage_advice(fault: Fault, uri: str) -> str:
     if fault.is_of_credentials:
-        return f"The credentials for {table.uri} are missing or wrong: check storage_options."
+        return f"The credentials for {uri} are missing or wrong: check storage_options."
     if fault.is_denial:
         return (
-            f"Access to {table.uri} was denied: the credentials are wrong, or the location is "
+            f"Access to {uri} was denied: the credentials are wrong, or the location is "
             "read-only. A job needs to read and write there."
         )
     if fault.is_out_of_space:
-        return f"The disk for {table.uri} is full. Free some space and run the same call again."
-    return f"A request to {table.uri} failed. Run the same call again to go on from there."
+        return f"The disk for {uri} is full. Free some space and run the same call again."
+    return f"A request to {uri} failed. Run the same call again to go on from there."

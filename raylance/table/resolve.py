@@ -4,11 +4,14 @@ import asyncio
 import inspect
 import os
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
@@ -16,12 +19,13 @@ import lance
 import pyarrow as pa
 from lance.commit import CommitLock
 
-from raylance.errors import InvalidInputError, StorageError, UnsupportedTableError
+from raylance.errors import InvalidInputError, NoTableError, StorageError, UnsupportedTableError
 from raylance.format import faults, internals, manifests
 from raylance.runtime.redact import describe
 from raylance.runtime.retry import with_retries
 from raylance.storage import s3
 from raylance.storage.credentials import Fetch, renewable
+from raylance.storage.folders import root_at, subfolders
 from raylance.storage.location import Location, as_root
 from raylance.table.snapshot import CACHE_BYTES, Snapshot, Table
 
@@ -29,7 +33,9 @@ from raylance.table.snapshot import CACHE_BYTES, Snapshot, Table
 _SAFE_SCHEMES = ("s3", "gs", "az", "abfss", "oss", "tos", "goosefs", "file-object-store")
 # A user name, a password (which may hold slashes), or a query. Azure has `container@account`.
 _CREDENTIALS_IN_URL = re.compile(r"^(?!abfss:|az:)[^/]*//[^/]*@|^[^/]*//[^/]*:.*@|\?")
-_MOST_COLUMNS_LISTED = 20
+_MOST_COLUMNS_LISTED, _MOST_FOLDERS_TRIED = 20, 16
+TABLE_SUFFIX = ".lance"
+_ONE_TABLE = "and this call takes one table. For all of its tables, use"
 
 
 @runtime_checkable
@@ -37,6 +43,15 @@ class LanceDBTable(Protocol):
     def to_lance(self) -> Any: ...
 
     def checkout_latest(self) -> Any: ...
+
+
+@runtime_checkable
+class LanceDBConnection(Protocol):
+    def open_table(self, name: str, *, namespace_path: list[str]) -> Any: ...
+
+    def list_tables(self, namespace_path: list[str]) -> Any: ...
+
+    def list_namespaces(self, namespace_path: list[str]) -> Any: ...
 
 
 TableLike: TypeAlias = str | os.PathLike[str] | lance.LanceDataset | LanceDBTable
@@ -70,9 +85,29 @@ def open_latest(table: Table, cache_bytes: int | None = CACHE_BYTES) -> Snapshot
     except ValueError as error:
         if not faults.is_missing_table(error):
             raise
-        raise InvalidInputError(
+        if _is_database(table.root):
+            uri = shlex.quote(table.uri)
+            raise NoTableError(
+                f"{table.uri} is a database, {_ONE_TABLE} `raylance maintain {uri}` or "
+                f"`raylance inspect {uri}`."
+            ) from error
+        raise NoTableError(
             f"There is no Lance table at {table.uri}. Name the folder that holds `_versions`."
         ) from error
+
+
+def _is_database(root: Location) -> bool:
+    """Whether a short search finds a table below this folder."""
+    folders = [root]
+    with suppress(OSError, RuntimeError, ValueError):  # it only words another error
+        for folder in islice(folders, _MOST_FOLDERS_TRIED):
+            names = subfolders(folder)
+            if manifests.FOLDER in names:
+                return folder is not root
+            if any(name.endswith(TABLE_SUFFIX) for name in names):
+                return True
+            folders += (root_at(folder, name) for name in names[:_MOST_FOLDERS_TRIED])
+    return False
 
 
 def refuse_unknown_features(snapshot: Snapshot) -> None:
@@ -154,12 +189,16 @@ class _Source:
 def _resolve(
     source: TableLike | None, client: Any, table_id: str | Sequence[str] | None
 ) -> _Source:
+    calls = "raylance.maintain or raylance.inspect"
     if client is not None or table_id is not None:
         if source is not None or client is None or table_id is None:
             raise InvalidInputError(
-                "Name the table either by `uri`, or by both `namespace_client` and `table_id`."
+                "Name the table either by `uri`, or by both `namespace_client` and `table_id`. "
+                f"For all tables of a namespace, use {calls}."
             )
-        return _in_namespace(client, [table_id] if isinstance(table_id, str) else table_id)
+        return _in_namespace(client, table_id)
+    if isinstance(source, LanceDBConnection) or is_namespace_client(source):
+        raise InvalidInputError(f"That is a database, {_ONE_TABLE} {calls}.")
     if isinstance(source, LanceDBTable):
         source = dataset_of(source)
     if isinstance(source, lance.LanceDataset):
@@ -176,10 +215,10 @@ def dataset_of(table: LanceDBTable) -> lance.LanceDataset:
     """The dataset behind a LanceDB table, synchronous or not."""
     try:
         try:
-            return _awaited(table.to_lance())
+            return awaited(table.to_lance())
         except (OSError, ValueError):  # a cleanup may have removed the version that it was at
-            _awaited(table.checkout_latest())
-            return _awaited(table.to_lance())
+            awaited(table.checkout_latest())
+            return awaited(table.to_lance())
     except NotImplementedError as error:
         raise UnsupportedTableError(
             "This LanceDB table is behind a service, and raylance needs to reach its files."
@@ -188,7 +227,8 @@ def dataset_of(table: LanceDBTable) -> lance.LanceDataset:
         raise StorageError(f"The LanceDB table cannot be opened: {describe(error, {})}") from error
 
 
-def _awaited(result: Any) -> Any:
+def awaited(result: Any) -> Any:
+    """Return the result of a LanceDB call, synchronous or not."""
     if not inspect.iscoroutine(result):
         return result
     with ThreadPoolExecutor(1) as thread:  # the caller's may be running an event loop
@@ -212,12 +252,25 @@ def _branch_address(dataset: lance.LanceDataset) -> str:
     return f"{address}/tree/{branch}" if branch else address
 
 
-def _in_namespace(client: Any, table_id: Any) -> _Source:
-    if not hasattr(client, "describe_table"):
+def is_namespace_client(value: object) -> bool:
+    return hasattr(value, "describe_table")
+
+
+def parse_table_id(client: Any, table_id: Any, may_be_root: bool = False) -> list[str]:
+    """Check a namespace client, and return the names that make up an id in it."""
+    if not is_namespace_client(client):
         raise InvalidInputError("namespace_client must come from lance_namespace.connect(...).")
-    names = list(table_id) if isinstance(table_id, Sequence) else []
+    if may_be_root and table_id in (None, [], ()):
+        return []
+    is_one = isinstance(table_id, str) or not isinstance(table_id, Sequence)
+    names = [table_id] if is_one else list(table_id)
     if not names or not all(isinstance(name, str) and name for name in names):
         raise InvalidInputError(f"table_id={table_id!r} must be names, like ['sales', 'docs'].")
+    return names
+
+
+def _in_namespace(client: Any, table_id: Any) -> _Source:
+    names = parse_table_id(client, table_id)
     entry = _describe_table(client, names)
     if entry.managed_versioning:
         raise UnsupportedTableError(
@@ -241,7 +294,7 @@ def _describe_table(client: Any, names: list[str]) -> Any:
     try:
         return with_retries(client.describe_table, DescribeTableRequest(id=names))
     except TableNotFoundError as error:
-        raise InvalidInputError(f"The namespace has no table {names}.") from error
+        raise NoTableError(f"The namespace has no table {names}.") from error
     except Exception as error:
         reason = describe(error, {})
         raise StorageError(f"The namespace did not describe {names}: {reason}") from error

@@ -221,12 +221,20 @@ def test_maintain_exports_metrics_and_holds_nothing_between_turns(cluster, datas
     judges.assert_finished(dataset)
 
 
-def test_maintain_can_be_stopped_while_it_waits_for_a_node(head, dataset):
+@pytest.mark.parametrize(("on_progress", "cpus"), [(None, 1), (id, 3)], ids=["task", "job"])
+def test_maintain_can_be_stopped_while_it_waits_for_a_node(head, dataset, on_progress, cpus):
     stop, unmet = threading.Event(), {"resources": {"ssd": 1}}
     with ThreadPoolExecutor(1) as thread:
-        loop = thread.submit(raylance.maintain, dataset, "1h", stop=stop, ray_remote_args=unmet)
+        loop = thread.submit(
+            raylance.maintain,
+            dataset,
+            "1h",
+            stop=stop,
+            ray_remote_args=unmet,
+            on_progress=on_progress,
+        )
         try:
-            eventually(lambda: clusters.queued_cpus(head) > 2)
+            eventually(lambda: clusters.queued_cpus(head) >= cpus)
         finally:
             stop.set()
     assert not loop.result().reports

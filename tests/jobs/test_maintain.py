@@ -1,5 +1,4 @@
 import contextlib
-import functools
 import json
 import logging
 import os
@@ -18,9 +17,11 @@ import tables
 from clusters import eventually
 
 import raylance
-from raylance import api, maintain
+from raylance import maintain
 from raylance.cli import progress as terminal
-from raylance.jobs import maintain as maintenance
+from raylance.jobs.dispatch import Dispatcher
+from raylance.jobs.maintain import turns
+from raylance.jobs.optimize import runner
 from raylance.report import Progress
 from raylance.runtime.cancel import stop_request
 
@@ -76,25 +77,33 @@ def test_a_table_that_appears_later_is_taken_up_and_turns_keep_their_interval(tm
 
 
 def test_any_number_of_large_tables_leave_a_small_one_its_turns(tmp_path, monkeypatch):
-    @functools.wraps(api.optimize)
-    def optimize(uri, dry_run=False, **options):
-        if not dry_run:
-            started[uri] += 1
-            if uri != small.uri:
-                assert stop.wait(30)  # endless work
-            elif started[uri] == 3:
+    def optimize(snapshot, options, dispatcher):
+        if snapshot.table.uri == small.uri:
+            started[small.uri] += 1
+            if started[small.uri] == 3:
                 stop.set()
-        return real(uri, dry_run=dry_run, **options)
+        return real(snapshot, options, dispatcher)
+
+    def run(dispatcher, flow, work_bytes, commits, table):
+        if table.uri != small.uri:
+            started[table.uri] += 1
+            assert stop.wait(30)  # endless work
+        return real_run(dispatcher, flow, work_bytes, commits, table)
 
     large = [growing(tmp_path / name, 3000).uri for name in "abcd"]
-    small, started, stop, real = growing(tmp_path / "e"), Counter(), threading.Event(), api.optimize
-    limit = sum(action.bytes for action in real(small, dry_run=True).actions) + 1
-    monkeypatch.setattr(maintenance, "_LARGE_BYTES", limit)
-    monkeypatch.setattr(api, "optimize", optimize)
+    small, started, stop = growing(tmp_path / "e"), Counter(), threading.Event()
+    real, real_run = runner.optimize, Dispatcher.run
+    limit = sum(action.bytes for action in raylance.optimize(small, dry_run=True).actions) + 1
+    monkeypatch.setattr(turns, "_LARGE_BYTES", limit)
+    monkeypatch.setattr(runner, "optimize", optimize)
+    monkeypatch.setattr(Dispatcher, "run", run)
     maintain([*large, small.uri], "0.01s", stop=stop, engine="local")
     assert started.pop(small.uri) >= 3
-    assert started.total() <= 2
+    assert 1 <= started.total() <= 2
     assert_kept_up(small)
+
+    assert maintain(large, engine="local").ok  # those that were queued get their turns
+    assert not any(raylance.optimize(uri, dry_run=True).actions for uri in large)
 
 
 @pytest.mark.parametrize(
@@ -112,6 +121,10 @@ def test_any_number_of_large_tables_leave_a_small_one_its_turns(tmp_path, monkey
         ({"engine": "spark"}, "engine"),
         ({"engine": "ray", "ray_remote_args": {"num_cpu": 1}}, "num_cpu"),
         ({"retrian": True}, "retrian"),
+        ({"include": []}, "include"),
+        ({"exclude": [" "]}, "exclude"),
+        ({"exclude": 3}, "exclude"),
+        ({"table_id": ["docs"]}, "table_id"),
     ],
 )
 def test_a_bad_argument_is_refused_at_once(tmp_path, arguments, named):
@@ -150,14 +163,14 @@ def test_a_job_is_stopped_midway_and_the_next_call_finishes_it(tmp_path, by):
 
 
 def test_a_failure_at_the_very_end_is_not_taken_for_a_stop(tmp_path, monkeypatch):
-    @functools.wraps(api.optimize)
-    def optimize(**options):
+    def optimize(*_):
         stop.set()
         eventually(stop_request.get().is_set)
         raise raylance.CommitOutcomeUnknownError("no reply")
 
     stop = threading.Event()
-    monkeypatch.setattr(api, "optimize", optimize)
+    tables.write(tmp_path, fragments=1)
+    monkeypatch.setattr(runner, "optimize", optimize)
     assert maintain(tmp_path, "1h", stop=stop, engine="local").errors == {str(tmp_path): "no reply"}
 
 

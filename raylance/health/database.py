@@ -1,0 +1,135 @@
+"""Inspects every table of a database, and keeps a line for each."""
+
+import json
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+
+from raylance.errors import InvalidInputError, RaylanceError, StorageError
+from raylance.health.inspect import inspect
+from raylance.health.render import Advice, Health, render_page
+from raylance.jobs.dispatch import error_text, own_errors
+from raylance.report import printable
+from raylance.runtime.retry import with_retries
+from raylance.table.database import NO_MATCH, Listing, Source, why_no_table
+from raylance.table.resolve import open_latest
+from raylance.table.snapshot import Table
+from raylance.units import format_bytes
+
+_HEADINGS = ("table", "rows", "size", "fragments", "unindexed", "deleted", "next")
+_AT_ONCE = 8  # each asks for many files at a time itself
+
+
+@dataclass(frozen=True)
+class TableHealth:
+    """The outline of one table's `Health`."""
+
+    name: str
+    uri: str
+    version: int
+    rows: int
+    data_bytes: int
+    fragments: int
+    unindexed_rows: int
+    """Of the index that lacks the most."""
+    deleted_rows: int
+    advice: tuple[Advice, ...]
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class DatabaseHealth:
+    uri: str
+    tables: tuple[TableHealth, ...]
+    """Worst first: those with advice or notes, by unindexed and deleted rows, then by fragments."""
+    errors: Mapping[str, str]
+    skipped: Mapping[str, str]
+    """What the database listed, though it held no table."""
+
+    @property
+    def ok(self) -> bool:
+        """Whether every table could be read."""
+        return not self.errors
+
+    def to_json(self) -> str:
+        return json.dumps({"ok": self.ok, **asdict(self)}, indent=2)
+
+    def to_html(self) -> str:
+        """Render the report as one page, which loads nothing and runs no script."""
+        return render_page("database.html.jinja", health=self, headings=_HEADINGS, cells=_cells)
+
+    def __str__(self) -> str:
+        return "\n".join(printable(line) for line in self._lines())
+
+    def _lines(self) -> Iterator[str]:
+        failed = f", and {len(self.errors):,} that cannot be read" if self.errors else ""
+        yield f"inspect {self.uri}: {len(self.tables):,} table(s){failed}"
+        yield from (f"  {name}: failed: {error}" for name, error in self.errors.items())
+        rows = [_HEADINGS, *map(_cells, self.tables)] if self.tables else []
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        for name, *numbers, next_step in rows:
+            aligned = map(str.rjust, numbers, widths[1:])
+            yield "  ".join(["", name.ljust(widths[0]), *aligned, next_step]).rstrip()
+        yield from (f"  {name}: skipped: {reason}" for name, reason in self.skipped.items())
+
+
+def _cells(table: TableHealth) -> tuple[str, ...]:
+    commands = dict.fromkeys(advice.call for advice in table.advice)
+    return (
+        printable(table.name),
+        f"{table.rows:,}",
+        format_bytes(table.data_bytes),
+        *(f"{count:,}" for count in (table.fragments, table.unindexed_rows, table.deleted_rows)),
+        "; ".join([*commands, *table.notes]),
+    )
+
+
+def inspect_source(source: Source) -> Health | DatabaseHealth:
+    """Inspect a table in full, or each table of a database."""
+    try:
+        listing = source.look()
+    except RaylanceError:
+        raise
+    except Exception as error:
+        raise StorageError(error_text(error, source.label)) from error
+    if listing.left_out and not listing.tables and not listing.errors:
+        raise InvalidInputError(f"{source.label}: {NO_MATCH}")
+    if listing.tables and not listing.names:
+        return _inspect_table(*listing.tables.values())
+    return _inspect_database(source.label, listing)
+
+
+def _inspect_table(table: Table) -> Health:
+    with own_errors(table):
+        return with_retries(inspect, open_latest(table))
+
+
+def _inspect_database(label: str, listing: Listing) -> DatabaseHealth:
+    errors = {name: error_text(error, name) for name, error in listing.errors.items()}
+    tables, skipped = [], {}
+
+    def outline(table: Table) -> None:
+        name = listing.names[table.uri]
+        try:
+            tables.append(_outline(name, _inspect_table(table)))
+        except Exception as error:
+            if reason := why_no_table(table, error):
+                skipped[name] = reason
+            else:
+                errors[name] = error_text(error, table.uri)
+
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        list(pool.map(outline, listing.tables.values()))
+    tables.sort(key=_rank)
+    return DatabaseHealth(label, tuple(tables), dict(sorted(errors.items())), skipped)
+
+
+def _outline(name: str, health: Health) -> TableHealth:
+    shared = TableHealth.__dataclass_fields__.keys() & vars(health)
+    unindexed = max((index.unindexed_rows for index in health.indices), default=0)
+    return TableHealth(name, unindexed_rows=unindexed, **{f: getattr(health, f) for f in shared})
+
+
+def _rank(table: TableHealth) -> tuple[bool, int, int, str]:
+    in_vain = table.unindexed_rows + table.deleted_rows  # rows that queries read and need not
+    return not (table.advice or table.notes), -in_vain, -table.fragments, table.name

@@ -1,0 +1,1 @@
+"""The maintain job: `optimize` on every table of a database, once or again and again."""

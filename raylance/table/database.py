@@ -1,0 +1,341 @@
+"""Finds the tables of a database: a folder or prefix, a LanceDB connection, or a namespace."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import PurePosixPath
+from typing import Any, TypeAlias, TypeVar
+
+from raylance.errors import InvalidInputError, NoTableError
+from raylance.format import manifests
+from raylance.runtime.cancel import raise_if_set, stop_request
+from raylance.runtime.retry import with_retries
+from raylance.storage.folders import root_at, subfolders
+from raylance.storage.location import Location, in_parallel
+from raylance.table.resolve import (
+    TABLE_SUFFIX,
+    LanceDBConnection,
+    TableLike,
+    awaited,
+    is_namespace_client,
+    locate,
+    open_latest,
+    parse_table_id,
+)
+from raylance.table.snapshot import Table
+
+T = TypeVar("T")
+Path: TypeAlias = tuple[str, ...]
+"""A table's name in its database, after the names of the folders or namespaces above it."""
+DatabaseLike: TypeAlias = str | os.PathLike[str] | LanceDBConnection
+Patterns: TypeAlias = str | Iterable[str] | None
+NO_MATCH = "include and exclude leave none of its tables."
+_NAMESPACE_CATALOG = "__manifest"  # a Lance table too, which a directory namespace keeps up itself
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Glob patterns. One that matches a folder or a namespace matches all that is in it."""
+
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+
+    @staticmethod
+    def parse(include: Patterns, exclude: Patterns) -> "Selection":
+        return Selection(_parse_patterns(include, "include"), _parse_patterns(exclude, "exclude"))
+
+    def takes(self, path: Path, uri: str = "") -> bool:
+        is_included = not self.include or _matches(self.include, path, uri)
+        return is_included and not self.excludes(path, uri)
+
+    def excludes(self, path: Path, uri: str = "") -> bool:
+        return _matches(self.exclude, path, uri)
+
+
+def _parse_patterns(patterns: Patterns, name: str) -> tuple[str, ...]:
+    if patterns is None:
+        return ()
+    texts = [os.fspath(p) if isinstance(p, os.PathLike) else p for p in _listed(patterns)]
+    if not all(isinstance(text, str) and text.strip(" ,/.") for text in texts):
+        raise InvalidInputError(f"{name}={patterns!r} must be patterns of names, like 'logs_*'.")
+    if not texts and name == "include":
+        raise InvalidInputError("include is empty. Leave it out to take every table.")
+    pieces = (piece for text in texts for piece in (text, *text.split(",")) if piece.strip(" /."))
+    return tuple(dict.fromkeys(piece.strip().rstrip("/") for piece in pieces))
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+
+
+def _matches(patterns: Iterable[str], path: Path, uri: str) -> bool:
+    if not patterns:
+        return False
+    name = PurePosixPath(*path)
+    names = [name, PurePosixPath(f"{name}{TABLE_SUFFIX}"), *name.parents[:-1]]
+    address = [PurePosixPath(uri)]  # for a pattern that is one, as copied from a report
+    return any(
+        each.match(pattern)
+        for pattern in patterns
+        for each in (address if pattern.startswith("/") or "://" in pattern else names)
+    )
+
+
+@dataclass
+class Listing:
+    """What one look at a source found."""
+
+    tables: dict[str, Table] = field(default_factory=dict)
+    names: dict[str, str] = field(default_factory=dict)
+    """By URI, the name of each table that was found in a database, and not named by the user."""
+    errors: dict[str, Exception] = field(default_factory=dict)
+    """By URI if that is known, and otherwise by name."""
+    left_out: int = 0
+    """How many tables or folders the patterns left out."""
+
+    def add(self, path: Path, found: Table | Exception) -> None:
+        if isinstance(found, Exception):
+            self.errors["/".join(path)] = found
+        else:
+            self.tables[found.uri], self.names[found.uri] = found, "/".join(path)
+
+    def selected(self, paths: Iterable[Path], selection: Selection) -> list[Path]:
+        every = list(paths)
+        taken = list(filter(selection.takes, every))
+        self.left_out += len(every) - len(taken)
+        return taken
+
+
+@dataclass(frozen=True)
+class Source(ABC):
+    """A table or a database that the user named."""
+
+    label: str
+    selection: Selection
+    locate: Callable[..., Table] = field(repr=False)
+    """`resolve.locate`, with the call's options."""
+
+    @abstractmethod
+    def look(self) -> Listing:
+        """Find the tables that are there now. An error of one is returned, and not raised."""
+
+    def _only(self, table: Table, path: Path) -> Listing:
+        is_taken = self.selection.takes(path, table.uri)
+        return Listing({table.uri: table}) if is_taken else Listing(left_out=1)
+
+
+def parse_sources(named: Any, keywords: Mapping[str, Any], selection: Selection) -> list[Source]:
+    """Parse one table or database, or several. With a namespace client, they are ids in it."""
+    client, table_id = keywords.get("namespace_client"), keywords.get("table_id")
+    if table_id is not None and (client is None or named is not None):
+        raise InvalidInputError("Give table_id only with namespace_client, and in place of uris.")
+    options = {name: keywords.get(name) for name in ("storage_options", "commit_lock")}
+    find = partial(locate, **options)
+    if named is None:
+        named = [] if client is None else [table_id]
+    sources = [
+        _source(each, selection, find)
+        if client is None
+        else _in_namespace(client, each, selection, find)
+        for each in _listed(named)
+    ]
+    if not sources:
+        raise InvalidInputError("Name at least one table or database.")
+    # Only addresses tell that two are the same: two catalogs may have one label.
+    return list({s.label if isinstance(s, _Folder) else id(s): s for s in sources}.values())
+
+
+def why_no_table(table: Table, error: Exception) -> str | None:
+    """If work on a listed table failed only because it is dropped or not written yet, say so."""
+    if not isinstance(error, NoTableError):
+        try:  # it may have been dropped in mid-job
+            open_latest(table)
+        except Exception as later:
+            error = later
+    return str(error) if isinstance(error, NoTableError) else None
+
+
+def _source(named: Any, selection: Selection, find: Callable[..., Table]) -> Source:
+    if isinstance(named, LanceDBConnection):
+        label = str(getattr(named, "uri", "LanceDB")).partition("?")[0]
+        return _Connection(label, selection, find, named)
+    if is_namespace_client(named):
+        return _in_namespace(named, None, selection, find)
+    return _Folder(find(named).uri, selection, find, named)
+
+
+def _in_namespace(
+    client: Any, id_: Any, selection: Selection, find: Callable[..., Table]
+) -> Source:
+    path = tuple(parse_table_id(client, id_, may_be_root=True))
+    return _Namespace("/".join(path) or "the namespace", selection, find, client, path)
+
+
+@dataclass(frozen=True)
+class _Folder(Source):
+    """A table's own folder, or one with tables at any depth."""
+
+    named: TableLike = field(repr=False)
+
+    def look(self) -> Listing:
+        top = self.locate(self.named)  # each time, for the credentials of the moment
+        folders = with_retries(subfolders, top.root)
+        if manifests.FOLDER in folders:
+            return self._only(top, (_table_name(top.uri.rpartition("/")[2]),))
+        listing, seen = Listing(), {top.uri}
+        level: list[tuple[Path, Location, list[str] | Exception]] = [((), top.root, folders)]
+        while level:
+            raise_if_set(stop_request.get())
+            below: list[tuple[Path, Location]] = []
+            for path, root, folders_or_error in level:
+                if isinstance(folders_or_error, Exception):
+                    listing.errors[root.root] = folders_or_error
+                elif manifests.FOLDER not in folders_or_error:
+                    below += self._children(path, root, folders_or_error, seen, listing)
+                elif self.selection.takes(path := (*path[:-1], _table_name(path[-1])), root.root):
+                    listing.add(path, Table(root, commit_lock=top.commit_lock))
+                else:
+                    listing.left_out += 1
+            looks = top.root.ask_each(partial(_or_error, _folders_in), below)
+            level = [(path, root, look) for (path, root), look in zip(below, looks, strict=True)]
+        if listing == Listing():
+            raise NoTableError(f"There is no Lance table at {top.uri}, or in a folder below it.")
+        return listing
+
+    def _children(
+        self, path: Path, root: Location, names: Iterable[str], seen: set[str], listing: Listing
+    ) -> Iterator[tuple[Path, Location]]:
+        for name in names:
+            child = root_at(root, name)
+            if name.startswith(".") or name == _NAMESPACE_CATALOG or child.root in seen:
+                continue
+            seen.add(child.root)  # links may lead to one folder twice, or in a circle
+            if self.selection.excludes((*path, _table_name(name)), child.root):
+                listing.left_out += 1
+            else:
+                yield (*path, name), child
+
+
+def _folders_in(folder: tuple[Path, Location]) -> list[str]:
+    """List a folder, unless its name says that it is a table."""
+    path, root = folder
+    return [manifests.FOLDER] if path[-1].endswith(TABLE_SUFFIX) else with_retries(subfolders, root)
+
+
+def _table_name(folder: str) -> str:
+    return folder.removesuffix(TABLE_SUFFIX)
+
+
+@dataclass(frozen=True)
+class _Connection(Source):
+    connection: LanceDBConnection = field(repr=False)
+
+    def look(self) -> Listing:
+        listing, db = Listing(), self.connection
+        found = _walk(partial(_names, db.list_tables), partial(_names, db.list_namespaces), ())
+        paths = listing.selected(found, self.selection)[::-1]
+        while paths and not listing.tables:
+            first = paths.pop()
+            listing.add(first, _or_error(self._open, first))
+        # LanceDB takes several requests to open a table, so the first one shows where the rest are.
+        beside = self._beside(*listing.tables.values()) if paths else {}
+
+        def find(path: Path) -> Table | Exception:
+            return beside.get(path) or _or_error(self._open, path)
+
+        for path, table in zip(paths[::-1], in_parallel(find, paths[::-1]), strict=True):
+            listing.add(path, table)
+        return listing
+
+    def _open(self, path: Path) -> Table:
+        table = self.connection.open_table(path[-1], namespace_path=[*path[:-1]])
+        return self.locate(awaited(table))
+
+    def _beside(self, table: Table) -> dict[Path, Table]:
+        """Return the tables in the connection's folder, if it has one, with this one's options."""
+        if self.label.startswith("namespace://"):  # each table may have credentials of its own
+            return {}
+        uri = self.locate(self.label, storage_options=table.storage_options).uri
+        root = Location(uri, table.root.options)
+        return {
+            (_table_name(name),): Table(root_at(root, name), commit_lock=table.commit_lock)
+            for name in with_retries(subfolders, root)
+            if name.endswith(TABLE_SUFFIX)
+        }
+
+
+def _names(listing: Callable[[list[str]], Any], parent: Path) -> list[str]:
+    """Collect all pages of a LanceDB listing, synchronous or not."""
+
+    async def collect() -> list[str]:
+        return [name async for name in names]
+
+    names = listing(list(parent))
+    return list(awaited(collect()) if isinstance(names, AsyncIterable) else names)
+
+
+@dataclass(frozen=True)
+class _Namespace(Source):
+    """A table in a namespace, or all tables in a namespace and in its children."""
+
+    client: Any = field(repr=False)
+    path: Path
+
+    def look(self) -> Listing:
+        walk = partial(_walk, partial(self._names, "tables"), partial(self._names, "namespaces"))
+        if not self.path:
+            return self._listing(walk(()))
+        named = _or_error(self._table, ())
+        if isinstance(named, Table):
+            return self._only(named, self.path)
+        # An id that names no table may name a namespace. If not, the first error says more.
+        if isinstance(found := _or_error(walk, ()), Exception) or not found:
+            raise named
+        return self._listing(found)
+
+    def _listing(self, found: list[Path]) -> Listing:
+        listing = Listing()
+        paths = listing.selected(found, self.selection)
+        tables = in_parallel(partial(_or_error, self._table), paths)
+        for path, table in zip(paths, tables, strict=True):
+            if not isinstance(table, NoTableError):  # dropped since it was listed
+                listing.add(path, table)
+        return listing
+
+    def _table(self, path: Path) -> Table:
+        return self.locate(None, namespace_client=self.client, table_id=[*self.path, *path])
+
+    def _names(self, kind: str, parent: Path) -> Iterator[str]:
+        from lance_namespace import ListNamespacesRequest, ListTablesRequest  # slow to import
+
+        request = ListTablesRequest if kind == "tables" else ListNamespacesRequest
+        token = None
+        while True:
+            asked = request(id=[*self.path, *parent], page_token=token)
+            page = with_retries(getattr(self.client, f"list_{kind}"), asked)
+            yield from getattr(page, kind)
+            if not (token := page.page_token):
+                return
+
+
+def _walk(
+    tables: Callable[[Path], Iterable[str]], children: Callable[[Path], Iterable[str]], parent: Path
+) -> list[Path]:
+    """List the tables of a namespace and of all below it."""
+    from lance_namespace import UnsupportedOperationError  # slow to import
+
+    found = [(*parent, name) for name in tables(parent)]
+    try:
+        below = list(children(parent))
+    except (NotImplementedError, UnsupportedOperationError):  # a flat catalog
+        return found
+    return found + [path for name in below for path in _walk(tables, children, (*parent, name))]
+
+
+def _or_error(action: Callable[[Any], T], argument: Any) -> T | Exception:
+    try:
+        return action(argument)
+    except Exception as error:
+        return error
