@@ -86,6 +86,10 @@ def set_index_property(table: Table, name: str, value: properties.IndexProperty)
     _update_config(table, lambda latest: properties.index_property_updates(latest, name, value))
 
 
+def store_rebalance(table: Table, name: str, value: properties.RebalanceProperty) -> None:
+    _update_config(table, lambda latest: properties.rebalance_updates(latest, name, value))
+
+
 def _update_config(table: Table, updates: Callable[[Snapshot], properties.Updates]) -> None:
     def prepare(latest: Snapshot) -> Operation | None:
         if changes := updates(latest):

@@ -117,7 +117,11 @@ def copy_pages(
 
 
 def build_segment(
-    dataset: lance.LanceDataset, reference: bytes, fragments: list[int], absorb: list[bytes]
+    dataset: lance.LanceDataset,
+    reference: bytes,
+    fragments: list[int],
+    absorb: list[bytes],
+    rebalances: bool = False,
 ) -> bytes:
     """Have Lance index `fragments` like the segment `reference`, and merge `absorb` in.
 
@@ -130,7 +134,7 @@ def build_segment(
         "reference": reference.hex(),
         "old_segments": [segment.hex() for segment in absorb],
         "num_indices_to_merge": len(absorb),
-        "enable_partition_rebalancing": False,
+        "enable_partition_rebalancing": rebalances,
         "retrain": False,
     }
     return _segment_of(OptimizeIndexTask.from_json(json.dumps(task)).execute(dataset))

@@ -159,8 +159,18 @@ class Hint(Message):
 
 
 @_message
+class Quantizer(Message):
+    num_bits: UInt32 = _field(1)
+    num_sub_vectors: UInt32 = _field(2)
+    """Only for PQ."""
+
+
+@_message
 class VectorDetails(Message):
     target_partition_size: UInt64 = _field(2)
+    pq: Quantizer = _field(4)
+    sq: Quantizer = _field(5)
+    rq: Quantizer = _field(6)
     hints: list[Hint] = _field(9)
 
 

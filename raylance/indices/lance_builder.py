@@ -11,7 +11,7 @@ from raylance.errors import InvariantError, UnsupportedTableError
 from raylance.format import internals
 from raylance.indices.downgrade import downgrade, is_downgraded
 from raylance.indices.ivf.encoder import can_encode, encode_segment
-from raylance.indices.ivf.files import ENTRIES, vector_files
+from raylance.indices.ivf.files import ENTRIES, known_files, vector_files
 from raylance.indices.kinds import kind_of
 from raylance.indices.remap import holds_row_ids
 from raylance.kernels.arrays import pack
@@ -91,6 +91,21 @@ class SegmentBuilder:
             )
         return segment
 
+    def trained(self, declared: Segment) -> Segment:
+        """Train an untrained vector index on all rows. Only Lance knows each declared option."""
+        fragments = list(self.snapshot.fragment_ids)
+        return self._track(self.engine.run(_build, self.snapshot, declared, fragments, [declared]))
+
+    def rebalanced(
+        self, reference: Segment, fragments: AbstractBitMap, committed: Sequence[Segment]
+    ) -> Segment:
+        """Build one vector segment like `whole`, with partitions that Lance has split or joined."""
+        built = self.engine.run(_build, self.snapshot, reference, list(fragments), committed, True)
+        segment = _with_reference_version(self._track(built), reference)
+        if _gets_wrong_codes(segment):
+            return self.whole(segment, segment.coverage & self.snapshot.fragment_ids)
+        return segment
+
     def _downgraded(self, reference: Segment, fragments: AbstractBitMap) -> Segment:
         """Index all the fragments again, since Lance does not add rows to the older format."""
         # Given a reference that holds row ids, Lance would index every fragment of the table.
@@ -104,14 +119,10 @@ class SegmentBuilder:
         return target.with_files_listed()
 
     def _template(self, reference: Segment) -> Segment:
-        """The reference segment, or an empty copy of it with which Lance picks the right PQ codes.
-
-        Given a model for the dot product, Lance takes the codeword with the largest product, which
-        ruins recall. Only when it has just trained the model does it take the nearest.
-        """
-        files = vector_files(reference)
-        if not files or (files.compression, files.metric) != ("PQ", "dot"):
+        """The reference segment, or an empty copy with which Lance picks the right PQ codes."""
+        if not _gets_wrong_codes(reference):
             return reference
+        files = known_files(reference.folder)
         copy = reference.successor(self.snapshot.table.root, BitMap())
         self.on_built(copy)
         schema = files.schema.with_metadata(files.schema.metadata | {b"distance_type": b"l2"})
@@ -132,6 +143,15 @@ class SegmentBuilder:
         return segment
 
 
+def _gets_wrong_codes(reference: Segment) -> bool:
+    """Whether it is PQ for the dot product, to which Lance adds rows in a way that ruins recall.
+
+    Lance takes the codeword with the largest product, and the nearest only just after training.
+    """
+    files = vector_files(reference)
+    return files is not None and (files.compression, files.metric) == ("PQ", "dot")
+
+
 def _with_reference_version(built: Segment, reference: Segment) -> Segment:
     """Restore a vector segment's format version: Lance raises it, but keeps the layout."""
     files = vector_files(reference)
@@ -139,10 +159,15 @@ def _with_reference_version(built: Segment, reference: Segment) -> Segment:
 
 
 def _build(
-    snapshot: Snapshot, reference: Segment, fragments: list[int], absorb: Sequence[Segment]
+    snapshot: Snapshot,
+    reference: Segment,
+    fragments: list[int],
+    absorb: Sequence[Segment],
+    rebalances: bool = False,
 ) -> bytes:
+    absorbed = [segment.metadata for segment in absorb]
     return internals.build_segment(
-        snapshot.dataset, reference.metadata, fragments, [segment.metadata for segment in absorb]
+        snapshot.dataset, reference.metadata, fragments, absorbed, rebalances
     )
 
 

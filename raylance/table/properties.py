@@ -32,6 +32,7 @@ ADOPTED = "adopted"
 WITHIN = ("locality", "insertion")
 _FORMAT = 2
 _RUN_PREFIX, _INDEX_PREFIX = "raylance.run.", "raylance.index."
+_REBALANCE_PREFIX = "raylance.rebalance."
 _BUCKETING = re.compile(r"([a-z]*\([0-9]{1,10}\))?")
 # The JSON names of attributes, where they differ. Tables hold them, so they can never change.
 _STORED_NAMES = {
@@ -235,7 +236,25 @@ def index_property_updates(snapshot: Snapshot, name: str, new: IndexProperty) ->
     return {key: value for key, value in wanted.items() if config.get(key) != value}
 
 
-def _encode(value: SortOrderProperty | Run | IndexProperty) -> str:
+@dataclass(frozen=True)
+class RebalanceProperty:
+    """An index as a rebalance left it, with partitions that Lance could not split or join."""
+
+    model_id: str
+    entries: Annotated[int, Meta(ge=0, lt=1 << 53)]
+
+
+def last_rebalance(snapshot: Snapshot, name: str) -> RebalanceProperty | None:
+    saved = snapshot.dataset.config().get(f"{_REBALANCE_PREFIX}{name}", "")
+    return _decode(saved, RebalanceProperty)
+
+
+def rebalance_updates(snapshot: Snapshot, name: str, new: RebalanceProperty) -> Updates:
+    is_stored = last_rebalance(snapshot, name) == new
+    return {} if is_stored else {f"{_REBALANCE_PREFIX}{name}": _encode(new)}
+
+
+def _encode(value: Any) -> str:
     return json.dumps({_STORED_NAMES.get(name, name): part for name, part in asdict(value).items()})
 
 

@@ -10,6 +10,7 @@ from raylance.indices.dead_entries import outdated_segments, why_too_many_dead
 from raylance.indices.formats import refused_indices
 from raylance.indices.kinds import kind_of
 from raylance.indices.segment_writer import segment_bytes, size_of
+from raylance.indices.untrained import is_untrained, why_not_trainable
 from raylance.report import IndexOutcome, Report
 from raylance.table.resolve import refuse_unknown_features
 from raylance.table.segments import Segment, coverage_of, one_covers
@@ -66,6 +67,8 @@ def plan_merge(
             continue
         if not snapshot.fragment_ids:
             skipped.append(f"{name}: the table has no rows")
+        elif is_untrained(snapshot, name) and (reason := why_not_trainable(snapshot, name)):
+            skipped.append(reason)
         elif is_whole and (name in refused or not why_too_many_dead(snapshot, segments[0])):
             skipped.append(f"{name}: one segment covers every row")
         else:
@@ -123,13 +126,6 @@ def inseparable(snapshot: Snapshot, name: str) -> FrozenBitMap:
     if snapshot.dataset.data_storage_version not in ("0.1", "2.0", "2.1"):
         return FrozenBitMap()
     return FrozenBitMap(coverage_of(s for s in snapshot.indices[name] if not kind_of(s).is_vector))
-
-
-def why_untrained(snapshot: Snapshot, name: str) -> str | None:
-    """Why rows cannot be added to a vector index, if it was made with `train=False`."""
-    if any(not kind_of(s).is_vector or s.coverage or size_of(s) for s in snapshot.indices[name]):
-        return None
-    return f"Vector index {name} is untrained. Build it with create_index(..., replace=True)."
 
 
 def find_indices(snapshot: Snapshot, names: str | Sequence[str] | None) -> list[str] | None:

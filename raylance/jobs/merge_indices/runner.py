@@ -8,10 +8,11 @@ from pyroaring import FrozenBitMap
 
 from raylance.commit.conflicts import ReadSet
 from raylance.commit.create_index import publish_merges
-from raylance.errors import CommitFailedError, ConflictError, StaleIndexError, UnsupportedTableError
+from raylance.errors import CommitFailedError, ConflictError, StaleIndexError
 from raylance.indices.ivf.codec import check_built_segment
 from raylance.indices.lance_builder import SegmentBuilder
 from raylance.indices.segment_writer import SegmentInputs, check_entries, write_segment
+from raylance.indices.untrained import is_untrained
 from raylance.jobs.attempts import until_not_stale, why_cleaned_up
 from raylance.jobs.checkpoints import Checkpoint, Workspace, remove_void_workspaces
 from raylance.jobs.merge_indices.planner import (
@@ -19,7 +20,6 @@ from raylance.jobs.merge_indices.planner import (
     plan_merge,
     plan_scoped_merge,
     preview_merge,
-    why_untrained,
 )
 from raylance.report import IndexOutcome, Report
 from raylance.runtime.engine import Job
@@ -162,8 +162,6 @@ def _checkpoint(workspace: Workspace) -> Checkpoint[_Saved]:
 def _merge(job: Job, plan: MergePlan, name: str, workspaces: list[Workspace]) -> Segment:
     """Write one index's segment in a workspace of its own, which is added to `workspaces`."""
     snapshot = plan.snapshot
-    if reason := why_untrained(snapshot, name):
-        raise UnsupportedTableError(reason)
     # A workspace is void once the segment in its name is gone. A merge of part of an index is
     # never resumed, so it names the newest segment, which is replaced soonest.
     is_part = bool(plan.scopes) and not plan.only_drops_dead_entries(name)
@@ -199,6 +197,10 @@ def _write(
 
     snapshot, scope = plan.snapshot, plan.scope(name)
     builder = SegmentBuilder(job.engine, snapshot, track, plan.memory_budget)
+    if is_untrained(snapshot, name):
+        trained = builder.trained(snapshot.indices[name][0])
+        check_built_segment(job.engine, snapshot, trained)
+        return trained
     inputs = SegmentInputs.choose(snapshot, name, scope)
     inputs = inputs.without_dead_entries(snapshot, plan.precedes_rewrite)
     by_lance = inputs.codec is None or not inputs.codec.merges(inputs.reference)

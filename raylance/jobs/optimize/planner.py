@@ -9,10 +9,10 @@ from pyroaring import FrozenBitMap
 
 from raylance.errors import InvalidInputError, UnsupportedTableError
 from raylance.indices.formats import refused_indices
-from raylance.jobs.merge_indices.planner import why_untrained
 from raylance.jobs.optimize.detect_sorted import find_sorted
 from raylance.jobs.optimize.steps import STEPS
 from raylance.jobs.optimize.steps.base import RewriteStep, Step, TableState
+from raylance.jobs.optimize.steps.partitions import Rebalance
 from raylance.jobs.options import Options
 from raylance.jobs.sort_order.spec import SortOrder, stored_sort_order
 from raylance.jobs.train.drift import Drift, measure_drift, signs_in_index
@@ -46,8 +46,11 @@ def plan_optimize(snapshot: Snapshot, options: Options) -> UpkeepPlan:
     """
     plan = plan_upkeep(snapshot, options, samples_rows=True)
     due, drifts = {step.index for step in plan.steps}, []
+    rebalanced = {step.index for step in plan.steps if isinstance(step, Rebalance)}
     for name, segments in snapshot.indices.items():
         unindexed = snapshot.fragment_ids - coverage_of(segments)
+        if name in rebalanced and not options.retrain:  # its partitions are about to change
+            continue
         if options.retrain or (name in due and unindexed):
             drifts.append(measure_drift(snapshot, name, unindexed))
         else:
@@ -80,7 +83,7 @@ def plan_upkeep(
     if samples_rows and state.unsorted and (found := find_sorted(snapshot, order, state.unsorted)):
         state = replace(state, detected_runs=found)
     steps, beyond = _within_max_bytes(state, list(_due_steps(state)))
-    skipped += filter(None, (why_untrained(snapshot, name) for name in snapshot.indices))
+    skipped += (reason for kind in STEPS for reason in kind.waiting(state))
     skipped += _waiting_rows(state)
     skipped += (f"{step.action(snapshot)} is beyond max_bytes" for step in beyond)
     return UpkeepPlan(state, tuple(steps), tuple(skipped), _holding_up_work(state, refused))

@@ -233,7 +233,7 @@ def _sort_field(snapshot: Snapshot, field: int) -> VectorSortField | ScalarSortF
         raise UnsupportedTableError(
             vector_format_refusal(snapshot, name)
             or f"Vector index {name} is untrained, or has a format that raylance does not know. "
-            "Build it again with create_index(..., replace=True)."
+            "optimize trains one; for the other, use create_index(..., replace=True)."
         )
     files = known_files(reference.folder)
     return VectorSortField(field, name, files.metric, len(files.centroids), files.centroids_digest)

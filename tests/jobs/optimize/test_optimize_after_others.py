@@ -66,13 +66,13 @@ def test_every_nan_is_one_bucket(tmp_path):
     assert recluster(tmp_path, "x", bucket_by="b").rows_rewritten == 0
 
 
-def test_an_untrained_vector_index_is_named_and_the_rest_is_done(tmp_path):
-    tables.index_vectors(tables.write(tmp_path), train=False)
+def test_an_index_that_cannot_be_trained_yet_is_named_and_the_rest_is_done(tmp_path):
+    tables.index_vectors(tables.write(tmp_path, tables.rows(200)), kind="IVF_PQ", train=False)
     report = optimize(tmp_path)
     assert (report.ok, kinds(report)) == (True, ["compact"])
-    assert "v_idx is untrained" in report.skipped[0]
+    assert "training v_idx: it needs 256" in report.skipped[0]
     assert_idle(tmp_path)
-    assert "is untrained" in raylance.merge_indices(tmp_path, engine="local").indices[0].error
+    assert raylance.merge_indices(tmp_path, engine="local").skipped == report.skipped
 
 
 def assert_text_is_found(uri):

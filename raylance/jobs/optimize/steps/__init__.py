@@ -8,11 +8,14 @@ from raylance.jobs.optimize.steps.indexing import (
     RemoveDeadEntries,
     Retrain,
 )
+from raylance.jobs.optimize.steps.partitions import Rebalance, Train
 from raylance.jobs.optimize.steps.sorting import Adopt, MergeRuns, Sort
 
 STEPS: tuple[type[Step], ...] = (
+    Train,
     Retrain,
     IndexRows,
+    Rebalance,
     Adopt,
     MergeSegments,
     Sort,

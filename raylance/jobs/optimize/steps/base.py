@@ -155,6 +155,11 @@ class Step(ABC):
     def due(cls, state: TableState) -> Iterator["Step"]:
         """Yield the steps of this kind that the table needs."""
 
+    @classmethod
+    def waiting(cls, state: TableState) -> Iterator[str]:
+        """Yield what this kind of step leaves alone, and why. It asks the store nothing new."""
+        yield from ()
+
     @abstractmethod
     def run(self, batch: list[Self], job: Job, state: TableState) -> StepResult:
         """Run this step together with the others in its batch."""

@@ -4,10 +4,8 @@ from collections.abc import Iterator
 from typing import Self
 
 from raylance.commit import metadata
-from raylance.jobs.merge_indices.planner import (
-    why_untrained,
-    with_dead_entries,
-)
+from raylance.indices.untrained import is_untrained
+from raylance.jobs.merge_indices.planner import with_dead_entries
 from raylance.jobs.optimize.steps.base import (
     SIZE_RATIO,
     IndexStep,
@@ -54,7 +52,7 @@ class IndexRows(IndexStep):
     def due(cls, state: TableState) -> Iterator[Self]:
         for name, segments in state.indices.items():
             unindexed = state.fragments - coverage_of(segments)
-            if unindexed and not why_untrained(state.snapshot, name):
+            if unindexed and not is_untrained(state.snapshot, name):
                 reason = f"{name} lacks {state.describe(unindexed)}, which every query scans"
                 yield cls(reason, one_by_one(unindexed), index=name)
 

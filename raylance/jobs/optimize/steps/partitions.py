@@ -1,0 +1,76 @@
+"""The steps that give a vector index its first partitions, and keep them at their target size."""
+
+from collections.abc import Iterator
+from typing import Self
+
+from raylance.commit import metadata
+from raylance.indices.ivf.files import known_files
+from raylance.indices.untrained import is_untrained, trained_bytes, why_not_trainable
+from raylance.jobs.optimize.steps.base import IndexStep, Step, StepResult, TableState, done_actions
+from raylance.jobs.train.rebalance import PartitionSizes, rebalance
+from raylance.runtime.engine import Job
+from raylance.table.snapshot import Snapshot
+
+_OUTDATES_ORDER = 2
+"""With this many times the partitions, the order of the old ones no longer serves queries."""
+
+
+class Train(IndexStep):
+    kind = "train"
+
+    @classmethod
+    def due(cls, state: TableState) -> Iterator[Self]:
+        for name in cls._untrained(state):
+            if not why_not_trainable(state.snapshot, name):
+                reason = f"{name} is untrained, and has {state.describe(state.fragments)}"
+                yield cls(reason, (state.snapshot.fragment_ids,), index=name)
+
+    @classmethod
+    def waiting(cls, state: TableState) -> Iterator[str]:
+        yield from filter(
+            None, (why_not_trainable(state.snapshot, n) for n in cls._untrained(state))
+        )
+
+    def cost(self, snapshot: Snapshot) -> int:
+        return trained_bytes(snapshot, self.index)
+
+    @staticmethod
+    def _untrained(state: TableState) -> list[str]:
+        return [name for name in state.indices if is_untrained(state.snapshot, name)]
+
+
+class Rebalance(IndexStep):
+    kind = "rebalance"
+
+    @classmethod
+    def due(cls, state: TableState) -> Iterator[Self]:
+        for name, partitions in cls._misfits(state):
+            if partitions.is_due:
+                yield cls(
+                    f"{name}: {partitions.misfit}", (state.snapshot.fragment_ids,), index=name
+                )
+
+    @classmethod
+    def waiting(cls, state: TableState) -> Iterator[str]:
+        for name, partitions in cls._misfits(state):
+            if reason := partitions.why_waiting:
+                yield f"rebalancing {name}, where {partitions.misfit}: {reason}"
+
+    def runs_with(self, other: Step) -> bool:
+        return other is self
+
+    def run(self, batch: list[Self], job: Job, state: TableState) -> StepResult:
+        table = state.snapshot.table
+        if not (segment := rebalance(job, table, self.index, state.options.memory_budget)):
+            return StepResult()
+        partitions = len(known_files(segment.folder).centroids)
+        of_key = (part for part in state.sort_order.vectors if part.index == self.index)
+        if any(partitions >= _OUTDATES_ORDER * part.partitions for part in of_key):
+            job.engine.commit(table.uri, metadata.forget_runs, table)  # so they are sorted anew
+        return StepResult(done_actions(batch, state, segment.size))
+
+    @staticmethod
+    def _misfits(state: TableState) -> Iterator[tuple[str, PartitionSizes]]:
+        for name in state.indices.keys() - {drift.name for drift in state.drifted}:
+            if (partitions := PartitionSizes.of(state.snapshot, name)) and partitions.misfit:
+                yield name, partitions

@@ -1,0 +1,144 @@
+"""Splits the partitions that a vector index has outgrown, or joins those of a shrunken table.
+
+Lance does both, by the same limits as in stock upkeep. So the quantizer and the format stay, other
+partitions keep their entries, and neither undoes the other's work.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from raylance.commit.create_index import publish_retrained
+from raylance.commit.metadata import store_rebalance
+from raylance.errors import StaleIndexError
+from raylance.format import protos
+from raylance.indices.codec import reference_segment
+from raylance.indices.ivf.codec import check_built_segment
+from raylance.indices.ivf.files import VectorFiles, open_files
+from raylance.indices.ivf.options import PARTITION_ROWS
+from raylance.indices.kinds import kind_of
+from raylance.indices.lance_builder import SegmentBuilder
+from raylance.indices.segment_writer import SegmentInputs
+from raylance.jobs.attempts import until_not_stale
+from raylance.jobs.train.runner import private_workspace
+from raylance.kernels.arrays import Array
+from raylance.runtime.engine import Job
+from raylance.runtime.retry import with_retries
+from raylance.table.properties import RebalanceProperty, last_rebalance
+from raylance.table.resolve import refuse_unknown_features
+from raylance.table.segments import Segment, coverage_of
+from raylance.table.snapshot import Snapshot, Table
+
+_TOLERANCE = 4
+"""Lance splits a partition above this multiple of its target size, and joins it below a fourth."""
+_LEAST_SHARE = 0.01
+"""Of all entries. A split writes the whole index, which one partition in thousands cannot repay."""
+_ENOUGH_CHANGE = 0.25
+
+
+@dataclass(frozen=True)
+class PartitionSizes:
+    """How full a vector index's partitions are, once it has all the table's rows."""
+
+    snapshot: Snapshot
+    reference: Segment
+    files: VectorFiles
+
+    @staticmethod
+    def of(snapshot: Snapshot, name: str) -> "PartitionSizes | None":
+        """Return None for an index of another kind, or one without entries or a known layout."""
+        reference = reference_segment(snapshot, snapshot.indices[name])
+        if not kind_of(reference).is_vector or not snapshot.live_rows(reference.coverage):
+            return None
+        files = open_files(reference.folder)
+        is_known = files and files.index_type in PARTITION_ROWS
+        return PartitionSizes(snapshot, reference, files) if files and is_known else None
+
+    @cached_property
+    def sizes(self) -> Array:
+        snapshot, segments = self.snapshot, self.snapshot.indices[self.reference.name]
+        alike = {
+            segment: files
+            for segment in segments
+            if (files := open_files(segment.folder)) and files.model_id == self.files.model_id
+        }
+        growth = snapshot.live_rows(snapshot.fragment_ids) / snapshot.live_rows(coverage_of(alike))
+        sizes: Array = np.diff(sum(files.bounds for files in alike.values())) * growth
+        return sizes
+
+    @property
+    def declared_target(self) -> int:
+        return protos.VectorDetails.FromString(self.reference.details).target_partition_size
+
+    @property
+    def target(self) -> int:
+        return self.declared_target or PARTITION_ROWS[self.files.index_type]
+
+    @cached_property
+    def outgrown(self) -> Array:
+        return self.sizes[self.sizes > _TOLERANCE * self.target]
+
+    @property
+    def misfit(self) -> str | None:
+        """Describe the partitions that do not suit their target size, if there are any."""
+        count, meant = len(self.sizes), f"were meant for {self.target:,}"
+        if len(self.outgrown):
+            held = f"hold up to {self.outgrown.max():,.0f} rows"
+            return f"{len(self.outgrown):,} of {count:,} partition(s) {held}, and {meant}"
+        # Without a declared target, many small partitions are what an older client was asked for.
+        if count > 1 and _TOLERANCE * self.sizes.mean() < self.declared_target:
+            return f"{count:,} partitions hold {self.sizes.mean():,.0f} rows each, and {meant}"
+        return None
+
+    @property
+    def why_waiting(self) -> str | None:
+        """Why a misfit is left alone, if it is."""
+        if self.files.has_early_codebook or self.files.file_version == "0.1":
+            return "Lance can no longer change partitions in this format"
+        if 0 < self.outgrown.sum() < _LEAST_SHARE * self.sizes.sum():
+            return "too few to repay writing the index, so far"
+        last, now = last_rebalance(self.snapshot, self.reference.name), self.as_property
+        tried = last.entries if last and last.model_id == now.model_id else 0
+        if abs(now.entries - tried) < _ENOUGH_CHANGE * tried:
+            return "Lance has done what it could, as with many equal vectors"
+        return None
+
+    @property
+    def is_due(self) -> bool:
+        return bool(self.misfit) and not self.why_waiting
+
+    @property
+    def as_property(self) -> RebalanceProperty:
+        return RebalanceProperty(self.files.centroids_digest, round(self.sizes.sum()))
+
+
+def rebalance(job: Job, table: Table, name: str, memory_budget: int) -> Segment | None:
+    """Give the index one segment with partitions of its target size, unless somebody else has."""
+
+    def attempt(_: bool) -> Segment | None:
+        snapshot = table.latest()
+        refuse_unknown_features(snapshot)
+        if not _still_due(snapshot, name):
+            return None
+        with private_workspace(job, snapshot) as workspace, job.phase("rebalance"):
+            builder = SegmentBuilder(
+                job.engine, snapshot, lambda built: workspace.track([built.folder]), memory_budget
+            )
+            inputs = SegmentInputs.choose(snapshot, name, snapshot.fragment_ids)
+            inputs = inputs.without_dead_entries(snapshot, is_rewrite=False)
+            segment = builder.rebalanced(inputs.reference, inputs.unindexed, list(inputs.shares))
+            segment = replace(segment.with_files_listed(), built_at=snapshot.version)
+            check_built_segment(job.engine, snapshot, segment)
+            job.engine.commit(table.uri, publish_retrained, snapshot, segment)
+        return segment
+
+    segment = until_not_stale(job, attempt, {StaleIndexError: f"index {name}"})
+    if segment and (left := with_retries(lambda: _still_due(table.latest(), name))):
+        job.engine.commit(table.uri, store_rebalance, table, name, left.as_property)
+    return segment
+
+
+def _still_due(snapshot: Snapshot, name: str) -> PartitionSizes | None:
+    found = PartitionSizes.of(snapshot, name) if name in snapshot.indices else None
+    return found if found and found.is_due else None
