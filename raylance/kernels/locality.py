@@ -4,12 +4,14 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from raylance.kernels.arrays import U64, Array, spans_of
+from raylance.kernels.arrays import U64, Array, run_bounds, spans_of, stable_order
+from raylance.kernels.kmeans import assign
 
 # Lance merges reads across gaps of 64 KiB, so an order within twice that saves none.
 _LEAF_BYTES, _LEAST_LEAF_ROWS = 128 << 10, 64
 _DIMENSIONS = 16
 _SAMPLE_ROWS = 256
+_CLUSTER_ROWS, _CLUSTER_ITERATIONS, _CLUSTER_DIMENSIONS, _MOST_CLUSTERED_ROWS = 24, 3, 128, 12_288
 _WARD_POINTS = 2048  # Ward's linkage needs memory quadratic in this
 _CACHED_ROWS = 1 << 15
 
@@ -49,12 +51,44 @@ def order_points(points: Array) -> Array:
     return padded[padded < count]
 
 
-def _reduce(points: Array) -> Array:
+def cluster_points(points: Array) -> Array:
+    """Return an order of the points, from small k-means clusters that are ranked as centroids are.
+
+    On real embeddings it saves a fifth of the reads of `order_points`, and takes ten times as long.
+    """
+    with np.errstate(all="ignore"):
+        return _in_clusters(_reduce(points, _CLUSTER_DIMENSIONS))
+
+
+def _in_clusters(points: Array) -> Array:
+    is_large = len(points) > _MOST_CLUSTERED_ROWS  # the time would grow with the square of the rows
+    step = max(_MOST_CLUSTERED_ROWS // 2, len(points) // 64) if is_large else _CLUSTER_ROWS
+    centres = points[step // 2 :: step].copy()
+    if len(centres) < 2:
+        return np.arange(len(points))
+    for _ in range(_CLUSTER_ITERATIONS):
+        labels = assign(points, centres, by_dot=False)
+        order = stable_order(labels)
+        bounds = run_bounds(labels[order])
+        sums = np.add.reduceat(points[order], bounds[:-1])
+        centres[labels[order[bounds[:-1]]]] = sums / np.diff(bounds)[:, None]
+    ranks = rank_centroids(centres)
+    path = np.pad(centres[np.argsort(ranks)], ((1, 1), (0, 0)), "edge")
+    onwards = np.einsum("ij,ij->i", points, (path[2:] - path[:-2])[ranks[labels]])
+    order = np.lexsort((onwards, ranks[labels]))
+    if is_large:
+        for rows in np.split(order, run_bounds(ranks[labels][order])[1:-1]):
+            if len(rows) < 0.9 * len(points):  # or most points are alike
+                rows[:] = rows[_in_clusters(points[rows])]
+    return order
+
+
+def _reduce(points: Array, dimensions: int = _DIMENSIONS) -> Array:
     """Project onto the leading directions of a sample, and scale so that nothing overflows."""
-    if points.shape[1] > _DIMENSIONS:
-        sample = _rescaled(points[:: max(len(points) // _SAMPLE_ROWS, 1)])
+    if min(points.shape) > dimensions:
+        sample = _rescaled(points[:: max(len(points) // max(_SAMPLE_ROWS, 8 * dimensions), 1)])
         sample -= sample.mean(axis=0)
-        sketch = sample.T @ (sample @ sample[:: len(sample) // _DIMENSIONS][:_DIMENSIONS].T)
+        sketch = sample.T @ (sample @ sample[:: len(sample) // dimensions][:dimensions].T)
         points = points @ np.linalg.qr(sketch)[0]
     reduced = _rescaled(points)
     reduced -= reduced.mean(axis=0)

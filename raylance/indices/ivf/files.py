@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
@@ -24,6 +24,8 @@ from raylance.table.segments import Segment
 STRUCTURE, ENTRIES = "index.idx", "auxiliary.idx"
 ROW_ID, PQ_CODE, RQ_SIGNS = "_rowid", "__pq_code", "_rabit_codes"
 
+WITHOUT_MINI_BLOCKS = ("0.1", "2.0")
+_FULL_ZIP = {b"lance-encoding:structural-encoding": b"fullzip"}
 _RQ_FACTORS = {"__add_factors", "__scale_factors", "__error_factors"}
 _RQ_EXTRA_BITS = {"__blocked_ex_codes", "__add_factors_ex", "__scale_factors_ex"}
 # By quantizer: its columns, and the keys of its metadata.
@@ -87,6 +89,17 @@ class VectorFiles:
         if self.quantizer.get("packed"):
             return CodeLayout(RQ_SIGNS, code_layouts.pack, code_layouts.unpack)
         return None
+
+    @property
+    def is_full_zip(self) -> bool:
+        return all((field.metadata or {}).items() >= _FULL_ZIP.items() for field in self.schema)
+
+    def as_full_zip(self) -> "VectorFiles":
+        """Return a model for segments whose partitions load without first reading page metadata."""
+        if self.file_version in WITHOUT_MINI_BLOCKS:
+            return self
+        fields = [field.with_metadata((field.metadata or {}) | _FULL_ZIP) for field in self.schema]
+        return replace(self, schema=pa.schema(fields, self.schema.metadata))
 
     @property
     def centroids(self) -> Array:
@@ -264,7 +277,7 @@ def _open(folder: Location) -> VectorFiles | None:
         folder=folder,
         index_type=index["type"],
         metric=index["distance_type"],
-        centroids_digest=_digest_of(centroids),
+        centroids_digest=centroids_digest(centroids),
         file_version=format_version(stored),
         schema=stored.schema,
         quantizer=quantizers[0],
@@ -300,7 +313,7 @@ def _open_legacy(folder: Location) -> VectorFiles | None:
         folder=folder,
         index_type="IVF_PQ",
         metric=legacy_files.METRICS[header.vector.metric],
-        centroids_digest=_digest_of(centroids),
+        centroids_digest=centroids_digest(centroids),
         file_version="0.1",
         schema=pa.schema({ROW_ID: pa.uint64(), PQ_CODE: pa.list_(pa.uint8(), width)}),
         quantizer={"nbits": pq.num_bits, "num_sub_vectors": width},
@@ -311,7 +324,7 @@ def _open_legacy(folder: Location) -> VectorFiles | None:
     return files
 
 
-def _digest_of(centroids: Array) -> str:
+def centroids_digest(centroids: Array) -> str:
     return hashlib.sha256(centroids.tobytes()).hexdigest()[:16]
 
 

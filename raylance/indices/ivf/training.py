@@ -14,6 +14,7 @@ from pyroaring import BitMap
 
 from raylance.errors import InvalidInputError
 from raylance.format import protos
+from raylance.indices.ivf.files import known_files
 from raylance.indices.ivf.model import points_of, to_quantize, usable
 from raylance.indices.ivf.options import GRAPH_OPTIONS, IndexOptions
 from raylance.kernels.arrays import Array, spans_of
@@ -47,6 +48,7 @@ class Training:
     """The options, with every default filled in."""
     memory_budget: int
     file_version: str
+    is_full_zip: bool = False
 
     @property
     def by_dot(self) -> bool:
@@ -159,7 +161,12 @@ def _write_model(training: Training, folder: Location, coarse: _Coarse, *books: 
             **{name: value for name, value in settings.items() if value is not None},
         )
         (written,) = Table(Location(scratch)).latest().segments
-        folder.copy_folder_from(written.folder)
+        if training.is_full_zip:
+            files = known_files(written.folder).as_full_zip()
+            with files.create_like(folder, files.file_version, np.diff(0 * files.bounds)):
+                pass
+        else:
+            folder.copy_folder_from(written.folder)
     metadata = protos.IndexMetadata.FromString(written.covering(BitMap()).metadata)
     metadata.uuid.value = bytes.fromhex(folder.name.replace("-", ""))
     metadata.fields[:] = [column.field]

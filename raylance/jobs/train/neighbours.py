@@ -1,0 +1,190 @@
+"""An exact search for some queries' neighbours, and stock queries that are judged by it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyroaring import AbstractBitMap
+
+from raylance.indices.ivf.model import points_of
+from raylance.kernels.arrays import GONE, U64, Array, high_halves, spans_of
+from raylance.kernels.fit import distances
+from raylance.kernels.kmeans import one_blas_thread, squared_norms
+from raylance.kernels.neighbours import Nearest
+from raylance.runtime.engine import Engine
+from raylance.table.scans import Span
+from raylance.table.vectors import VectorColumn
+
+_QUERIES_AT_ONCE, _QUERY = 64, "query_index"
+_BATCH_BYTES, _MOST_TASK_BYTES = 4 << 20, 2 << 30
+
+
+@dataclass(frozen=True)
+class Neighbours:
+    """Queries, and for each its nearest rows, nearest first."""
+
+    queries: Array
+    """As `VectorColumn.indexable` leaves them."""
+    metric: str
+    distances: Array
+    """Squared distances, or negated dot products. Infinite where there are too few rows."""
+    addresses: U64
+
+    @staticmethod
+    def find(
+        engine: Engine,
+        column: VectorColumn,
+        fragments: AbstractBitMap,
+        queries: Array,
+        metric: str,
+        depth: int,
+        memory_budget: int,
+    ) -> "Neighbours":
+        """Find each query's `depth` nearest rows, in one scan of the fragments."""
+        rows, nearest = column.snapshot.live_rows(fragments), Nearest(len(queries), depth)
+        size = min(-(-rows // engine.cpus), _MOST_TASK_BYTES // column.point_bytes)
+        settings = queries, metric, depth, memory_budget
+        for found in engine.map(
+            _search, ((column, span, *settings) for span in column.spans(fragments, size))
+        ):
+            nearest.add(*found)
+        return Neighbours(queries, metric, *nearest.result())
+
+    def __len__(self) -> int:
+        return len(self.queries)
+
+    def __getitem__(self, some: slice | Array) -> "Neighbours":
+        return Neighbours(
+            self.queries[some], self.metric, self.distances[some], self.addresses[some]
+        )
+
+    @property
+    def by_dot(self) -> bool:
+        return self.metric == "dot"
+
+    @cached_property
+    def points(self) -> Array:
+        return points_of(self.queries)
+
+    def nearest(self, depth: int) -> "Neighbours":
+        return replace(
+            self, distances=self.distances[:, :depth], addresses=self.addresses[:, :depth]
+        )
+
+    def within(self, fragments: AbstractBitMap) -> "Neighbours":
+        """Leave out the rows of other fragments."""
+        is_inside = np.isin(high_halves(self.addresses), list(fragments))
+        nearest = Nearest(*self.distances.shape)
+        nearest.add(np.where(is_inside, self.distances, np.inf), self.addresses)
+        return Neighbours(self.queries, self.metric, *nearest.result())
+
+    def limits(self, k: int) -> Array:
+        """Return the greatest distance at which a result is correct: ties are, and rounding."""
+        found = self.distances[:, :k]
+        limits = np.where(np.isfinite(found), found, -np.inf).max(axis=1)
+        centre = 0 if self.by_dot else self.points.mean(axis=0)
+        rounding: Array = 2e-6 * squared_norms(self.points - centre)
+        return np.asarray(limits + 1e-5 * np.abs(limits) + rounding)
+
+
+def count_correct(
+    engine: Engine,
+    column: VectorColumn,
+    truth: Neighbours,
+    k: int,
+    settings: Mapping[str, int],
+    memory_budget: int,
+) -> Array:
+    """Run stock queries, and count for each the results that are as near as a true neighbour."""
+    calls = (
+        (column, truth.queries[share], truth.metric, {**settings, "k": k}, memory_budget)
+        for share in _shares(engine, truth)
+    )
+    found = np.concatenate([np.empty((0, k)), *engine.map(_true_distances, calls)])
+    counts: Array = (found <= truth.limits(k)[:, None]).sum(axis=1)
+    return counts
+
+
+def stock_results(
+    engine: Engine,
+    column: VectorColumn,
+    truth: Neighbours,
+    settings: Mapping[str, int],
+    memory_budget: int,
+) -> U64:
+    """Run stock queries, and return each one's row addresses in order, padded with GONE."""
+    calls = (
+        (column, truth.queries[share], truth.metric, settings, memory_budget)
+        for share in _shares(engine, truth)
+    )
+    return np.concatenate(list(engine.map(_addresses, calls)))
+
+
+def _shares(engine: Engine, truth: Neighbours) -> list[slice]:
+    spans = spans_of(len(truth), max(-(-len(truth) // engine.cpus), 16))
+    return [slice(span.start, span.stop) for span in spans]
+
+
+def _search(
+    column: VectorColumn, span: Span, queries: Array, metric: str, depth: int, budget: int
+) -> tuple[Array, U64]:
+    nearest, points = Nearest(len(queries), depth), points_of(queries)
+    # A batch's distances may be larger than its vectors.
+    batch_bytes = min(_BATCH_BYTES, budget // 32) * column.point_bytes
+    batch_bytes //= max(column.point_bytes, 4 * len(queries))
+    with one_blas_thread(), np.errstate(all="ignore"):
+        for ids, vectors in column.read(span, max(batch_bytes, 1), metric):
+            nearest.add(distances(points_of(vectors), points, metric == "dot").T, ids)
+    found, ids = nearest.result()
+    if column.snapshot.has_stable_row_ids:
+        is_row = np.isfinite(found)
+        ids[is_row] = column.snapshot.dataset.get_row_addresses(pa.array(ids[is_row])).to_numpy()
+    return found, ids
+
+
+def _true_distances(
+    column: VectorColumn, queries: Array, metric: str, settings: Mapping[str, int], budget: int
+) -> Array:
+    """Return the exact distance of each result, in shape (queries, k)."""
+    exact = np.full((len(queries), settings["k"]), np.inf)
+    for number, rows in _run(column, queries, metric, settings, budget, column.path):
+        _, vectors = column.indexable(rows.combine_chunks(), metric)
+        points, query = points_of(vectors), points_of(queries[number : number + 1])
+        with np.errstate(all="ignore"):
+            exact[number, : len(points)] = distances(points, query, metric == "dot")[:, 0]
+    return exact
+
+
+def _addresses(
+    column: VectorColumn, queries: Array, metric: str, settings: Mapping[str, int], budget: int
+) -> U64:
+    addresses = np.full((len(queries), settings["k"]), GONE)
+    for number, rows in _run(column, queries, metric, settings, budget, "_rowaddr"):
+        addresses[number, : len(rows)] = rows
+    return addresses
+
+
+def _run(
+    column: VectorColumn,
+    queries: Array,
+    metric: str,
+    settings: Mapping[str, int],
+    budget: int,
+    wanted: str,
+) -> Iterator[tuple[int, pa.ChunkedArray]]:
+    """Yield each query's number, and the `wanted` column of its results, from the index alone."""
+    snapshot = column.snapshot
+    dataset = snapshot.table.open(snapshot.version, budget // 2)
+    taken = settings["k"] * (settings.get("refine_factor") or int(wanted == column.path))
+    at_once = int(np.clip(budget // (16 * column.point_bytes * taken + 1), 1, _QUERIES_AT_ONCE))
+    # Lance answers a batch with a column of this name, and refuses it if the table has one.
+    for span in spans_of(len(queries), 1 if _QUERY in dataset.schema.names else at_once):
+        batch = queries[span.start : span.stop] if len(span) > 1 else queries[span.start]
+        nearest: dict[str, Any] = {"column": column.path, "q": batch, "metric": metric, **settings}
+        found = dataset.to_table([wanted, "_distance"], nearest=nearest, fast_search=True)
+        owners = found[_QUERY].to_numpy() if len(span) > 1 else np.zeros(len(found))
+        for number in range(len(span)):
+            yield span.start + number, found.columns[-2].filter(owners == number)
