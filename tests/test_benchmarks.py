@@ -30,6 +30,7 @@ ON_THREADS = {
     "search cache": [2],
     "search local --table small lancedb": [1, 1],
     "search reads": [1],
+    "tenants": [5, 2],
     "train": [1, 1, 2],
     "upkeep compaction": [8],
     "upkeep growth": [2],

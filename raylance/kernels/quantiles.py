@@ -95,6 +95,10 @@ class Quantiles:
         return self.cdf
 
 
+def is_time(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_timestamp(plain_type(kind)) or pa.types.is_date(plain_type(kind)))
+
+
 def buckets_of(values: pa.Array, unit: str | None) -> pa.Array:
     """Return each value's bucket. The calendar is that of the column's time zone."""
     values = _plain(values)

@@ -14,6 +14,7 @@ from raylance.indices.formats import refuse_rewrite
 from raylance.jobs.options import Options
 from raylance.jobs.row_sizes.projection import Projection, sample_sizes
 from raylance.jobs.row_sizes.runner import RowSizer, survey
+from raylance.jobs.sort_order.pooling import Pooling
 from raylance.jobs.sort_order.spec import SortOrder, parse_sort_order
 from raylance.kernels.arrays import high_halves, union_of
 from raylance.runtime.redact import describe
@@ -48,8 +49,8 @@ class RewriteRequest(Options):
     where: str | None = None
     fragments: FrozenBitMap | None = None
     """Those that upkeep chose. They are rewritten even if they are in order."""
-    pools_buckets: bool = True
-    """Whether small buckets may share fragments, where there are many."""
+    pools_buckets: bool = False
+    """Whether small buckets share fragments even if there are few."""
 
     def sorting(
         self, by: object, bucket_by: object, within: object, where: object
@@ -128,7 +129,7 @@ def plan_rewrite(snapshot: Snapshot, request: RewriteRequest) -> RewritePlan | N
         fragments = snapshot.fragment_ids
     if not (rows := snapshot.live_rows(fragments)):
         return NoWork("no row matches" if request.where else "the table has no rows", key)
-    if request.fragments is None and _is_in_order(snapshot, key, fragments):
+    if request.fragments is None and _is_in_order(snapshot, key, fragments, request):
         names = ", ".join(snapshot.field_paths[part.field] for part in key.parts)
         return NoWork(f"the rows are already in order of {names}", key)
     # A key's index must take in the rows that it lacks, so it counts wherever they lie.
@@ -144,16 +145,28 @@ def plan_rewrite(snapshot: Snapshot, request: RewriteRequest) -> RewritePlan | N
     return RewritePlan(request, snapshot, fragments, key, rows, row_bytes, manifest_bytes)
 
 
-def _is_in_order(snapshot: Snapshot, key: SortOrder, fragments: FrozenBitMap) -> bool:
-    """Whether the fragments make one sorted run for each bucket."""
-    rest, buckets = BitMap(fragments), set()
-    for run in key.runs_in(snapshot):
-        if run.model_id == key.model_id and (ours := run.fragments(snapshot) & fragments):
-            if run.bucket in buckets:
-                return False
-            buckets.add(run.bucket)
-            rest -= ours
-    return not rest
+def _is_in_order(
+    snapshot: Snapshot, key: SortOrder, fragments: FrozenBitMap, options: Options
+) -> bool:
+    """Whether the fragments make one sorted run for each bucket, and small buckets are pooled."""
+    runs = [
+        run
+        for run in key.runs_in(snapshot)
+        if run.model_id == key.model_id and run.fragments(snapshot) & fragments
+    ]
+    in_runs = union_of(run.fragments(snapshot) for run in runs)
+    if fragments - in_runs or len({run.bucket for run in runs}) < len(runs):
+        return False
+    return not (pooling := pooling_of(snapshot, key, options)) or pooling.is_as_fresh(runs)
+
+
+def pooling_of(snapshot: Snapshot, key: SortOrder, options: Options) -> Pooling | None:
+    """Return the pooling of the key's buckets. All rewrites agree on it, whatever their rows."""
+    if not key.bucketing:
+        return None
+    ids, target = snapshot.fragment_ids, options.target_rows_per_fragment
+    full = full_fragment_rows(snapshot.live_rows(ids), stored_bytes(snapshot, ids), target)
+    return Pooling(snapshot, key.bucketing, full)
 
 
 def _touched_by(snapshot: Snapshot, where: str) -> FrozenBitMap:

@@ -21,6 +21,7 @@ from raylance.jobs.rewrite.planner import (
     RewritePlan,
     RewriteRequest,
     plan_rewrite,
+    pooling_of,
     stored_bytes,
 )
 from raylance.jobs.rewrite.remap_indices import (
@@ -29,6 +30,7 @@ from raylance.jobs.rewrite.remap_indices import (
     restore_coverage,
 )
 from raylance.jobs.rewrite.runner import remove_leftovers, rewrite_rows
+from raylance.jobs.sort_order.pooling import Pooling
 from raylance.jobs.sort_order.spec import SortOrder
 from raylance.jobs.train.drift import Drift
 from raylance.kernels.arrays import union_of
@@ -36,7 +38,7 @@ from raylance.report import Action, IndexOutcome
 from raylance.runtime.engine import Job
 from raylance.runtime.retry import with_retries
 from raylance.table import properties
-from raylance.table.properties import Run
+from raylance.table.properties import MIXED, Run
 from raylance.table.segments import Segment
 from raylance.table.snapshot import Snapshot
 
@@ -87,11 +89,23 @@ class TableState:
         return union_of(() if may_stop else (step.fragments for step in self.rewrites))
 
     @cached_property
+    def pooling(self) -> Pooling | None:
+        return pooling_of(self.snapshot, self.sort_order, self.options)
+
+    @property
+    def has_value_buckets(self) -> bool:
+        return self.pooling is not None and self.pooling.is_by_value
+
+    @cached_property
     def runs_by_bucket(self) -> dict[str, list[FrozenBitMap]]:
+        """The sorted runs. One that is too small for fragments of its own counts as pooled."""
         buckets: dict[str, list[FrozenBitMap]] = {}
-        for run in [*self.runs, *self.detected_runs]:
+        runs = [*self.runs, *self.detected_runs]
+        undersized = {run.first for run in self.pooling.undersized(runs)} if self.pooling else ()
+        for run in runs:
             if fragments := (run.fragments(self.snapshot) & self.fragments) - self.held:
-                buckets.setdefault(run.bucket, []).append(fragments)
+                bucket = MIXED if run.first in undersized else run.bucket
+                buckets.setdefault(bucket, []).append(fragments)
         return buckets
 
     @cached_property
@@ -101,10 +115,14 @@ class TableState:
 
     @cached_property
     def runs_joining_unsorted(self) -> list[FrozenBitMap]:
-        """Without buckets, unsorted rows go straight into the merge that their run would start."""
-        if self.sort_order.bucketing or not self.is_worth_a_step(self.unsorted):
+        """Unsorted rows go straight into the merge that their run would start, if that is known.
+
+        It is without buckets. With buckets of a value, it is most likely a pooled run.
+        """
+        runs = self.runs_by_bucket.get(MIXED if self.has_value_buckets else "", [])
+        if not runs or not self.is_worth_a_step(self.unsorted):
             return []
-        due = self.due_to_merge([self.unsorted, *self.runs_by_bucket.get("", [])], RUN_RATIO)
+        due = self.due_to_merge([self.unsorted, *runs], RUN_RATIO)
         return [ids for ids in due if ids != self.unsorted] if self.unsorted in due else []
 
     def is_worth_a_step(self, fragments: AbstractBitMap) -> bool:
@@ -207,6 +225,7 @@ class RewriteStep(Step):
     """Rewrites the step's fragments, in the table's sort order if it has one."""
 
     pools_buckets: bool = False
+    """Whether small buckets share fragments even if there are few. Such steps run as one."""
 
     @classmethod
     @abstractmethod
@@ -223,7 +242,9 @@ class RewriteStep(Step):
         return self.cost(snapshot) + sum(merges[name] for name in merges.keys() - indexed)
 
     def runs_with(self, other: Step) -> bool:
-        return type(other) is type(self) and other.pools_buckets == self.pools_buckets
+        if not isinstance(other, RewriteStep) or other.pools_buckets != self.pools_buckets:
+            return False
+        return self.pools_buckets or type(other) is type(self)
 
     def plan(self, batch: list[Self], state: TableState) -> RewritePlan | NoWork:
         """Plan one rewrite for the whole batch. It keeps their buckets apart."""

@@ -7,7 +7,6 @@ from pyroaring import FrozenBitMap
 
 from raylance.commit import metadata
 from raylance.jobs.optimize.steps.base import (
-    DELETION_THRESHOLD,
     RUN_RATIO,
     RewriteStep,
     Step,
@@ -16,7 +15,12 @@ from raylance.jobs.optimize.steps.base import (
     done_actions,
     one_by_one,
 )
-from raylance.jobs.optimize.steps.compaction import Compact
+from raylance.jobs.optimize.steps.run_compaction import (
+    of_bucket,
+    run_compaction,
+    why_deleted_rows_wait,
+)
+from raylance.kernels.arrays import union_of
 from raylance.runtime.engine import Job
 from raylance.table.properties import MIXED
 
@@ -47,7 +51,8 @@ class Sort(RewriteStep):
             joining = state.runs_joining_unsorted
             reason = f"{state.describe(state.unsorted)} are unsorted"
             reason += f", and join {len(joining)} sorted run(s) of like size" if joining else ""
-            yield cls(reason, (*one_by_one(state.unsorted), *joining), pools_buckets=True)
+            units = (*one_by_one(state.unsorted), *joining)
+            yield cls(reason, units, pools_buckets=state.has_value_buckets)
 
 
 class MergeRuns(RewriteStep):
@@ -55,20 +60,22 @@ class MergeRuns(RewriteStep):
 
     @classmethod
     def due(cls, state: TableState) -> Iterator[RewriteStep]:
-        """Yield the merges of each bucket, and compactions of its other runs; smallest first."""
-        steps = [step for bucket in state.runs_by_bucket for step in cls._due_in(state, bucket)]
-        yield from sorted(steps, key=lambda s: state.snapshot.live_rows(s.fragments) / len(s.units))
+        """Yield the merges of each bucket, smallest first; then the compaction of other runs."""
+        merges = [step for bucket in state.runs_by_bucket for step in cls._due_in(state, bucket)]
+        rows = state.snapshot.live_rows
+        yield from sorted(merges, key=lambda step: rows(step.fragments) / len(step.units))
+        taken = union_of([*state.runs_joining_unsorted, *(step.fragments for step in merges)])
+        yield from run_compaction(state, taken)
+
+    @classmethod
+    def waiting(cls, state: TableState) -> Iterator[str]:
+        return why_deleted_rows_wait(state)
 
     @classmethod
     def _due_in(cls, state: TableState, bucket: str) -> Iterator[RewriteStep]:
         runs = [r for r in state.runs_by_bucket[bucket] if r not in state.runs_joining_unsorted]
-        where, is_mixed = f" of bucket {bucket}" if bucket else "", bucket == MIXED
         if due := state.due_to_merge(runs, RUN_RATIO):
-            reason = f"{len(due)} sorted runs{where} are of like size, and a query reads each"
-            yield cls(reason, due, least_units=2, pools_buckets=is_mixed)
-        for ids in runs:
-            written = sum(state.snapshot.fragments[id_].physical_rows for id_ in ids)
-            share = (written - state.snapshot.live_rows(ids)) / written
-            if ids not in due and share >= DELETION_THRESHOLD and state.is_worth_a_step(ids):
-                reason = f"{share:.0%} of the rows in a sorted run{where} are deleted"
-                yield Compact(reason, (ids,), pools_buckets=is_mixed)
+            which = f"{len(due)} sorted runs{of_bucket(bucket)}"
+            reason = f"{which} are of like size, and a query reads each"
+            pools = bucket == MIXED or state.has_value_buckets
+            yield cls(reason, due, least_units=2, pools_buckets=pools)

@@ -16,7 +16,8 @@ from raylance.indices.lance_builder import SegmentBuilder
 from raylance.indices.remap import RowRemapper
 from raylance.indices.segment_writer import SegmentInputs
 from raylance.jobs.checkpoints import Workspace
-from raylance.jobs.rewrite.planner import RewritePlan
+from raylance.jobs.rewrite.planner import RewritePlan, pooling_of
+from raylance.jobs.sort_order.pooling import FEW_BUCKETS
 from raylance.jobs.sort_order.ranking import Buckets, Group, Ranking, rank_partitions
 from raylance.jobs.sort_order.spec import SortOrder, VectorSortField
 from raylance.kernels.arrays import GONE, U64, Array, spans_of
@@ -41,7 +42,6 @@ from raylance.table.window import RowSlice
 
 MOST_BUCKETS = 1 << 20
 _CURVE_SAMPLES, _MOST_SAMPLES = 1 << 14, 1 << 20
-_FEW_BUCKETS, _MOST_LARGE_BUCKETS = 32, 512
 _BYTES_PER_ENTRY = 96
 
 _Tally = tuple[pa.Array, Array]
@@ -184,12 +184,10 @@ def _fit_ranking(
             samples[id_] += keys
         found = _merged([*found, *tallies])
     buckets = None
-    if order.bucketing:
+    if pooling := pooling_of(plan.snapshot, order, plan.request):
         ((values, rows),) = found
-        pools = plan.request.pools_buckets and len(values) > _FEW_BUCKETS
-        table_rows = plan.snapshot.live_rows(plan.snapshot.fragment_ids)
-        least = min(table_rows / _MOST_LARGE_BUCKETS, plan.full_fragment_rows / 8) if pools else 0
-        buckets = Buckets.of(order.bucketing, values, rows, least)
+        pools = plan.request.pools_buckets or len(values) > FEW_BUCKETS
+        buckets = Buckets.of(pooling.bucketing, values, rows, pooling.least_rows if pools else 0)
     joined = {id_: pa.concat_arrays(sample) for id_, sample in samples.items()}
     return Ranking.fit(order, joined, buckets, room=63 - row_bits(columns.space))
 
