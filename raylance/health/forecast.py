@@ -1,12 +1,12 @@
 """Forecasts what a new sort order would gain and lose, for a dry run.
 
 Searches are simulated from the index files. Filters lose if their column follows the present row
-order, which a small sample shows.
+order, which a small sample shows, or if the rows of one value lie together, which its index shows.
 """
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import lance
@@ -17,9 +17,10 @@ import pyarrow.compute as pc
 from raylance.health.io_cost import Files, as_cost
 from raylance.health.partitions import Partitions
 from raylance.health.topk_cost import BucketedOrder, predict_searches, stored_order
+from raylance.health.value_rows import ValueRows, grouping_fields, typical_value
 from raylance.indices.kinds import kind_of
 from raylance.jobs.rewrite.planner import RewritePlan
-from raylance.jobs.sort_order.spec import ScalarSortField, VectorSortField
+from raylance.jobs.sort_order.spec import VectorSortField
 from raylance.kernels.arrays import Array
 from raylance.kernels.locality import least_ordered_rows
 from raylance.kernels.nested import storage_type
@@ -29,6 +30,7 @@ from raylance.kernels.quantiles import (
     buckets_of,
     comparable,
     is_scalar,
+    is_time,
     plain_type,
     tally,
 )
@@ -46,6 +48,9 @@ _MEDIAN_GAP_IN_A_SPAN = 1 - 0.5**0.5  # between two points drawn evenly from it
 _LEAST_SHARE = 0.01
 _MOST_SIMULATED_ROWS = 1 << 16
 _FIRST_MATCH = 0.38  # a position in the table that is unlikely to be the edge of a fragment
+_UNFILTERED_PRICE = (
+    "With buckets of {0}, a search with no filter on {0} reads in each, and gains less."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +91,15 @@ class _ColumnSample:
         return estimate
 
 
+@dataclass(frozen=True)
+class _ValueForecast:
+    """A filter on one value of an indexed column."""
+
+    filter: FilterForecast
+    bucketed: Cost
+    """Its cost if the column were the `bucket_by`."""
+
+
 def forecast(plan: RewritePlan) -> Forecast:
     """Forecast the effect of sorting the whole table."""
     snapshot, sort_order, bucketing = plan.snapshot, plan.sort_order, plan.sort_order.bucketing
@@ -102,19 +116,26 @@ def forecast(plan: RewritePlan) -> Forecast:
         2 * sum(snapshot.live_rows(r.fragments(snapshot)) for r in sort_order.runs_in(snapshot))
         > rows
     )
-    ordered = [] if is_sorted else [column for column in columns.values() if column.follows_order]
-    filters = [_predict_filter(snapshot, files, after, columns, column.field) for column in ordered]
-    losing = [column for column, range_ in zip(ordered, filters, strict=True) if range_.is_loss]
-    filters.sort(key=lambda range_: not range_.is_loss)
+    values = _predict_values(snapshot, files, after, columns)
+    ordered = [c for c in columns.values() if c.follows_order and c.field not in values]
+    filters = {
+        column.field: _predict_filter(snapshot, files, after, columns, column.field)
+        for column in (() if is_sorted else ordered)
+    }
+    losing = [columns[id_] for id_, range_ in filters.items() if range_.is_loss]
+    by_value = None if bucketing else _suggested_value(values, losing, indexed)
+    listed = [value.filter for value in values.values()] + list(filters.values())
+    listed.sort(key=lambda range_: (range_.column != by_value, not range_.is_loss))
+    notes = [_UNFILTERED_PRICE.format(by_value)] if by_value else []
     upserts = _partial_upserts(snapshot)
     upserted = sorted({id_ for fields in upserts for id_ in fields} & snapshot.fields.keys())
     return Forecast(
         searches=tuple(_searches(snapshot, files, after)),
-        filters=tuple(filters[:_MOST_FILTERS]),
-        bucket_by=None if bucketing else _suggested_bucket(snapshot, losing),
+        filters=tuple(listed[:_MOST_FILTERS]),
+        bucket_by=None if bucketing else by_value or _suggested_bucket(snapshot, losing),
         partial_upserts=len(upserts),
         upserted_columns=tuple(snapshot.field_paths[id_] for id_ in upserted),
-        notes=tuple(_notes(plan, filters, losing)),
+        notes=(*_notes(plan, listed, losing), *notes),
     )
 
 
@@ -127,12 +148,70 @@ def _searches(snapshot: Snapshot, files: Files, after: BucketedOrder) -> Iterato
             yield SearchForecast(snapshot.field_paths[index.field], top_k)
 
 
+def _predict_values(
+    snapshot: Snapshot, files: Files, after: BucketedOrder, columns: Mapping[int, _ColumnSample]
+) -> dict[int, _ValueForecast]:
+    """Forecast a filter on one value, for each indexed column whose values name groups of rows."""
+    rows, found = snapshot.live_rows(snapshot.fragment_ids), {}
+    rewritten, by = files.rewritten(rows), after.sort_order.bucketing
+    for id_, may_be_a_quantity in grouping_fields(snapshot).items():
+        if id_ not in columns or (may_be_a_quantity and columns[id_].follows_order):
+            continue
+        if not (value := typical_value(snapshot, files, id_, columns[id_].values)):
+            continue
+        together = _fetch_cost(rewritten, value.count, 1, value.count / rows)
+        is_bucket = by is not None and by.field == id_
+        future = together if is_bucket else _value_cost(snapshot, rewritten, after, columns, value)
+        filter_ = FilterForecast(snapshot.field_paths[id_], value.count, value.cost, future)
+        lies_together = 2 * value.ranges < value.count
+        if is_bucket or lies_together or not may_be_a_quantity:
+            found[id_] = _ValueForecast(filter_, together)
+    return found
+
+
+def _value_cost(
+    snapshot: Snapshot,
+    rewritten: Files,
+    after: BucketedOrder,
+    columns: Mapping[int, _ColumnSample],
+    value: ValueRows,
+) -> Cost:
+    """Estimate what fetching one value's rows costs in an order that is not bucketed by it."""
+    share, by = value.count / rewritten.space.size, after.sort_order.bucketing
+    # A bucket that follows the present order keeps apart the rows that lie apart now.
+    keeps_span = by is not None and columns[by.field].follows_order
+    buckets = max(round(value.span * after.buckets), 1) if keeps_span else after.buckets
+    ranges = buckets * _range_count(snapshot, after, columns, {value.field}, share, value.count)
+    if value.field not in after.fields:
+        ranges = max(ranges, value.ranges)
+    reach = max(buckets / after.buckets, share)
+    return _fetch_cost(rewritten, value.count, min(ranges, value.count), reach)
+
+
+def _suggested_value(
+    values: Mapping[int, _ValueForecast], losing: Sequence[_ColumnSample], indexed: Collection[int]
+) -> str | None:
+    """Suggest the column whose filters gain most from buckets. Its index shows that it has some.
+
+    One that only gains gives way to an indexed time column that loses.
+    """
+    has_rival = any(c.field in indexed and is_time(c.values.type) for c in losing)
+    gaining = [
+        value
+        for value in values.values()
+        if replace(value.filter, now=value.bucketed).is_loss
+        and (value.filter.is_loss or not has_rival)
+    ]
+    gaining.sort(key=lambda v: (v.filter.is_loss, v.filter.after.bytes / max(v.bucketed.bytes, 1)))
+    return gaining[-1].filter.column if gaining else None
+
+
 def _suggested_bucket(snapshot: Snapshot, losing: Sequence[_ColumnSample]) -> str | None:
     """Suggest the finest `bucket_by` with few enough buckets, on a time column if possible."""
-    for column in sorted(losing, key=lambda column: not _is_time(column.values.type)):
+    for column in sorted(losing, key=lambda column: not is_time(column.values.type)):
         kind, path = plain_type(column.values.type), snapshot.field_paths[column.field]
         units = [unit for unit in reversed(UNITS) if unit != "hour" or pa.types.is_timestamp(kind)]
-        for unit in units if _is_time(kind) else [None]:
+        for unit in units if is_time(kind) else [None]:
             if 1 < column.count(unit) <= _MOST_SUGGESTED_BUCKETS:
                 return f"{unit}({path})" if unit else path
     return None
@@ -152,7 +231,7 @@ def _notes(
     if plan.fragments != snapshot.fragment_ids:
         yield "The estimates are for sorting the whole table."
     if unlisted := [range_.column for range_ in filters[_MOST_FILTERS:]]:
-        yield f"These columns follow the present order too: {', '.join(unlisted)}."
+        yield f"Filters on these columns may change too: {', '.join(unlisted)}."
     if losing and sort_order.by_locality:
         yield "within='insertion' makes such filters read fewer bytes, and small searches more."
     for name, (segment, *_) in snapshot.indices.items():
@@ -161,10 +240,6 @@ def _notes(
     for vector in sort_order.vectors:
         if vector.index is None:
             yield f"Searches on {paths[vector.field]} cannot be estimated before it has an index."
-
-
-def _is_time(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_timestamp(plain_type(kind)) or pa.types.is_date(plain_type(kind)))
 
 
 def _sample_columns(
@@ -180,7 +255,7 @@ def _sample_columns(
         for item in () if pa.types.is_struct(field.arrow.type) else field.family - {id_}:
             kinds.pop(item, None)  # it lies in a list
     scalars = [i for i, kind in kinds.items() if is_scalar(kind) and widths[i] <= _MOST_VALUE_BYTES]
-    scalars.sort(key=lambda id_: (id_ not in indexed, not _is_time(kinds[id_])))
+    scalars.sort(key=lambda id_: (id_ not in indexed, not is_time(kinds[id_])))
     likely, others = scalars[:_MOST_COLUMNS], scalars[_MOST_COLUMNS:]
     offsets = np.linspace(0, rows - 1, min(_SAMPLE_ROWS, rows)).astype(np.int64)
     firsts = np.linspace(0, len(offsets) - 2, _SCREENED_PAIRS).astype(np.int64)
@@ -223,7 +298,10 @@ def _predict_filter(
     else:
         buckets = after.buckets
     reach = buckets / after.buckets
-    ranges = buckets * _range_count(snapshot, after, columns, min(span / reach, 1), matches)
+    ordered = {id_ for id_, other in columns.items() if other.follows_order}
+    ranges = buckets * _range_count(
+        snapshot, after, columns, ordered, min(span / reach, 1), matches
+    )
     future = _fetch_cost(files.rewritten(rows), matches, min(ranges, matches), max(reach, share))
     return FilterForecast(snapshot.field_paths[field], matches, now, future)
 
@@ -232,14 +310,16 @@ def _range_count(
     snapshot: Snapshot,
     after: BucketedOrder,
     columns: Mapping[int, _ColumnSample],
+    alike: Collection[int],
     share: float,
     most: int,
 ) -> int:
-    """Estimate how many ranges the new order cuts adjacent rows into, `share` of a bucket."""
+    """Estimate how many ranges the new order cuts adjacent rows into, `share` of a bucket.
+
+    The rows have near values in the fields `alike`.
+    """
     parts, vector = after.sort_order.parts, after.sort_order.by_locality
-    unordered = [
-        p for p in parts if not (isinstance(p, ScalarSortField) and columns[p.field].follows_order)
-    ]
+    unordered = [part for part in parts if part.field not in alike]
     cells = [
         (part.partitions or most)
         if isinstance(part, VectorSortField)

@@ -192,3 +192,62 @@ def test_partial_upserts_are_pointed_out_and_a_cut_history_is_no_error(tmp_path)
 def test_tiny_tables(tmp_path, rows):
     told = forecast_of(tables.write(tmp_path, tables.rows(rows)), ["v"], "id")
     assert (told.searches, told.filters) == ((), ())
+
+
+def tenant_table(path, tenants):
+    rows = len(tenants)
+    data = pa.Table.from_batches(mixture(rows, 256, rows)).append_column("ts", times(rows, 1))
+    dataset = tables.write(path, data.append_column("tenant", tenants))
+    dataset.create_index("v", "IVF_SQ", num_partitions=4, max_iters=2)
+    dataset.create_scalar_index("tenant", "BITMAP")
+    return dataset
+
+
+def in_bursts(rows=12_000, burst=50, tenants=60):
+    return np.repeat(np.random.default_rng(0).permutation(rows // burst) % tenants, burst)
+
+
+def export_cost(path):
+    dataset = lance.dataset(path, block_size=65536)
+    for _ in ("to fill the caches", "to count"):
+        dataset.io_stats_incremental()
+        dataset.to_table(filter="tenant = 'o''7'")
+    stats = dataset.io_stats_incremental()
+    return stats.read_iops, stats.read_bytes
+
+
+def test_tenants_that_write_in_bursts_lose_and_get_their_bucket_suggested(tmp_path):
+    tenant_table(tmp_path, pa.array([f"o'{number}" for number in in_bursts()]))
+    told, bucketed = forecast_of(tmp_path, ["v"]), forecast_of(tmp_path, ["v"], "tenant")
+    assert told.bucket_by == "tenant"
+    assert "loss 200 rows by tenant" in text_of(told)
+    assert "no filter on tenant" in text_of(told)
+    (kept,) = (filter_ for filter_ in bucketed.filters if filter_.column == "tenant")
+    assert (kept.is_loss, bucketed.bucket_by) == (False, None)
+
+    assert_near(told.filters[0].now, *export_cost(tmp_path), band=1.5)
+    raylance.recluster(tmp_path, "v", engine="local")
+    assert_near(told.filters[0].after, *export_cost(tmp_path), band=2)
+    assert forecast_of(tmp_path, ["v"], within="insertion").bucket_by == "tenant"
+    raylance.recluster(tmp_path, "v", bucket_by="tenant", engine="local")
+    assert_near(kept.after, *export_cost(tmp_path), band=2)
+
+
+@pytest.mark.parametrize(
+    ("values", "index", "bucket"),
+    [
+        (pa.array(np.arange(2000) % 50), "BITMAP", "order by"),
+        (pa.array(np.arange(2000) // 20).cast(pa.string()), "BTREE", "order by"),
+        (pa.array(in_bursts(2000, 20, 50)), "BTREE", "order by"),
+        (pa.array(np.arange(2000) % 50), "BTREE", "hour(ts)"),
+        (pa.array(np.arange(2000) // 20), "BTREE", "hour(ts)"),
+        (pa.array(np.arange(2000)).cast(pa.string()), "BTREE", "hour(ts)"),
+        (pa.array(np.arange(2000) % 2 == 0), "BITMAP", "hour(ts)"),
+        (pa.nulls(2000, pa.string()), "BITMAP", "hour(ts)"),
+    ],
+    ids=["mixed", "in turn", "bursts", "price", "counter", "key", "flag", "null"],
+)
+def test_only_a_column_that_names_groups_of_rows_is_suggested(tmp_path, values, index, bucket):
+    dataset = with_vectors(tmp_path, 2000, ts=times(2000, 1), **{"order by": values})
+    dataset.create_scalar_index("`order by`", index)
+    assert forecast_of(dataset, ["v"]).bucket_by.strip("`") == bucket

@@ -1,6 +1,5 @@
 """What the checks of `verify` share: the segment to check, and how a fault becomes a problem."""
 
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -32,6 +31,7 @@ from raylance.runtime.retry import is_transient
 from raylance.table.deletions import deleted_offsets
 from raylance.table.segments import Segment
 from raylance.table.snapshot import Snapshot
+from raylance.table.sql import quoted_names
 
 _TASK_ROWS = 1 << 20
 _EXAMPLES = 3
@@ -70,9 +70,7 @@ class CheckedSegment:
 
     @property
     def column_names(self) -> list[str]:
-        """The names in the column's path, each quoted: Lance leaves even SQL's own words bare."""
-        names = re.findall(r"`(?:[^`]|``)*`|[^.]+", self.column)
-        return [name if name.startswith("`") else f"`{name}`" for name in names]
+        return quoted_names(self.column)
 
     def groups(self) -> list[list[int]]:
         """The fragments, in shares for one task each."""
