@@ -21,6 +21,7 @@ SCRIPTS = Path(__file__).parents[1] / "scripts"
 # For each command, the number of rows in each table that it prints.
 ON_THREADS = {
     "btree queries": [8],
+    "database local s3 scale": [5, 2],
     "fragments": [8],
     "inspect": [6, 11, 7],
     "keys buckets": [4],
