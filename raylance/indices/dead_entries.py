@@ -82,6 +82,10 @@ def why_too_many_dead(
     rewrite drops the text of deleted rows, so it may keep fewer of their documents.
     """
     covered = segment.coverage & snapshot.fragment_ids if fragments is None else fragments
+    if not _can_count(segment):
+        share = _retired_share(snapshot, segment) if covered else 0
+        estimate = f"about {share:.0%} of a segment's entries are of fragments that are gone"
+        return estimate if share > _MOST_DEAD_ENTRIES else None
     if not (dead := _find_dead(snapshot, segment, covered)):
         return None
     is_text = kind_of(segment).is_full_text
@@ -115,14 +119,38 @@ def _why_orphaned(dead: _Dead, readable: int) -> str | None:
     return f"{share:.1%} of a segment's documents are gone, and still count in scores"
 
 
+def _can_count(segment: Segment) -> bool:
+    kind = kind_of(segment)
+    return kind.counts_dead_entries and (kind.is_full_text or codec_for(segment) is not None)
+
+
+def _retired_share(snapshot: Snapshot, segment: Segment) -> float:
+    """Estimate the share of a segment's rows that lay in fragments which the table has lost.
+
+    Deleted rows of other fragments need no estimate: as many have their fragment compacted.
+    """
+    if not (retired := segment.coverage - snapshot.fragment_ids):
+        return 0
+    rows = [snapshot.fragments[id_].physical_rows for id_ in segment.coverage - retired]
+    try:
+        then = snapshot.table.at(segment.built_at)
+        # Lance's merges keep the ids of retired fragments, though not their entries.
+        known = then.live_rows(retired)
+        unknown = len(retired) - retired.rank(then.manifest.max_fragment_id)
+    except (OSError, ValueError):
+        if snapshot.table.has_version(segment.built_at):
+            raise
+        known, unknown = 0, len(retired)
+    dead = known + unknown * float(np.median(rows))
+    return dead / (dead + sum(rows))
+
+
 def _find_dead(snapshot: Snapshot, segment: Segment, fragments: FrozenBitMap) -> _Dead | None:
     """Sample the dead entries. None if there are none, or the entry count shows that few are."""
     rows = snapshot.live_rows(fragments)
     kind = kind_of(segment)
-    if not rows or not kind.counts_dead_entries:
-        return None
     # Every full-text layout lists its documents alike, also those that we cannot remap.
-    if not (codec := inverted.CODEC if kind.is_full_text else codec_for(segment)):
+    if not rows or not (codec := inverted.CODEC if kind.is_full_text else codec_for(segment)):
         return None
     entries = codec.count_entries(segment)
     if kind.is_full_text:

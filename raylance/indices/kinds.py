@@ -26,7 +26,7 @@ class IndexKind:
     downgrades: Literal["version 0", "row ids"] | None = None
     """The older segments, which Lance no longer builds, whose format `downgrade` can write."""
     counts_dead_entries: bool = False
-    """Whether it is rewritten once too many of its entries are of rows that are gone."""
+    """Whether its entries of rows that are gone are counted. Otherwise they are estimated."""
     has_sorted_pages: bool = False
     """Whether it has the files of a BTREE: entries in order of value, and a page lookup."""
     has_zones: bool = False

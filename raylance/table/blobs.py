@@ -76,12 +76,22 @@ def sidecar_bytes(file: Location) -> tuple[int, int]:
 
 def managed_files(file: Location) -> set[str]:
     """The paths, below the table's root, of the managed blobs that a data file refers to."""
+    return {path for blobs in _managed(file) for path in blobs.field("blob_uri").unique().tolist()}
+
+
+def managed_spans(file: Location) -> set[tuple[str, int, int]]:
+    """The path, position and size of each managed blob that a data file refers to."""
     return {
-        path
-        for blobs in _descriptions(file)
-        if (is_managed := _has_kind(blobs, MANAGED, MANAGED_IN_A_BASE)).any()
-        for path in blobs.field("blob_uri").filter(is_managed).unique().to_pylist()
+        (blob["blob_uri"], blob["position"], blob["size"])
+        for blobs in _managed(file)
+        for blob in blobs.to_pylist()
     }
+
+
+def _managed(file: Location) -> Iterator[pa.StructArray]:
+    for blobs in _descriptions(file):
+        if (is_managed := _has_kind(blobs, MANAGED, MANAGED_IN_A_BASE)).any():
+            yield blobs.filter(is_managed)
 
 
 @dataclass(frozen=True)

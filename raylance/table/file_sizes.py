@@ -26,7 +26,7 @@ def fragment_sizes(
     blobs, blob_fields = Blobs(snapshot), _blob_fields(snapshot)
     sizes = [sum(file.file_size_bytes or 0 for file in f.files) for f in fragments]
     asked = [
-        (slot, file, _location(snapshot, fragment, number))
+        (slot, file, file_location(snapshot, fragment, number))
         for slot, fragment in enumerate(fragments)
         for number, file in enumerate(fragment.files)
         if not file.file_size_bytes or (blob_fields and not blob_fields.isdisjoint(file.fields))
@@ -48,14 +48,20 @@ def fragment_sizes(
 
 def blob_data_files(snapshot: Snapshot) -> Iterable[Location]:
     """The data files that hold a blob column which may have blob files."""
-    blob_fields = _blob_fields(snapshot)
-    for fragment in snapshot.fragments.values():
-        for number, file in enumerate(fragment.files):
-            if not blob_fields.isdisjoint(file.fields):
-                yield _location(snapshot, fragment, number)
+    return (file for _, file in files_with(snapshot, _blob_fields(snapshot)))
 
 
-def _location(snapshot: Snapshot, fragment: lance.FragmentMetadata, number: int) -> Location:
+def files_with(snapshot: Snapshot, fields: frozenset[int]) -> list[tuple[int, Location]]:
+    """The data files that hold any of these fields, each after its fragment's id."""
+    return [
+        (fragment.id, file_location(snapshot, fragment, number))
+        for fragment in snapshot.fragments.values()
+        for number, file in enumerate(fragment.files)
+        if not fields.isdisjoint(file.fields)
+    ]
+
+
+def file_location(snapshot: Snapshot, fragment: lance.FragmentMetadata, number: int) -> Location:
     folder = snapshot.folder("data", fragment.files[number].base_id)
     return folder / internals.data_file_names(fragment)[number]
 

@@ -9,6 +9,7 @@ from raylance.jobs.optimize.steps.indexing import (
     Retrain,
 )
 from raylance.jobs.optimize.steps.partitions import Rebalance, Train
+from raylance.jobs.optimize.steps.reclaiming import RemoveDroppedColumns
 from raylance.jobs.optimize.steps.sorting import Adopt, MergeRuns, Sort
 
 STEPS: tuple[type[Step], ...] = (
@@ -21,6 +22,7 @@ STEPS: tuple[type[Step], ...] = (
     Sort,
     MergeRuns,
     Compact,
+    RemoveDroppedColumns,
     RemoveDeadEntries,
 )
 """In the order in which they run: the best gain for the bytes first."""

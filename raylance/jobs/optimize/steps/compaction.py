@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Self
 
-from pyroaring import BitMap
+from pyroaring import AbstractBitMap, BitMap, FrozenBitMap
 
 from raylance.jobs.optimize.steps.base import (
     DELETION_THRESHOLD,
@@ -44,12 +44,17 @@ class Compact(RewriteStep):
         small = BitMap(ids[position] for position in due_to_merge([*fullness.values()], SIZE_RATIO))
         if not state.is_worth_a_step(chosen := small | much_deleted):
             return
-        # Lance puts new fragments last, so only taking the later ones along keeps the scan order.
-        later = movable[movable.rank(chosen.min()) :] - chosen
-        if stored_bytes(snapshot, later) <= max(stored_bytes(snapshot, chosen), _CHEAP_BYTES):
-            chosen |= later
+        taken = with_later_fragments(state, chosen)
         reasons = [f"{len(small):,} fragments are small"] if small else []
         if much_deleted:
             reasons.append(f"{len(much_deleted):,} fragment(s) have many deleted rows")
-        least = chosen.rank(min([*much_deleted[:1], *small[1:2]]))
-        yield cls(", and ".join(reasons), one_by_one(chosen), least)
+        least = taken.rank(min([*much_deleted[:1], *small[1:2]]))
+        yield cls(", and ".join(reasons), one_by_one(taken), least)
+
+
+def with_later_fragments(state: TableState, chosen: AbstractBitMap) -> FrozenBitMap:
+    """Add the later fragments if that is cheap. Lance puts new ones last, so it keeps the order."""
+    snapshot, movable = state.snapshot, state.fragments - state.held
+    later = movable[movable.rank(chosen.min()) :] - chosen
+    is_cheap = stored_bytes(snapshot, later) <= max(stored_bytes(snapshot, chosen), _CHEAP_BYTES)
+    return FrozenBitMap(chosen | later if is_cheap else chosen)

@@ -1,0 +1,48 @@
+"""The steps that rewrite fragments to be rid of values that no query can see any more."""
+
+from collections.abc import Iterator
+from typing import Self
+
+from pyroaring import FrozenBitMap
+
+from raylance.jobs.optimize.steps.base import (
+    DELETION_THRESHOLD,
+    RewriteStep,
+    TableState,
+    one_by_one,
+)
+from raylance.jobs.optimize.steps.compaction import with_later_fragments
+from raylance.kernels.arrays import union_of
+from raylance.table.dropped_columns import dropped_shares
+from raylance.table.properties import MIXED
+
+
+class _Reclaim(RewriteStep):
+    @classmethod
+    def _steps_for(cls, state: TableState, wanted: FrozenBitMap, what: str) -> Iterator[Self]:
+        """Yield the rewrites of those `wanted` fragments that no earlier step takes for certain."""
+        if not (wanted := (wanted & state.fragments) - state.held):
+            return
+        if state.options.max_bytes is None:
+            earlier = state.kinds[: state.kinds.index(cls)]
+            rewrites = (kind.due(state) for kind in earlier if issubclass(kind, RewriteStep))
+            wanted -= union_of(step.fragments for steps in rewrites for step in steps)
+        pooled = state.unsorted | union_of(state.runs_by_bucket.get(MIXED, ()))
+        for pools_buckets, ids in ((True, wanted & pooled), (False, wanted - pooled)):
+            if ids:
+                reason = f"{len(ids):,} fragment(s) hold {what}"
+                ids = ids if state.sort_order.parts else with_later_fragments(state, ids)
+                yield cls(reason, one_by_one(ids), pools_buckets=pools_buckets)
+
+
+class RemoveDroppedColumns(_Reclaim):
+    kind = "remove dropped columns"
+
+    @classmethod
+    def due(cls, state: TableState) -> Iterator[Self]:
+        shares = dropped_shares(state.snapshot, state.fragments)
+        much = FrozenBitMap(id_ for id_, share in shares.items() if share >= DELETION_THRESHOLD)
+        if state.is_worth_a_step(much):
+            share = min(shares[id_] for id_ in much)
+            what = f"dropped or replaced columns, in {share:.0%} of their bytes or more"
+            yield from cls._steps_for(state, much, what)

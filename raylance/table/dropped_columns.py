@@ -1,0 +1,79 @@
+"""Columns that were dropped or replaced. Their values stay in the data files until a rewrite."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+
+import lance
+import pyarrow as pa
+from pyroaring import AbstractBitMap, FrozenBitMap
+
+from raylance.format.data_files import is_blob
+from raylance.kernels import nested
+from raylance.storage.location import Location
+from raylance.table.blobs import sidecar_bytes
+from raylance.table.file_sizes import file_location, fragment_sizes
+from raylance.table.pages import pages_in
+from raylance.table.snapshot import Snapshot
+
+
+def with_dropped_columns(snapshot: Snapshot, fragments: AbstractBitMap) -> FrozenBitMap:
+    """Pick the fragments that have such columns. Lance gives a replaced one a negative id."""
+    known = frozenset(snapshot.fields)
+    return FrozenBitMap(
+        id_
+        for id_ in fragments
+        if not all(known.issuperset(file.fields) for file in snapshot.fragments[id_].files)
+    )
+
+
+def dropped_shares(snapshot: Snapshot, fragments: AbstractBitMap) -> dict[int, float]:
+    """Estimate the share of each fragment's bytes that such columns take, where there are any.
+
+    Fragments whose files have the same fields are all judged by the one with the most rows.
+    """
+    alike: dict[tuple[tuple[int, ...], ...], list[lance.FragmentMetadata]] = {}
+    for id_ in with_dropped_columns(snapshot, fragments):
+        fragment = snapshot.fragments[id_]
+        alike.setdefault(tuple(tuple(f.fields) for f in fragment.files), []).append(fragment)
+
+    def share_in(group: list[lance.FragmentMetadata]) -> float:
+        largest = max(group, key=lambda fragment: fragment.physical_rows)
+        dropped = sum(_dropped_bytes(snapshot, largest, n) for n in range(len(largest.files)))
+        return min(dropped / max(fragment_sizes(snapshot, [largest], copied_only=False)[0], 1), 1)
+
+    shares = snapshot.table.root.ask_each(share_in, alike.values()) if alike else []
+    groups = zip(alike.values(), shares, strict=True)
+    return {fragment.id: share for group, share in groups for fragment in group}
+
+
+def _dropped_bytes(snapshot: Snapshot, fragment: lance.FragmentMetadata, number: int) -> float:
+    described = fragment.files[number]
+    live = [snapshot.fields[id_] for id_ in described.fields if id_ in snapshot.fields]
+    if len(live) == len(described.fields):
+        return 0
+    file = file_location(snapshot, fragment, number)
+    size = described.file_size_bytes or file.size()
+    if snapshot.is_legacy:  # whose files do not say what each column takes
+        return size * (1 - len(live) / len(described.fields))
+    column_bytes, blob_columns, blob_bytes = _measure(file, size)
+    pairs = zip(described.fields, described.column_indices, strict=True)
+    in_use = {column for id_, column in pairs if id_ in snapshot.fields}
+    in_pages = sum(size for column, size in enumerate(column_bytes) if column not in in_use)
+    dropped_blobs = blob_columns - sum(is_blob(field.arrow) for field in live)
+    return in_pages + blob_bytes * max(dropped_blobs, 0) / max(blob_columns, 1)
+
+
+@lru_cache(maxsize=256)
+def _measure(file: Location, size: int) -> tuple[list[int], int, int]:
+    """The bytes of each column's pages; the number of blob columns; and the bytes of all blobs."""
+    column_bytes = [sum(page.stored_bytes for page in pages) for pages in pages_in(file, size)]
+    blobs = sum(map(is_blob, stored_fields(file)))
+    return column_bytes, blobs, blobs and size - sum(column_bytes) + sum(sidecar_bytes(file))
+
+
+def stored_fields(file: Location) -> Iterator[pa.Field]:
+    """The fields that a data file was written with, nested ones included."""
+    fields = list(file.open_lance().metadata().schema)
+    while fields:
+        yield (field := fields.pop())
+        fields += [] if is_blob(field) else nested.child_fields(field.type)
