@@ -23,6 +23,8 @@ _MOST_FILES_LISTED = 4000
 _OWN_FILES = (
     r"^(data/[^/]+\.lance$|_blobs/|_deletions/|_indices/|_transactions/|_versions/.*\.manifest$)"
 )
+_TEMPORARY_FILES = r"^(data|_versions)/\.tmp"
+_NO_VERSION = 1 << 62  # Lance refuses to clean up an empty list of versions
 # Lance's cleanup takes a file that no version names for an orphan once it is this old.
 _ORPHAN_AGE = timedelta(days=7)
 _CLOCK_MARGIN = timedelta(days=1)
@@ -39,7 +41,7 @@ class CleanupResult:
 
 
 def clean_up(snapshot: Snapshot, retention: timedelta | None, dry_run: bool) -> CleanupResult:
-    """Remove the versions that were already superseded `retention` ago, and abandoned work.
+    """Remove the versions that were superseded `retention` ago, orphans and abandoned work.
 
     Lance goes by a version's own age, which would take a quiet table's last version from under its
     readers at the very moment that a job supersedes it. Nothing is written, so this works on a full
@@ -99,14 +101,22 @@ def _clean(snapshot: Snapshot, retention: timedelta, dry_run: bool) -> CleanupRe
     of_jobs = _remove_workspaces(snapshot, abandoned, dry_run) if abandoned else 0
     versions, notes = _not_needed_by_jobs(_expired_versions(snapshot, retention), jobs)
     of_versions = removed = 0
-    if versions:
-        stats = _clean_versions(snapshot, versions, dry_run)
+    if versions or (not _has_long_job(jobs) and _may_have_orphans(snapshot)):
+        stats = _clean_versions(snapshot, versions or [_NO_VERSION], dry_run)
         of_versions, removed = stats.bytes_removed, stats.old_versions
         if stats.failed_deletes:
             notes.append(f"The store refused to delete {stats.failed_deletes:,} file(s).")
     if dry_run:
         return CleanupResult(bytes_freeable=of_jobs + of_versions, notes=tuple(notes))
     return CleanupResult(of_jobs + of_versions, removed, notes=tuple(notes))
+
+
+def _may_have_orphans(snapshot: Snapshot) -> bool:
+    """Whether this version leaves a week-old file unused. Only Lance can tell if all others do."""
+    files, cutoff = _listing(snapshot), datetime.now(UTC) - _ORPHAN_AGE
+    owners = _owners(files["path"].filter(pc.less(files["last_modified"], cutoff)))
+    removable = owners.filter(pc.match_substring_regex(owners, f"{_OWN_FILES}|{_TEMPORARY_FILES}"))
+    return bool(len(removable) and set(removable.to_pylist()) - set(_files_in_use(snapshot)))
 
 
 def _clean_versions(snapshot: Snapshot, versions: list[int], dry_run: bool) -> Any:
@@ -192,11 +202,15 @@ def _not_needed_by_jobs(
     """Leave out the version that each job reads, and the later ones, which show what changed."""
     if not versions or not jobs:
         return versions, []
-    if max(job.age for job in jobs) > _ORPHAN_AGE - _CLOCK_MARGIN:
+    if _has_long_job(jobs):
         return [], ["No version is removed: Lance would take a long job's files for orphans."]
     pinned = min(job.version for job in jobs)
     note = f"Versions from {pinned} on stay for an unfinished job in {FOLDER}/."
     return [v for v in versions if v < pinned], [note] if versions[-1] >= pinned else []
+
+
+def _has_long_job(jobs: list[_Unfinished]) -> bool:
+    return any(job.age > _ORPHAN_AGE - _CLOCK_MARGIN for job in jobs)
 
 
 def _remove_workspaces(snapshot: Snapshot, abandoned: list[Workspace], dry_run: bool) -> int:

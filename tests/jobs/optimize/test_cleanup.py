@@ -198,3 +198,17 @@ def test_a_file_that_a_crash_cut_short_does_not_keep_its_workspace(tmp_path, nam
     (tmp_path / "_raylance" / "job" / "scratch.u64").touch()
     raylance.optimize(tmp_path)
     assert not (tmp_path / "_raylance" / "job").exists()
+
+
+def test_week_old_orphans_go_under_a_retention_though_no_version_has_expired(tmp_path):
+    dataset = tables.indexed(tmp_path)
+    raylance.optimize(tmp_path, engine="local")
+    kept, before = tables.files(tmp_path), versions(dataset)
+    lance.fragment.write_fragments(tables.rows(50), tmp_path)
+    orphans = stored(dataset) - sum((tmp_path / name).stat().st_size for name in kept)
+    assert raylance.optimize(tmp_path, retention="30d").bytes_freed == 0
+    age(tmp_path, 8)
+    assert raylance.optimize(tmp_path).bytes_freed == 0
+    assert raylance.optimize(tmp_path, retention="30d", dry_run=True).bytes_freeable == orphans
+    assert raylance.optimize(tmp_path, retention="30d").bytes_freed == orphans
+    assert (tables.files(tmp_path), versions(dataset)) == (kept, before)
