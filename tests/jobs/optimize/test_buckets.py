@@ -133,6 +133,7 @@ def test_upserts_leave_few_fragments_and_one_segment_for_each_index(tmp_path, st
         before.delete(f"id % 100 = {number}")
         kinds |= {action.kind for action in optimize(tmp_path).actions}
         assert fragments(tmp_path) <= 1.5 * fresh
+        assert set(tables.segment_counts(lance.dataset(tmp_path)).values()) == {1}
     assert "compact" in kinds
     tables.assert_same_rows(before, after := tables.latest(before))
     tables.assert_filters_match_scan(after, ["tenant = 0", "tenant = 40"])

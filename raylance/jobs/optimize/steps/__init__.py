@@ -1,6 +1,7 @@
 """The steps of upkeep. To add one, write its class and list it in `STEPS`."""
 
 from raylance.jobs.optimize.steps.base import Step
+from raylance.jobs.optimize.steps.buckets import MergeAllSegments
 from raylance.jobs.optimize.steps.compaction import Compact
 from raylance.jobs.optimize.steps.indexing import (
     IndexRows,
@@ -23,6 +24,7 @@ STEPS: tuple[type[Step], ...] = (
     MergeRuns,
     Compact,
     RemoveDroppedColumns,
+    MergeAllSegments,
     RemoveDeadEntries,
 )
 """In the order in which they run: the best gain for the bytes first."""
