@@ -9,7 +9,7 @@ import pyarrow as pa
 from pyroaring import FrozenBitMap
 
 from raylance.jobs.sort_order.spec import Bucketing
-from raylance.kernels.arrays import union_of
+from raylance.kernels.arrays import Array, union_of
 from raylance.kernels.nested import innermost
 from raylance.kernels.quantiles import buckets_of, is_time, label_of, tally
 from raylance.storage.location import in_parallel
@@ -46,19 +46,28 @@ class Pooling:
         rows = self.snapshot.live_rows(self.snapshot.fragment_ids)
         return min(rows / most, _LEAST_OF_A_FRAGMENT * self.full_fragment_rows)
 
+    def least_rows_beside(self, others: Sequence[Run], buckets: pa.Array, rows: Array) -> Array:
+        """The rows that earn each of these buckets fragments, beside runs that stay as they are.
+
+        A further run of a value is one more deletion file, so it waits until it is large by itself,
+        or half as large as the bucket's other runs.
+        """
+        least, totals = np.full(len(rows), self.least_rows), self._rows_by_bucket(others)
+        for slot in np.flatnonzero(rows >= least).tolist() if self.is_by_value else ():
+            due = totals[label_of(buckets[slot], self.bucketing.unit)] / 2
+            least[slot] = min(max(due, least[slot]), _LEAST_OF_A_FRAGMENT * self.full_fragment_rows)
+        return least
+
     def undersized(self, runs: Sequence[Run]) -> list[Run]:
         """Pick the runs that have fragments of their own, and belong in pooled ones.
 
         They have under half the least rows, so that no run goes back and forth.
         """
         least, own = self.least_rows / 2, [run for run in runs if run.bucket != MIXED]
-        sizes = [self.snapshot.live_rows(run.fragments(self.snapshot)) for run in own]
-        totals: Counter[str] = Counter()
-        for run, size in zip(own, sizes, strict=True):
-            totals[run.bucket] += size
+        totals = self._rows_by_bucket(own)
         if self.is_by_value:
             are_many = len(totals) > FEW_BUCKETS or len(own) < len(runs)
-            return [run for run, size in zip(own, sizes, strict=True) if are_many and size < least]
+            return [run for run in own if are_many and self._rows_in(run) < least]
         # The newest bucket is small only until it is filled, so a few small ones stay.
         small = {bucket for bucket, rows in totals.items() if rows < least}
         return [run for run in own if run.bucket in small] if len(small) > FEW_BUCKETS else []
@@ -70,6 +79,15 @@ class Pooling:
         own = {run.bucket for run in runs} - {MIXED}
         pooled = union_of(run.fragments(self.snapshot) for run in runs if run.bucket == MIXED)
         return not own or not pooled or own.isdisjoint(self._sample_buckets(pooled))
+
+    def _rows_in(self, run: Run) -> int:
+        return self.snapshot.live_rows(run.fragments(self.snapshot))
+
+    def _rows_by_bucket(self, runs: Sequence[Run]) -> Counter[str]:
+        totals: Counter[str] = Counter()
+        for run in runs:
+            totals[run.bucket] += self._rows_in(run)
+        return totals
 
     def _sample_buckets(self, fragments: FrozenBitMap) -> list[str]:
         snapshot, by = self.snapshot, self.bucketing

@@ -59,7 +59,9 @@ class Buckets:
     """Each group's label, first bucket number and rows."""
 
     @staticmethod
-    def of(bucketing: Bucketing, values: pa.Array, rows: Array, least_rows: float) -> "Buckets":
+    def of(
+        bucketing: Bucketing, values: pa.Array, rows: Array, least_rows: float | Array
+    ) -> "Buckets":
         """Number distinct values. One with `least_rows` or more gets fragments of its own."""
         quantiles = Quantiles.of(keys := comparable(values))
         cells, is_small = quantiles.cells(keys), rows < least_rows

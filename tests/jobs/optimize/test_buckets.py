@@ -67,7 +67,7 @@ def test_tenants_that_got_a_fragment_each_are_pooled(tmp_path, monkeypatch, repa
 def test_recluster_returns_pooled_rows_to_their_buckets(tmp_path):
     tables.write(tmp_path, of_tenants(np.arange(3000) % 3))
     recluster(tmp_path)
-    lance.dataset(tmp_path).insert(of_tenants(np.arange(60) % 3, 3000))
+    lance.dataset(tmp_path).insert(of_tenants(np.arange(600) % 3, 3000))
     assert optimize(tmp_path).fragments_after == 4
     assert recluster(tmp_path).fragments_after == 3
     assert recluster(tmp_path).rows_rewritten == 0

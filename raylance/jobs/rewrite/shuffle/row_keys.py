@@ -186,8 +186,12 @@ def _fit_ranking(
     buckets = None
     if pooling := pooling_of(plan.snapshot, order, plan.request):
         ((values, rows),) = found
-        pools = plan.request.pools_buckets or len(values) > FEW_BUCKETS
-        buckets = Buckets.of(pooling.bucketing, values, rows, pooling.least_rows if pools else 0)
+        least: float | Array = pooling.least_rows if len(values) > FEW_BUCKETS else 0
+        if plan.request.pools_buckets:
+            runs = order.runs_in(plan.snapshot)
+            others = [run for run in runs if not run.fragments(plan.snapshot) & plan.fragments]
+            least = pooling.least_rows_beside(others, values, rows)
+        buckets = Buckets.of(pooling.bucketing, values, rows, least)
     joined = {id_: pa.concat_arrays(sample) for id_, sample in samples.items()}
     return Ranking.fit(order, joined, buckets, room=63 - row_bits(columns.space))
 
