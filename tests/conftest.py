@@ -50,6 +50,15 @@ def ray_only_on_request(request, monkeypatch):
             monkeypatch.setattr(f"raylance.{module}.ray_is_running", lambda: False)
 
 
+@pytest.fixture
+def large_work():
+    """On threads, treat a small table as a large one, with workspaces and our own codecs."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("raylance.jobs.small_work.SMALL_BYTES", 0)
+        patch.setattr("raylance.indices.quick_builds.BITMAP_ROWS", 0)
+        yield
+
+
 @pytest.fixture(scope="session")
 def s3_endpoint():
     with stores.moto_server() as endpoint:

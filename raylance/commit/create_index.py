@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import cache
 
 from raylance.commit.conflicts import IndexValidation, Rebased
-from raylance.commit.metadata import swap_segments
+from raylance.commit.metadata import superseded_segments, swap_segments
 from raylance.commit.transaction import Operation, Publication, commit
 from raylance.errors import FILES_GONE, VERSION_GONE, StaleIndexError, files_lost
 from raylance.storage.location import Location, missing
@@ -59,7 +59,9 @@ class _NewSegments(Publication):
         listed = {segment.uuid for segment in latest.segments}
         due = [segment for segment in self.segments if segment.uuid not in listed]
         added = [new for segment in due if (new := self.rebase(segment, latest))]
-        return swap_segments(added, self._replaced_by(added))
+        # Superseded segments go too, which saves their own commit.
+        removed = [*self._replaced_by(added), *(superseded_segments(latest) if added else ())]
+        return swap_segments(added, list(dict.fromkeys(removed)))
 
     def undo(self, landed: Snapshot, lost: list[Location]) -> None:
         broken = {segment.uuid for segment in self.owners_of(lost)}

@@ -21,7 +21,7 @@ def reserve_fragment_ids(table: Table, count: int) -> int:
         empty = replace(empty_fragment(latest, 0), files=_placeholder_files(latest))
         return LanceOperation.Append([empty] * count)
 
-    landed = commit(table, prepare)
+    landed = commit(table, prepare, is_advice=True)
     return landed.manifest.max_fragment_id - count + 1
 
 
@@ -66,7 +66,7 @@ def store_runs(
             latest, added | (properties.sort_order_updates(latest, key) if key else {})
         )
 
-    _update_config(table, updates)
+    _update_config(table, updates, is_advice=key is None)
 
 
 def store_sort_order(table: Table, key: properties.SortOrderProperty | None) -> None:
@@ -90,13 +90,15 @@ def store_rebalance(table: Table, name: str, value: properties.RebalanceProperty
     _update_config(table, lambda latest: properties.rebalance_updates(latest, name, value))
 
 
-def _update_config(table: Table, updates: Callable[[Snapshot], properties.Updates]) -> None:
+def _update_config(
+    table: Table, updates: Callable[[Snapshot], properties.Updates], is_advice: bool = False
+) -> None:
     def prepare(latest: Snapshot) -> Operation | None:
         if changes := updates(latest):
             return LanceOperation.UpdateConfig(LanceOperation.UpdateMap(changes, False))
         return None
 
-    commit(table, prepare)
+    commit(table, prepare, is_advice=is_advice)
 
 
 def superseded_segments(latest: Snapshot) -> list[Segment]:

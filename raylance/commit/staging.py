@@ -1,4 +1,4 @@
-"""A private shallow clone on which Lance can use fragments or a segment before their commit."""
+"""Private versions, on which Lance can use fragments or a segment before their commit."""
 
 import copy
 import uuid
@@ -6,8 +6,10 @@ from dataclasses import replace
 
 import lance
 from lance import LanceOperation
+from pyroaring import AbstractBitMap
 
 from raylance.commit.metadata import rewrite_groups
+from raylance.format.staged_manifest import manifest_after
 from raylance.indices.remap import RowAddressMap
 from raylance.storage.location import Location
 from raylance.table.segments import Segment
@@ -28,6 +30,20 @@ def stage(
     old = address_map.old_fragments & clone.fragment_ids
     operation = LanceOperation.Rewrite(rewrite_groups(clone, old, old.min(), borrowed), [])
     return _commit_to(clone, operation)
+
+
+def stage_in_memory(
+    snapshot: Snapshot, old: AbstractBitMap, fragments: list[lance.FragmentMetadata]
+) -> Snapshot:
+    """Return what `stage` does, with nothing written. It cannot be sent to another process.
+
+    It has the number of the snapshot's version, so it shares no cache with that, Lance's or ours.
+    """
+    table, manifest = snapshot.table, manifest_after(snapshot.dataset, old, fragments)
+    dataset = table.open_with(version=snapshot.version, serialized_manifest=manifest)
+    staged = Snapshot(Table(table.root), dataset)
+    staged.segments = snapshot.segments
+    return staged
 
 
 def stage_segment(snapshot: Snapshot, segment: Segment, scratch: Location) -> Snapshot:

@@ -39,6 +39,7 @@ _MOST_UNREADABLE_DOCUMENTS = 0.001
 """Dead documents whose effect on scores cannot be checked, as when their text is gone too."""
 _MOST_SCORE_ERROR = 0.005
 _PART_BUDGET, _MOST_PARTS = 64 << 20, 16
+_SOON_READ_BYTES = 4 << 20
 _DEAD_SAMPLE, _LIVE_SAMPLE, _MOST_WORDS = 64, 256, 128
 _CHEAPLY_REBUILT, _LEAST_DEAD_WITH_A_WORD = 100_000, 3
 """Upkeep of a larger segment checks only words that so many deleted documents have. Otherwise
@@ -274,7 +275,9 @@ def outdated_segments(
     if not unindexed or not kind_of(segments[0]).is_full_text or snapshot.has_stable_row_ids:
         return []
     # A deferred remap leads entries to fragments that are younger than their segment.
-    older = set() if snapshot.has_pending_remap else _made_before(snapshot, unindexed.min())
+    # Small segments are sooner read than dated.
+    are_read = snapshot.has_pending_remap or all(0 < s.size <= _SOON_READ_BYTES for s in segments)
+    older = set() if are_read else _made_before(snapshot, unindexed.min())
     return [
         segment
         for segment in segments

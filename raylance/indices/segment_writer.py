@@ -17,6 +17,7 @@ from raylance.indices.codec import (
     reference_segment,
 )
 from raylance.indices.dead_entries import why_too_many_dead
+from raylance.indices.ivf.encoder import can_encode, encode_segment
 from raylance.indices.ivf.files import known_files
 from raylance.indices.kinds import kind_of
 from raylance.indices.lance_builder import SegmentBuilder
@@ -69,7 +70,13 @@ class SegmentInputs:
         return replace(self, shares=shares, unindexed=unindexed)
 
     def with_unindexed_built(self, builder: SegmentBuilder) -> "SegmentInputs":
-        parts = builder.parts(self.reference, self.unindexed)
+        engine, snapshot, rows = builder.engine, builder.snapshot, self.unindexed
+        if rows and engine.local_scratch and can_encode(snapshot, self.reference):
+            # Only our codec reads it, so it need not lie in the table.
+            settings = builder.on_built, builder.memory_budget, Location(engine.local_scratch)
+            parts = [encode_segment(engine, snapshot, self.reference, rows, *settings)]
+        else:
+            parts = builder.parts(self.reference, rows)
         if not all(_mixes(self.codec, self.reference, part) for part in parts):
             raise InvariantError(f"Lance did not keep the settings of index {self.reference.name}.")
         shares = {part: part.coverage & self.unindexed for part in parts}
@@ -107,8 +114,8 @@ def write_segment(
     scratch: Location,
     memory_budget: int,
     address_map: RowAddressMap | None = None,
-) -> Written:
-    """Write the files of `target` through the codec."""
+) -> tuple[Segment, Written]:
+    """Write the files of `target` through the codec, and return it with these listed."""
     snapshot, codec = builder.snapshot, inputs.codec
     assert codec is not None
     if not codec.merges(inputs.reference) and (inputs.unindexed or len(inputs.shares) > 1):
@@ -118,6 +125,9 @@ def write_segment(
         inputs = SegmentInputs(merged, codec, {merged: inputs.fragments}, FrozenBitMap())
     elif inputs.unindexed and not codec.scans_unindexed:
         inputs = inputs.with_unindexed_built(builder)
+    # Small files are written here and then sent, so the store need not be asked about them.
+    is_sent = bool(builder.engine.local_scratch) and not target.folder.is_local
+    folder = scratch / target.uuid if is_sent else target.folder
     unindexed = inputs.remapper(snapshot, inputs.unindexed, address_map)
     spec = SegmentSpec(
         snapshot=snapshot,
@@ -127,11 +137,14 @@ def write_segment(
             for segment, share in inputs.shares.items()
         ),
         unindexed=unindexed if inputs.unindexed else None,
-        target=target.folder,
+        target=folder,
         scratch=scratch,
         memory_budget=memory_budget,
     )
-    return codec.write(builder.engine, spec)
+    written, target = codec.write(builder.engine, spec), target.with_files_of(folder)
+    if is_sent:
+        target.folder.copy_folder_from(folder)
+    return target, written
 
 
 def check_entries(name: str, written: Written, least: int, most: int) -> None:

@@ -184,6 +184,9 @@ class Workspace:
             reason = describe(error, self.table.storage_options)
             logging.getLogger("raylance").warning("Could not remove %s: %s", self.name, reason)
 
+    def _not_in(self, snapshot: Snapshot) -> dict[str, Location]:
+        return _not_in(snapshot, self._tracked_files())
+
     def _remove(self, latest: Snapshot) -> None:
         files, read_set = self._tracked_files(), self.read_set()
         if files and read_set is None and self._read_set.file.exists():
@@ -267,15 +270,20 @@ def _failed_here_before(workspace: Workspace) -> bool:
     return False
 
 
+def _not_in(snapshot: Snapshot, files: list[Location]) -> dict[str, Location]:
+    """By path, the files that are none of this version's data files or index folders."""
+    others = {file.path: file for file in files}
+    for segment in snapshot.segments if others else ():
+        others.pop(segment.folder.path, None)
+    for fragment in snapshot.fragments.values():
+        for file in fragment.files:
+            others.pop(f"data/{file.path}", None)
+    return others
+
+
 def _unused(latest: Snapshot, files: list[Location], since: ReadSet | None) -> list[Location]:
     """The files and index folders that no version from `since` on refers to."""
-    unused = {file.path: file for file in files}
-    for segment in latest.segments:
-        unused.pop(segment.folder.path, None)
-    for fragment in latest.fragments.values():
-        for file in fragment.files:
-            unused.pop(f"data/{file.path}", None)
-    if not unused:
+    if not (unused := _not_in(latest, files)):
         return []
     for batch in latest.dataset.tracked_files(min_version=since.version if since else None):
         for path in batch["path"].unique().to_pylist():

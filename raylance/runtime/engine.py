@@ -57,6 +57,8 @@ class Engine(ABC):
     max_pending: int
     """How many tasks to keep submitted."""
     default_shuffle_budget: int
+    local_scratch: str | None = None
+    """For work that is too small to resume, a temporary folder that all tasks see."""
 
     def __init__(self) -> None:
         self._cancelled = threading.Event()

@@ -149,6 +149,8 @@ class Location:
                 os.replace(staged, self._address)
             else:
                 self._session.upload_file(staged, self.path)
+                if self._is_small:  # the next plan reads it
+                    _small_file(self, Path(staged))
         finally:
             staged.unlink(missing_ok=True)
 
@@ -189,6 +191,8 @@ class Location:
 
     def open_lance_for_many_reads(self) -> LanceFileReader:
         """A reader that keeps its pages' dictionaries and chunk offsets from read to read."""
+        if self._is_small:
+            return self.open_lance()
         return _session(self.root, self.current_options, caches=True).open_reader(self.path)
 
     def global_buffer(self, reader: LanceFileReader, number: int) -> bytes:
@@ -239,7 +243,9 @@ def missing(files: list[Location]) -> list[Location]:
     return [file for file in files if file not in found]
 
 
-_small_file = cached_by_bytes(_SMALL_FILES_CACHE_BYTES, len)(Location._download)
+@cached_by_bytes(_SMALL_FILES_CACHE_BYTES, len, key=lambda file, *_: file)
+def _small_file(file: Location, at_hand: Path | None = None) -> bytes:
+    return at_hand.read_bytes() if at_hand else file._download()
 
 
 def _current(options: Options | CredentialProvider, base_id: int | None) -> Options:
@@ -255,7 +261,7 @@ def _scoped(options: Options, base_id: int | None) -> Options:
     return tuple((dict(options) | own).items())
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=128)
 def _session(root: str, options: Options, caches: bool = False) -> LanceFileSession:
     cache = Session(metadata_cache_size_bytes=_PAGE_CACHE_BYTES) if caches else None
     return LanceFileSession(root, dict(options), session=cache)

@@ -30,6 +30,7 @@ _LOCAL_WINDOW, _REMOTE_WINDOW = 4 << 20, 256 << 10
 _UNKNOWN_VALUE_BYTES = 256 << 10
 _MOST_ENTRY_SKEW = 1024
 """No value of a dictionary is taken to be more than this many times their mean."""
+_READ_WHOLE_BYTES = 256 << 10  # and so only once, for little more than its footer costs
 
 
 @dataclass(frozen=True, eq=False)
@@ -203,8 +204,11 @@ def pages_by_field(snapshot: Snapshot, fragment: int, first_row: int) -> dict[in
     for described in snapshot.fragments[fragment].files:
         if described.file_major_version < 2:
             continue
-        file = snapshot.folder("data", described.base_id) / described.path
-        columns = pages_in(file, described.file_size_bytes or file.size(), first_row)
+        folder, size = snapshot.folder("data", described.base_id), described.file_size_bytes or 0
+        if size <= _READ_WHOLE_BYTES:
+            folder = folder.with_files({described.path: size})
+        file = folder / described.path
+        columns = pages_in(file, size or file.size(), first_row)
         if max(described.column_indices, default=-1) >= len(columns):
             raise damaged(file)
         for field, column in zip(described.fields, described.column_indices, strict=True):

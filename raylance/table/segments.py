@@ -91,12 +91,20 @@ class Segment:
         parsed.index_version = version
         return replace(self, version=version, metadata=parsed.SerializeToString())
 
+    def sized(self) -> "Segment":
+        """This segment with its files listed. Lance lists those that it builds."""
+        return self if self.size else self.with_files_listed()
+
     def with_files_listed(self) -> "Segment":
         """This segment with its files' names and sizes, which saves readers those requests."""
+        return self.with_files_of(self.folder.with_files({}))
+
+    def with_files_of(self, folder: Location) -> "Segment":
+        """This segment, listing the files that the folder has."""
         parsed = self._parsed()
         parsed.ClearField("files")
-        names = sorted(self.folder.with_files({}).files())
-        found = self.folder.ask_each(lambda name: (self.folder / name).size(), names)
+        names = sorted(folder.files())
+        found = folder.ask_each(lambda name: (folder / name).size(), names)
         sizes = dict(zip(names, found, strict=True))
         parsed.files.extend(protos.IndexFile(path=name, size=sizes[name]) for name in names)
         folder, metadata = self.folder.with_files(sizes), parsed.SerializeToString()

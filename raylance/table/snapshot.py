@@ -122,7 +122,10 @@ class Snapshot:
 
     @contextmanager
     def reused(self) -> Iterator[None]:
-        """In the block, `Table.latest` keeps a snapshot, and all it has read, until a commit."""
+        """In the block, `Table.latest` keeps a snapshot, and all it has read, until a commit.
+
+        No other process may commit for a job that runs in the block, or `recent` would miss that.
+        """
         if self.table._last_seen:
             yield
             return

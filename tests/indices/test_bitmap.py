@@ -15,6 +15,8 @@ from raylance.indices.bitmap.files import FILE_NAME
 from raylance.storage.location import Location
 from raylance.table.snapshot import Table
 
+pytestmark = pytest.mark.usefixtures("large_work")
+
 NAN, INFINITY = float("nan"), float("inf")
 FLOATS = [NAN, -NAN, -0.0, 0.0, -1.5, 2.0, INFINITY, -INFINITY]
 TEXTS = ["", "a", "a\0", "ab", "é", "z" * 40]

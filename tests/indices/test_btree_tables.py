@@ -11,6 +11,8 @@ from damage import replace_segments, snapshot_of, with_column
 import raylance
 from raylance.indices.btree.codec import CODEC
 
+pytestmark = pytest.mark.usefixtures("large_work")
+
 PIVOTS = {
     "int8": ["-1", "127"],
     "uint64": ["9223372036854775808"],

@@ -66,17 +66,19 @@ def encode_segment(
     fragments: AbstractBitMap,
     track: Callable[[Segment], None],
     memory_budget: int,
+    root: Location | None = None,
 ) -> Segment:
-    column = VectorColumn.of(snapshot, reference.fields[0])
+    """Index the fragments as one segment, below the table's root or below `root`."""
+    root, column = root or snapshot.table.root, VectorColumn.of(snapshot, reference.fields[0])
     assert column is not None
-    target = _built_at(reference.successor(snapshot.table.root, fragments), snapshot.version)
+    target = _built_at(reference.successor(root, fragments), snapshot.version)
     track(target)
     rows = snapshot.live_rows(fragments)
     spans = column.spans(fragments, _task_rows(engine, column, reference, rows, memory_budget))
     if len(spans) == 1:
         engine.run(_encode_all, column, spans[0], reference.folder, target.folder, memory_budget)
         return target.with_files_listed()
-    scratch = reference.successor(snapshot.table.root, fragments)
+    scratch = reference.successor(root, fragments)
     track(scratch)
     memory = spans[0].rows * _ENTRY_COPIES * known_files(reference.folder).entry_bytes
     calls = ((column, span, reference.folder, scratch.folder, memory_budget) for span in spans)

@@ -11,6 +11,7 @@ from raylance.commit.create_index import publish_merges
 from raylance.errors import CommitFailedError, ConflictError, StaleIndexError
 from raylance.indices.ivf.codec import check_built_segment
 from raylance.indices.lance_builder import SegmentBuilder
+from raylance.indices.quick_builds import quick_reference
 from raylance.indices.segment_writer import SegmentInputs, check_entries, write_segment
 from raylance.indices.untrained import is_untrained
 from raylance.jobs.attempts import until_not_stale, why_cleaned_up
@@ -21,6 +22,7 @@ from raylance.jobs.merge_indices.planner import (
     plan_scoped_merge,
     preview_merge,
 )
+from raylance.jobs.small_work import new_workspace
 from raylance.report import IndexOutcome, Report
 from raylance.runtime.engine import Job
 from raylance.runtime.redact import describe
@@ -67,7 +69,8 @@ def merge_indices(job: Job, plan: MergePlan) -> Report:
             raise StaleIndexError(", ".join(plan.names))
 
     until_not_stale(job, attempt, {StaleIndexError: None}, _ATTEMPTS)
-    remove_void_workspaces(plan.snapshot)
+    if not job.engine.local_scratch:
+        remove_void_workspaces(plan.snapshot)
     others = [f"{n}: somebody else merged or dropped it" for n in counts if n not in outcomes]
     return replace(
         preview,
@@ -80,7 +83,8 @@ def merge_indices(job: Job, plan: MergePlan) -> Report:
 
 
 def _plan_again(plan: MergePlan, names: list[str]) -> MergePlan:
-    latest = plan.snapshot.table.latest()
+    table = plan.snapshot.table
+    latest = table.latest() if names else table.recent()
     names = [name for name in names if name in latest.indices]
     if plan.scopes:
         return plan_scoped_merge(
@@ -119,7 +123,7 @@ def _merge_and_commit(
         if plan.scopes or is_out_of_space(error):
             _remove_all(plan, workspaces)
         raise
-    if plan.scopes:  # no later call resumes these
+    if plan.scopes and not job.engine.local_scratch:  # no later call resumes these
         _remove_all(plan, workspaces)
     # A job that got there first removes the files of the others, which then fail in any way.
     for name in _changed_since(plan.snapshot, list(errors)):
@@ -169,10 +173,10 @@ def _merge(job: Job, plan: MergePlan, name: str, workspaces: list[Workspace]) ->
     # Never shared while it is being written, so that a failure can remove it.
     signature = f"{Workspace.merging(named)}-{uuid.uuid4().hex}"
     read_set = ReadSet.of(snapshot, plan.scope(name) if is_part else FrozenBitMap())
-    workspace = Workspace.create(read_set, snapshot.table, signature)
+    workspace = new_workspace(job, read_set, snapshot.table, signature)
     folders: list[Location] = []
     try:
-        segment = _write(job, plan, name, workspace, folders).with_files_listed()
+        segment = _write(job, plan, name, workspace, folders).sized()
         if reason := why_cleaned_up(workspace):
             raise StaleIndexError(reason)
     except Exception as error:
@@ -201,6 +205,8 @@ def _write(
         trained = builder.trained(snapshot.indices[name][0])
         check_built_segment(job.engine, snapshot, trained)
         return trained
+    if reference := quick_reference(builder, name, scope):
+        return builder.whole(reference, scope)
     inputs = SegmentInputs.choose(snapshot, name, scope)
     inputs = inputs.without_dead_entries(snapshot, plan.precedes_rewrite)
     by_lance = inputs.codec is None or not inputs.codec.merges(inputs.reference)
@@ -216,7 +222,7 @@ def _write(
     if by_lance:  # the other segments have no rows left, and Lance will not merge just one
         target.folder.copy_folder_from(inputs.reference.folder)
         return target
-    written = write_segment(builder, inputs, target, workspace.scratch, plan.memory_budget)
+    target, written = write_segment(builder, inputs, target, workspace.scratch, plan.memory_budget)
     rows = snapshot.live_rows(scope)
     check_entries(name, written, rows, rows)
     return target

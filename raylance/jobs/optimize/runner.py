@@ -1,20 +1,23 @@
 """The optimize job: clean up, run the best step, plan again, and go on until none is due."""
 
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from pyroaring import FrozenBitMap
 
-from raylance.errors import UnsupportedTableError
+from raylance.errors import CancelledError, InvalidInputError, UnsupportedTableError
 from raylance.jobs.dispatch import Dispatcher
 from raylance.jobs.merge_indices.planner import refused_outcomes
+from raylance.jobs.optimize.batches import are_small, next_batch
 from raylance.jobs.optimize.cleanup import CleanupResult, clean_up
 from raylance.jobs.optimize.planner import UpkeepPlan, plan_optimize, plan_upkeep
 from raylance.jobs.optimize.steps.base import RewriteStep, Step
 from raylance.jobs.optimize.steps.indexing import Retrain
 from raylance.jobs.options import Options
 from raylance.jobs.rewrite.runner import has_no_leftovers, remove_leftovers
+from raylance.jobs.small_work import small_job
 from raylance.jobs.train.drift import remember_drift
 from raylance.jobs.upgrade import after_upgrades
 from raylance.kernels.arrays import union_of
@@ -26,33 +29,51 @@ from raylance.table.snapshot import Snapshot
 
 
 def optimize(snapshot: Snapshot, options: Options, dispatcher: Dispatcher) -> Report:
+    with snapshot.reused():
+        return _between_cleanups(snapshot, options, dispatcher)
+
+
+def _between_cleanups(snapshot: Snapshot, options: Options, dispatcher: Dispatcher) -> Report:
     """Run the steps between two cleanups. The first makes room for them, and they may fail."""
     table = snapshot.table
     clean = partial(clean_up, retention=options.retention, dry_run=options.dry_run)
     removes_versions = options.retention is not None and not options.dry_run
-    first = clean(snapshot) if removes_versions else CleanupResult()
+    first: CleanupResult | None = None
+
+    def make_room(is_small: bool) -> None:
+        nonlocal first
+        # An object store has room for small work, and each cleanup takes dozens of requests.
+        if removes_versions and not first and (table.root.is_local or not is_small):
+            first = clean(snapshot)
+
     try:
-        report = after_upgrades(_plan_and_run, snapshot, options, dispatcher)
+        if options.upgrade_indices:
+            make_room(is_small=False)
+        report = after_upgrades(partial(_plan_and_run, make_room), snapshot, options, dispatcher)
     except Exception:
         if removes_versions:  # the steps before the one that failed have superseded versions too
             with suppress(Exception):
                 clean(table.latest())
         raise
     is_changed = report.version_after != snapshot.version
-    if removes_versions and not report.engine and not is_changed:
+    if first and not report.engine and not is_changed:
         last = replace(first, bytes_freed=0)
     else:
-        last = clean(open_latest(table) if is_changed else snapshot)
+        is_seen = (seen := table.recent()).version >= report.version_after  # on Ray, it is not
+        last = clean(seen if is_seen else open_latest(table))
     return replace(
         report,
-        bytes_freed=first.bytes_freed + last.bytes_freed,
+        bytes_freed=(first.bytes_freed if first else 0) + last.bytes_freed,
         bytes_freeable=last.bytes_freeable,
         notes=(*report.notes, *last.notes),
     )
 
 
-def _plan_and_run(snapshot: Snapshot, options: Options, dispatcher: Dispatcher) -> Report:
+def _plan_and_run(
+    make_room: Callable[[bool], None], snapshot: Snapshot, options: Options, dispatcher: Dispatcher
+) -> Report:
     plan = with_retries(plan_optimize, snapshot, options)
+    make_room(with_retries(are_small, list(plan.steps), plan.state))
     errors, report = with_retries(_check_first_rewrite, plan), _preview(plan)
     if options.dry_run:
         engine = dispatcher.choose(report.bytes_written) if plan.steps else None
@@ -144,22 +165,31 @@ class _Call:
     def run_steps(self) -> UpkeepPlan:
         """Run steps until none is left, and return the last plan."""
         job = replace(self.job, deadline=self.first.state.options.deadline)
+        postponed: Exception | None = None
         while steps := self.untried(plan := with_retries(self._plan_again)):
-            batch = list(filter(steps[0].runs_with, steps))
+            batch = with_retries(next_batch, steps, plan.state, postponed is None)
             try:
                 job.raise_if_out_of_time()
-                result = steps[0].run(batch, job, plan.state)
+                is_small = with_retries(are_small, batch, plan.state)
+                with small_job(job, plan.state.snapshot) if is_small else nullcontext(job) as sized:
+                    result = batch[0].run(batch, sized, plan.state)
             except OutOfTimeError:
                 job.engine.abandon_tasks()
                 self.skipped.append("the rest: max_time is over. The next call goes on from here.")
                 break
             except UnsupportedTableError as error:  # the other steps may still be possible
-                self.errors.append(f"{steps[0].kind}: {error}")
+                self.errors.append(f"{batch[0].kind}: {error}")
+            except Exception as error:
+                if steps[0] in batch or isinstance(error, CancelledError | InvalidInputError):
+                    raise
+                postponed = error  # the steps that it went ahead of are still to run
             else:
                 self.done += result.actions
                 self.failed |= {index.name: index for index in result.failed}
                 self.new_fragments |= result.new_fragments
             self.tried.update((step.kind, step.index, step.fragments) for step in batch)
+        if postponed:
+            raise postponed
         return plan
 
     def untried(self, plan: UpkeepPlan) -> list[Step]:
@@ -169,7 +199,7 @@ class _Call:
     def _plan_again(self) -> UpkeepPlan:
         """Plan without the fragments that others have added, so that the call ends."""
         state = self.first.state
-        latest, options = state.snapshot.table.latest(), state.options
+        latest, options = state.snapshot.table.recent(), state.options
         if latest.version == state.snapshot.version and not self.tried:
             return self.first
         if options.max_bytes is not None:

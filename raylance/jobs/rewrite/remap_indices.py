@@ -4,16 +4,18 @@ Lance gives the new fragments to the segments that cover one old fragment, the h
 """
 
 import threading
+from contextlib import closing
 from dataclasses import dataclass, field
 
 from pyroaring import BitMap, FrozenBitMap
 
 from raylance.commit.conflicts import DeletionReader
 from raylance.commit.rewrite import Rewrite, SegmentSwap, follows_rewrite
-from raylance.commit.staging import stage
+from raylance.commit.staging import stage, stage_in_memory
 from raylance.errors import RaylanceError, StaleIndexError
 from raylance.indices.formats import refuse_rewrite, refused_indices
 from raylance.indices.lance_builder import SegmentBuilder
+from raylance.indices.quick_builds import quick_reference
 from raylance.indices.remap import holds_row_ids
 from raylance.indices.segment_writer import (
     SegmentInputs,
@@ -26,7 +28,7 @@ from raylance.jobs.merge_indices.planner import inseparable, plan_scoped_merge, 
 from raylance.jobs.merge_indices.runner import merge_indices
 from raylance.jobs.rewrite.planner import RewritePlan
 from raylance.report import Report
-from raylance.runtime.engine import Job
+from raylance.runtime.engine import Job, LocalEngine
 from raylance.runtime.retry import with_retries
 from raylance.storage.location import Location
 from raylance.table.segments import Segment, coverage_of
@@ -74,19 +76,32 @@ def _segments_to_replace(snapshot: Snapshot, old: FrozenBitMap) -> list[Segment]
     return [next(s for s in segments if host in s.coverage) for segments in touched.values()]
 
 
-def must_merge_first(snapshot: Snapshot, fragments: FrozenBitMap) -> dict[str, FrozenBitMap]:
+def rows_copied_along(snapshot: Snapshot, old: FrozenBitMap) -> int | None:
+    """The most rows of other fragments whose entries a rewrite of these copies in any index.
+
+    None if an index must be merged first.
+    """
+    if must_merge_first(snapshot, old, indexes_later=True):
+        return None
+    replaced = _segments_to_replace(snapshot, old)
+    return max((snapshot.live_rows(segment.coverage - old) for segment in replaced), default=0)
+
+
+def must_merge_first(
+    snapshot: Snapshot, fragments: FrozenBitMap, indexes_later: bool = False
+) -> dict[str, FrozenBitMap]:
     """For each index that cannot be remapped as it is, return the fragments that need one segment.
 
     Every index must cover the host fragment, and one whose segment is not swapped must hold all the
-    rows already.
+    rows already. With `indexes_later`, an index that has none of the rows is left as it is.
     """
     old = fragments & snapshot.fragment_ids
     has_host, scopes = bool(_host_fragments(snapshot, old)), {}
     refused = refused_indices(snapshot)
     for name, segments in snapshot.indices.items():
-        if name in refused:
-            continue
         unindexed = old - coverage_of(segments)
+        if name in refused or (indexes_later and unindexed == old):
+            continue
         if any(holds_row_ids(snapshot, segment) for segment in segments):
             # Its segment stays, and what is dead in it can be checked only before the rewrite.
             dead, _ = with_dead_entries(snapshot, name, is_rewrite=True)
@@ -110,9 +125,8 @@ def merged_first_bytes(snapshot: Snapshot, old: FrozenBitMap) -> dict[str, int]:
 def merge_first(job: Job, plan: RewritePlan, latest: Snapshot) -> int:
     """Merge the indices that cannot be remapped as they are, and return the bytes written."""
     old = plan.fragments
-    merges = plan_scoped_merge(
-        latest, must_merge_first(latest, old), plan.request.memory_budget, precedes_rewrite=True
-    )
+    scopes = must_merge_first(latest, old, indexes_later=bool(job.engine.local_scratch))
+    merges = plan_scoped_merge(latest, scopes, plan.request.memory_budget, precedes_rewrite=True)
     if not merges.names:
         return 0
     report = merge_indices(job, merges)
@@ -135,6 +149,7 @@ class IndexRemapper:
     prebuilt: list[Segment]
     memory_budget: int
     _staged: Snapshot | None = None
+    _in_memory: Snapshot | None = None
     _deletions: DeletionReader = field(default_factory=DeletionReader)
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
@@ -169,28 +184,28 @@ class IndexRemapper:
         coverage = replaced.coverage & snapshot.fragment_ids
         deleted = reader.read(snapshot, self._old | coverage)
         segment, has_tombstones = self._remap(replaced.name, coverage - self._old)
-        swap = SegmentSwap(
-            replaced.uuid, coverage, segment.with_files_listed(), deleted, has_tombstones
-        )
+        swap = SegmentSwap(replaced.uuid, coverage, segment.sized(), deleted, has_tombstones)
         checkpoint.save(swap, swap.segment.files)
         return swap
 
     def _remap(self, name: str, outside: FrozenBitMap) -> tuple[Segment, bool]:
         """Write a segment for the new fragments and those `outside`; tell if it has tombstones."""
         snapshot, old = self.snapshot, self._old
+        budget, address_map = self.memory_budget, self.rewrite.address_map
+        builder = SegmentBuilder(self.job.engine, snapshot, self._track, budget)
+        coverage = BitMap(fragment.id for fragment in self.rewrite.fragments) | outside
+        if reference := quick_reference(builder, name, old | outside):
+            return self._build_here(reference, coverage), False
         prebuilt = [
             s for s in self.prebuilt if s.name == name and s.with_files_listed().size == s.size
         ]
         inputs = SegmentInputs.choose(snapshot, name, old | outside, prebuilt)
-        coverage = BitMap(fragment.id for fragment in self.rewrite.fragments) | outside
         if inputs.codec is None:
             return self._build_anew(inputs.reference, coverage), False
         inputs = inputs.without_dead_entries(snapshot, is_rewrite=True)
         target = inputs.reference.successor(snapshot.table.root, coverage)
         self._track(target)
-        budget, address_map = self.memory_budget, self.rewrite.address_map
-        builder = SegmentBuilder(self.job.engine, snapshot, self._track, budget)
-        written = write_segment(
+        target, written = write_segment(
             builder, inputs, target, self.workspace.scratch, budget, address_map
         )
         copied = sum(f.rows - f.deleted for f in self.rewrite.read_set.fragments if f.id in old)
@@ -200,6 +215,14 @@ class IndexRemapper:
 
     def _track(self, segment: Segment) -> None:
         self.workspace.track([segment.folder])
+
+    def _build_here(self, reference: Segment, coverage: BitMap) -> Segment:
+        """Have Lance build a small segment, on a version that only this process has."""
+        with self._lock:
+            if self._in_memory is None:
+                self._in_memory = stage_in_memory(self.snapshot, self._old, self.rewrite.fragments)
+        with closing(LocalEngine(cpus=1)) as here:
+            return SegmentBuilder(here, self._in_memory, self._track).whole(reference, coverage)
 
     def _build_anew(self, reference: Segment, coverage: BitMap) -> Segment:
         """Have Lance build the segment, on a private clone that has the new fragments."""

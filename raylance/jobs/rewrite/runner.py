@@ -27,6 +27,7 @@ from raylance.jobs.rewrite.catch_up_columns import patch_columns
 from raylance.jobs.rewrite.planner import NoWork, RewritePlan, plan_rewrite
 from raylance.jobs.rewrite.remap_indices import IndexRemapper, merge_first, must_merge_first
 from raylance.jobs.rewrite.shuffle.runner import NewFragments, refuse_oversized_rows, shuffle_rows
+from raylance.jobs.small_work import new_workspace
 from raylance.runtime.engine import Job
 from raylance.runtime.retry import with_retries
 from raylance.storage.location import Location
@@ -63,17 +64,21 @@ def rewrite_rows(job: Job, plan: RewritePlan) -> Rewritten | NoWork:
 
 
 def _attempt(job: Job, first: RewritePlan, is_last: bool) -> Rewritten | NoWork:
+    is_small = bool(job.engine.local_scratch)
     if isinstance(plan := _at_latest(first), NoWork):
         return plan
-    resumed, merged = _resume(plan, first.fragments), 0
+    resumed, merged = None if is_small else _resume(plan, first.fragments), 0
     # Now, so that the sort need not index the same rows, and a failure comes early.
-    if not resumed and must_merge_first(plan.snapshot, plan.fragments):
+    if not resumed and must_merge_first(plan.snapshot, plan.fragments, indexes_later=is_small):
         refuse_oversized_rows(job, plan)
         merged = merge_first(job, plan, plan.snapshot)
         if isinstance(plan := _at_latest(first), NoWork):
             return plan
     table = plan.snapshot.table
-    plan, workspace = resumed or (plan, Workspace.create(_read_set(plan), table, _signature(plan)))
+    plan, workspace = resumed or (
+        plan,
+        new_workspace(job, _read_set(plan), table, _signature(plan)),
+    )
     attempt = _Attempt(job, plan, workspace, is_last)
     try:
         with removed_if_hopeless(job, workspace):
@@ -86,7 +91,7 @@ def _attempt(job: Job, first: RewritePlan, is_last: bool) -> Rewritten | NoWork:
 
 def _at_latest(first: RewritePlan) -> RewritePlan | NoWork:
     """Bring the plan up to date, since this may be a second attempt or a second coordinator."""
-    plan = first.at(first.snapshot.table.latest())
+    plan = first.at(first.snapshot.table.recent())
     if isinstance(plan, RewritePlan) and plan.sort_order.unindexed:
         raise ConflictError("Somebody dropped the key's index. Nothing was committed.")
     return plan
@@ -127,7 +132,8 @@ class _Attempt:
             if reason := read_set.why_patch(latest, self.deletions):
                 self.job.redone.append(f"the columns: {reason}")
                 current, read_set = self._catch_up(written, latest)
-            return self._remap_and_commit(current, read_set)
+                latest = self._latest()
+            return self._remap_and_commit(current, read_set, latest)
 
         redone = {StaleIndexError: "the indices", StaleColumnsError: None}
         return until_not_stale(self.job, attempt, redone, _INDEX_ATTEMPTS)
@@ -141,15 +147,17 @@ class _Attempt:
             job, plan, workspace = self.job, self.plan, self.workspace
             return patch_columns(job, plan, workspace, written, latest, columns), read_set
 
-    def _remap_and_commit(self, written: NewFragments, read_set: ReadSet) -> Rewrite:
+    def _remap_and_commit(
+        self, written: NewFragments, read_set: ReadSet, latest: Snapshot
+    ) -> Rewrite:
         job, workspace = self.job, self.workspace
-        merge_first(job, self.plan, self._latest())
+        merge_first(job, self.plan, latest)
         address_map = self._reserve(written)
         fragments = [
             replace(fragment, id=id_)
             for id_, fragment in enumerate(written.fragments, address_map.first_fragment)
         ]
-        latest, budget = self._latest(), self.plan.request.memory_budget
+        latest, budget = self._latest(is_just_seen=True), self.plan.request.memory_budget
         if reason := read_set.why_patch(latest, self.deletions):
             raise StaleColumnsError(reason)
         rewrite = Rewrite(
@@ -162,9 +170,9 @@ class _Attempt:
             job.engine.commit(self.table.uri, publish, rewrite, workspace.track)
         return rewrite
 
-    def _latest(self) -> Snapshot:
+    def _latest(self, is_just_seen: bool = False) -> Snapshot:
         """Open the latest version, and raise if the written rows cannot be committed on it."""
-        latest = self.table.latest()
+        latest = self.table.recent() if is_just_seen else self.table.latest()
         check_rows(self.read_set, latest, self.is_last)
         with self._reading(latest, StaleIndexError):
             if _rows_returned(self.plan, latest, self.deletions):
@@ -275,7 +283,8 @@ def has_no_leftovers(snapshot: Snapshot) -> bool:
 def remove_leftovers(job: Job, table: Table) -> Snapshot:
     """Remove superseded segments and finished workspaces, also those of a call that died."""
     with job.phase("cleanup"):
-        job.engine.commit(table.uri, metadata.remove_superseded_segments, table)
-        latest = table.latest()
+        if metadata.superseded_segments(latest := table.recent()):
+            job.engine.commit(table.uri, metadata.remove_superseded_segments, table)
+            latest = table.recent()
         remove_void_workspaces(latest)
     return latest

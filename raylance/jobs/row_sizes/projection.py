@@ -81,10 +81,14 @@ def sample_sizes(snapshot: Snapshot, fragments: FrozenBitMap) -> dict[str, Array
     slices = int(np.clip(_SAMPLED_FIELDS // len(snapshot.fields), 1, _SAMPLED_SLICES))
     rows = np.arange(slices) * bounds[-1] // slices
     found: dict[str, list[Array]] = {name: [] for name in names}
+    seen = 0
     for row, slot in zip(rows, bounds.searchsorted(rows, "right") - 1, strict=True):
         if slot == len(ids):  # every row is deleted
             return {name: np.zeros(1) for name in names}
+        if row < seen:  # the last slice had it
+            continue
         sample = RowSlice.from_live_row(snapshot, ids[slot], int(row - bounds[slot]), _SAMPLED_ROWS)
+        seen = row + np.count_nonzero(sample.is_live)
         sizes = {name: np.zeros(len(sample.rows), np.int64) for name in names}
         for name, positions, part in RowSizeEstimator(sample, names, _SAMPLE_MEMORY).pieces():
             sizes[name][positions] += part

@@ -8,6 +8,8 @@ import tables
 
 import raylance
 
+pytestmark = pytest.mark.usefixtures("large_work")
+
 each_kind = index_kinds.each("BITMAP", "LABEL_LIST", "BTREE")
 
 

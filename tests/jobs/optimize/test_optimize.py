@@ -118,7 +118,7 @@ def test_the_dry_run_gives_reasons_and_costs_and_writes_nothing(tmp_path):
     assert "600 rows" in plan.actions[-1].reason
     assert not any(action.done for action in plan.actions)
     report = optimize(tmp_path)
-    assert kinds(report) == kinds(plan)
+    assert sorted(kinds(report)) == kinds(plan)  # a small rewrite goes first
     assert 0.5 < plan.bytes_written / report.bytes_written < 2
 
 
@@ -189,7 +189,7 @@ def test_max_bytes_bounds_each_call_and_calls_get_there(tmp_path):
     assert_right(dataset)
 
 
-def test_max_time_pauses_a_rewrite_and_the_next_call_goes_on(tmp_path, monkeypatch):
+def test_max_time_pauses_a_rewrite_and_the_next_call_goes_on(tmp_path, monkeypatch, large_work):
     dataset = tables.write(tmp_path, tables.rows(3000), fragments=30)
     options, totals = {"target_rows_per_fragment": 300}, []
 

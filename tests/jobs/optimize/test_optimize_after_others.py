@@ -91,8 +91,8 @@ def test_text_that_a_partial_upsert_replaced_is_not_found_again(tmp_path, histor
     upsert_columns(tmp_path, pa.table({"id": range(1150, 1200), "text": ["other"] * 50}))
     if history == "cleaned up":
         others.clean_up(lance.dataset(tmp_path))
-    former_text = ["remove dead entries"] * (history == "stable ids")  # masked, but scored
-    assert kinds(optimize(tmp_path, target_rows_per_fragment=100)) == ["index", *former_text]
+    report = optimize(tmp_path, target_rows_per_fragment=100)
+    assert kinds(report) == ["index", "remove dead entries"]  # the former text still is scored
     assert_text_is_found(tmp_path)
 
 

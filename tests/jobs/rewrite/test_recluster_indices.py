@@ -11,6 +11,8 @@ import tables
 
 import raylance
 
+pytestmark = pytest.mark.usefixtures("large_work")
+
 
 def recluster(before, column="v", **options):
     """Check what holds for any table, and return it as it is afterwards."""

@@ -212,7 +212,10 @@ class IndexStep(Step):
         return segment_bytes(snapshot, self.index, rows)
 
     def run(self, batch: list[Self], job: Job, state: TableState) -> StepResult:
-        scopes = {step.index: step.fragments for step in batch}
+        scopes = {
+            name: union_of(step.fragments for step in batch if step.index == name)
+            for name in (step.index for step in batch)
+        }
         plan = plan_scoped_merge(state.snapshot, scopes, state.options.memory_budget)
         report = merge_indices(job, plan)
         merged = {index.name for index in report.indices if not index.error}
@@ -259,7 +262,11 @@ class RewriteStep(Step):
         if isinstance(plan, NoWork) or isinstance(done := rewrite_rows(job, plan), NoWork):
             return StepResult()
         actions, failed = done_actions(batch, state, done.size), []
-        after = with_retries(remove_leftovers, job, state.snapshot.table)
+        table = state.snapshot.table
+        if not job.engine.local_scratch:  # small work leaves that to a later commit of the call
+            with_retries(remove_leftovers, job, table)
+        with job.phase("cleanup"):
+            after = with_retries(table.latest)
         if merged := restore_coverage(job, done.rewrite, after, state.options.memory_budget):
             reason = "rows that a compaction beside ours left unindexed"
             actions.append(Action("index", reason, merged.bytes_written, done=True))

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Self
 
+from pyroaring import FrozenBitMap
+
 from raylance.commit import metadata
 from raylance.indices.untrained import is_untrained
 from raylance.jobs.merge_indices.planner import with_dead_entries
@@ -67,8 +69,12 @@ class MergeSegments(IndexStep):
             if due := state.due_to_merge(
                 [ids for ids in covered if ids - state.rewritten], SIZE_RATIO
             ):
-                reason = f"{name} has {len(due)} segments of like size, and a query reads each"
-                yield cls(reason, due, least_units=2, index=name)
+                yield cls.of(name, due)
+
+    @classmethod
+    def of(cls, name: str, segments: tuple[FrozenBitMap, ...]) -> Self:
+        reason = f"{name} has {len(segments)} segments of like size, and a query reads each"
+        return cls(reason, segments, least_units=2, index=name)
 
 
 class RemoveDeadEntries(IndexStep):
