@@ -29,6 +29,68 @@ class Cost:
 
 
 @dataclass(frozen=True)
+class QueryCost(Cost):
+    """A query's requests, with what else decides its time."""
+
+    round_trips: int
+    """The steps in the longest chain of requests that wait for each other."""
+    cpu_seconds: float
+    seconds: float
+    """All of it, at the prices of the cost model."""
+
+    def __str__(self) -> str:
+        trips = f"{self.round_trips} round trip{'' if self.round_trips == 1 else 's'}"
+        return f"{1000 * self.seconds:,.0f} ms ({super().__str__()}, {trips})"
+
+
+@dataclass(frozen=True)
+class FrontierPoint:
+    """The cheapest way that was found to reach some recall."""
+
+    index: str
+    index_bytes: int
+    query: Mapping[str, int]
+    recall: float
+    cost: QueryCost
+    is_present: bool
+    """Whether it is of the index that the table had."""
+
+    def __str__(self) -> str:
+        index = f"{self.index} ({format_bytes(self.index_bytes)})"
+        return f"{self.recall:.3f} for {self.cost}: {index}, {describe_query(self.query)}"
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """A vector column's recall target, and the index and query settings that were chosen for it."""
+
+    column: str
+    target: float
+    k: int
+    readers: str
+    index: str
+    index_bytes: int
+    query: Mapping[str, int]
+    """Keys of pylance's `nearest`."""
+    recall: float
+    """Measured with `query`, on queries that the choice did not see. In a dry run, an estimate."""
+    default_recall: float
+    """That of a query with no settings."""
+    cost: QueryCost
+    frontier: tuple[FrontierPoint, ...] = ()
+
+    def lines(self) -> Iterator[tuple[str, str]]:
+        yield "target", f"recall {self.target:g} of the top {self.k:,}, for {self.readers} readers"
+        yield "tuned index", f"{self.index} ({format_bytes(self.index_bytes)}) on {self.column}"
+        yield "query", f"{describe_query(self.query)}: recall {self.recall:.3f} for {self.cost}"
+        yield "default query", f"recall {self.default_recall:.3f}"
+
+
+def describe_query(query: Mapping[str, int]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in query.items()) or "no settings"
+
+
+@dataclass(frozen=True)
 class TopK:
     k: int
     now: Cost
@@ -152,7 +214,8 @@ class Report:
     forecast: Forecast | None = None
     """In a dry run of `recluster`: what the new order would gain, and what it would lose."""
     errors: tuple[str, ...] = ()
-    """The steps of `optimize` that were refused, and why."""
+    """The steps of `optimize` that were refused, and why; or a recall that is out of reach."""
+    tuning: Tuning | None = None
 
     @property
     def ok(self) -> bool:
@@ -196,6 +259,10 @@ class Report:
         for index in self.indices:
             segments = f"{index.segments_before} -> {index.segments_after} segment(s)"
             yield "index", f"{index.name}: {index.action}, {index.error or segments}"
+        if self.tuning:
+            yield from self.tuning.lines()
+            for point in self.tuning.frontier if self.dry_run else ():
+                yield "today" if point.is_present else "frontier", str(point)
         if self.forecast:
             yield from self.forecast.lines()
         if self.seconds:

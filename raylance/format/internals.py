@@ -21,6 +21,24 @@ def manifest(dataset: lance.LanceDataset) -> protos.Manifest:
     return protos.Manifest.FromString(dataset._ds.serialized_manifest())
 
 
+def with_encoding_hint(dataset: lance.LanceDataset, key: str, value: str) -> lance.LanceDataset:
+    """A handle whose new data files follow a hint in each field that has none of that key.
+
+    Lance takes an append's hints from the table's schema alone, and ours must not change that.
+    """
+    hinted = manifest(dataset)
+    for field in hinted.fields:
+        if all(entry.key != key for entry in field.metadata):
+            field.metadata.append(protos.MetadataEntry(key=key, value=value.encode()))
+    return lance.LanceDataset(
+        dataset.uri,
+        dataset.version,
+        serialized_manifest=hinted.SerializeToString(),
+        storage_options=storage_options(dataset),
+        base_store_params=base_store_params(dataset) or None,
+    )
+
+
 def branch(dataset: lance.LanceDataset) -> str | None:
     return manifest(dataset).branch or None
 

@@ -59,7 +59,19 @@ class WriterVersion(Message):
 
 
 @_message
+class MetadataEntry(Message):
+    key: str = _field(1)
+    value: bytes = _field(2)
+
+
+@_message
+class SchemaField(Message):
+    metadata: list[MetadataEntry] = _field(10)
+
+
+@_message
 class Manifest(Message):
+    fields: list[SchemaField] = _field(1)
     index_section: UInt64 = _field(6)
     reader_flags: UInt64 = _field(9)
     writer_flags: UInt64 = _field(10)

@@ -14,12 +14,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raylance.health.io_cost import Files, as_cost
 from raylance.health.partitions import Partitions
 from raylance.health.topk_cost import BucketedOrder, predict_searches, stored_order
 from raylance.health.value_rows import ValueRows, grouping_fields, typical_value
 from raylance.indices.kinds import kind_of
-from raylance.jobs.rewrite.planner import RewritePlan
+from raylance.jobs.rewrite.planner import FRAGMENT_ROWS, RewritePlan
 from raylance.jobs.sort_order.spec import VectorSortField
 from raylance.kernels.arrays import Array
 from raylance.kernels.locality import least_ordered_rows
@@ -35,6 +34,7 @@ from raylance.kernels.quantiles import (
     tally,
 )
 from raylance.report import Cost, FilterForecast, Forecast, SearchForecast
+from raylance.table.io_cost import Files, as_cost
 from raylance.table.snapshot import Snapshot
 
 _RECENT_COMMITS = 20
@@ -153,7 +153,7 @@ def _predict_values(
 ) -> dict[int, _ValueForecast]:
     """Forecast a filter on one value, for each indexed column whose values name groups of rows."""
     rows, found = snapshot.live_rows(snapshot.fragment_ids), {}
-    rewritten, by = files.rewritten(rows), after.sort_order.bucketing
+    rewritten, by = files.rewritten(rows, FRAGMENT_ROWS), after.sort_order.bucketing
     for id_, may_be_a_quantity in grouping_fields(snapshot).items():
         if id_ not in columns or (may_be_a_quantity and columns[id_].follows_order):
             continue
@@ -302,7 +302,9 @@ def _predict_filter(
     ranges = buckets * _range_count(
         snapshot, after, columns, ordered, min(span / reach, 1), matches
     )
-    future = _fetch_cost(files.rewritten(rows), matches, min(ranges, matches), max(reach, share))
+    future = _fetch_cost(
+        files.rewritten(rows, FRAGMENT_ROWS), matches, min(ranges, matches), max(reach, share)
+    )
     return FilterForecast(snapshot.field_paths[field], matches, now, future)
 
 

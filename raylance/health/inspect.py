@@ -9,7 +9,6 @@ import numpy as np
 
 from raylance.errors import InvalidInputError, UnsupportedTableError
 from raylance.health import render
-from raylance.health.io_cost import Files
 from raylance.health.partitions import Partitions
 from raylance.health.render import Advice, Health, IndexHealth, PartitionHealth, RunHealth
 from raylance.health.topk_cost import BucketedOrder, predict_searches, stored_order
@@ -26,6 +25,7 @@ from raylance.report import Cost, TopK
 from raylance.storage.location import in_parallel
 from raylance.table import properties
 from raylance.table.file_sizes import fragment_sizes
+from raylance.table.io_cost import Files
 from raylance.table.properties import SortOrderProperty
 from raylance.table.resolve import refuse_unknown_features
 from raylance.table.segments import coverage_of

@@ -12,12 +12,13 @@ import numpy as np
 from pyroaring import AbstractBitMap
 
 from raylance.errors import InvalidInputError, UnsupportedTableError
-from raylance.health.io_cost import Files, as_cost
 from raylance.health.partitions import Partitions, PartitionSample
+from raylance.jobs.rewrite.planner import FRAGMENT_ROWS
 from raylance.jobs.sort_order.spec import SortOrder, stored_sort_order
 from raylance.kernels.arrays import Array, spans_of
 from raylance.kernels.locality import hilbert_index, least_ordered_rows
 from raylance.report import TopK
+from raylance.table.io_cost import Files, as_cost
 from raylance.table.segments import coverage_of
 from raylance.table.snapshot import Snapshot
 
@@ -161,7 +162,7 @@ def predict_searches(
     unindexed = snapshot.fragment_ids - coverage_of(snapshot.indices[index.inputs.reference.name])
     vectors = files.only(snapshot.fields[index.field].family)
     scan = vectors.scan(files.space.lengths[_is_among(index, unindexed)])
-    rewritten = files.rewritten(rows)
+    rewritten = files.rewritten(rows, FRAGMENT_ROWS)
     return tuple(
         TopK(
             k,

@@ -204,7 +204,7 @@ def _as_nearest(
     others: Mapping[str, Any],
 ) -> dict[str, Any]:
     """Build pylance's `nearest` argument, without its column."""
-    vectors = _as_vectors(query)
+    vectors = parse_vectors(query, "query")
     return {
         **others,
         "q": pa.array(vectors) if vectors.ndim == 1 else vectors,
@@ -260,7 +260,7 @@ def _optional_count(value: int | str | None, name: str) -> int | None:
     return None if value is None else parse_count(value, name)
 
 
-def _as_vectors(query: Any) -> Array:
+def parse_vectors(query: Any, name: str) -> Array:
     """Convert a query as pylance does: to float32, unless it is one Arrow vector of float64."""
     if isinstance(query, pa.ExtensionScalar):
         query = query.value
@@ -275,13 +275,13 @@ def _as_vectors(query: Any) -> Array:
         vectors = np.asarray(query, dtype)
     except (TypeError, ValueError) as error:
         raise InvalidInputError(
-            "query must be a vector of numbers, or several vectors of one length."
+            f"{name} must be a vector of numbers, or several vectors of one length."
         ) from error
     if vectors.ndim not in (1, 2) or not vectors.size:
         raise InvalidInputError(
-            f"query must be a vector, or several. Its shape is {vectors.shape}."
+            f"{name} must be a vector, or several. Its shape is {vectors.shape}."
         )
     # Lance would find no rows, and say nothing.
     if not np.isfinite(vectors).all():
-        raise InvalidInputError("query holds a NaN, a null or an infinity.")
+        raise InvalidInputError(f"{name} holds a NaN, a null or an infinity.")
     return vectors

@@ -7,10 +7,10 @@ run counts only while its fragments are in the table and unchanged.
 import json
 import re
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import lance
 import msgspec
@@ -19,6 +19,7 @@ from pyroaring import FrozenBitMap
 
 from raylance.errors import UnsupportedTableError
 from raylance.kernels.quantiles import UNITS
+from raylance.report import QueryCost
 from raylance.table.snapshot import Snapshot
 
 T = TypeVar("T", bound=Any)
@@ -29,10 +30,11 @@ MIXED = "*"
 """The bucket of a run that holds several."""
 ADOPTED = "adopted"
 """The model id of a run that others wrote, and that a sample showed to be in order."""
+READERS = ("warm", "cold")
 WITHIN = ("locality", "insertion")
 _FORMAT = 2
 _RUN_PREFIX, _INDEX_PREFIX = "raylance.run.", "raylance.index."
-_REBALANCE_PREFIX = "raylance.rebalance."
+_REBALANCE_PREFIX, _TUNING_PREFIX = "raylance.rebalance.", "raylance.tuning."
 _BUCKETING = re.compile(r"([a-z]*\([0-9]{1,10}\))?")
 # The JSON names of attributes, where they differ. Tables hold them, so they can never change.
 _STORED_NAMES = {
@@ -252,6 +254,66 @@ def last_rebalance(snapshot: Snapshot, name: str) -> RebalanceProperty | None:
 def rebalance_updates(snapshot: Snapshot, name: str, new: RebalanceProperty) -> Updates:
     is_stored = last_rebalance(snapshot, name) == new
     return {} if is_stored else {f"{_REBALANCE_PREFIX}{name}": _encode(new)}
+
+
+_Count = Annotated[int, Meta(ge=1, lt=1 << 31)]
+_Share = Annotated[float, Meta(ge=0, le=1)]
+
+
+@dataclass(frozen=True)
+class RecallTarget:
+    """What the user asked `tune` for."""
+
+    field: int
+    recall: _Share
+    k: Annotated[int, Meta(ge=1, le=1000)]
+    columns: list[str] | None
+    readers: Literal["warm", "cold"]
+    index_types: list[str] | None
+    queries: str
+    """A digest of the user's own queries, if any."""
+
+
+@dataclass(frozen=True)
+class TuningProperty:
+    """A vector index's recall target, and the query settings that were found for its centroids."""
+
+    target: RecallTarget
+    model_id: str
+    """A digest of the centroids."""
+    query: dict[Literal["nprobes", "refine_factor"], _Count]
+    recall: _Share
+    default_recall: _Share
+    cost: QueryCost
+    rows_by_group: list[Annotated[int, Meta(ge=0, lt=1 << 53)]]
+    """When the recall was last measured, the rows in each of a few groups of partitions."""
+    rows_lead: float = 0
+    """By how much rows as queries had a higher recall than the user's own, which are not kept."""
+
+
+def tunings(config: Mapping[str, str]) -> dict[str, TuningProperty]:
+    """The tunings in a table's config, by index name. An index may have gone since."""
+    texts = {name: text for name, text in config.items() if name.startswith(_TUNING_PREFIX)}
+    found = ((name, _decode(text, TuningProperty)) for name, text in texts.items())
+    return {name.removeprefix(_TUNING_PREFIX): saved for name, saved in found if saved}
+
+
+def tuning(snapshot: Snapshot, name: str) -> TuningProperty | None:
+    """The index's tuning, unless another column's index has taken its name."""
+    saved, segments = tunings(snapshot.dataset.config()).get(name), snapshot.indices.get(name)
+    return saved if saved and segments and segments[0].fields == (saved.target.field,) else None
+
+
+def has_cold_readers(snapshot: Snapshot, name: str) -> bool:
+    saved = tuning(snapshot, name)
+    return saved is not None and saved.target.readers == "cold"
+
+
+def tuning_updates(snapshot: Snapshot, name: str, new: TuningProperty) -> Updates:
+    """Updates that store an index's tuning, and remove those of dropped indices."""
+    gone = (old for old in tunings(snapshot.dataset.config()) if not tuning(snapshot, old))
+    removals: Updates = {f"{_TUNING_PREFIX}{old}": None for old in gone}
+    return pending(snapshot, removals | {f"{_TUNING_PREFIX}{name}": _encode(new)})
 
 
 def _encode(value: Any) -> str:

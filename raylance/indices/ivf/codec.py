@@ -20,6 +20,7 @@ from raylance.kernels.range_bounds import task_size
 from raylance.runtime.engine import Engine
 from raylance.storage.location import Location
 from raylance.table.deletions import deleted_offsets
+from raylance.table.properties import has_cold_readers
 from raylance.table.row_array import RowArray
 from raylance.table.row_ids import live_row_ids
 from raylance.table.scans import fetch
@@ -120,7 +121,8 @@ def _write_files(spec: SegmentSpec, new_ids: list[RowArray]) -> tuple[int, bool]
     Holds a window of whole partitions, or a piece of one if its codes are stored by row.
     """
     sources = [known_files(source.segment.folder) for source in spec.sources]
-    first = sources[0]
+    is_cold = has_cold_readers(spec.snapshot, spec.reference.name)
+    first = sources[0].as_full_zip() if is_cold else sources[0]
     sizes = np.sum([np.diff(source.bounds) for source in sources], axis=0)
     lengths = np.zeros(len(sizes), np.int64)
     tombstones = 0

@@ -93,10 +93,13 @@ class VectorIndex:
     @property
     def is_unchanged_since_retrain(self) -> bool:
         """Whether the table is much as it was when a retrain was last tried."""
-        if len(self.stored.rows_at_retrain) != _GROUPS:
+        return self.is_much_like(self.stored.rows_at_retrain)
+
+    def is_much_like(self, rows_by_group: list[int]) -> bool:
+        if len(rows_by_group) != _GROUPS:
             return False
-        change = np.abs(np.subtract(self.rows_by_group, self.stored.rows_at_retrain)).sum()
-        return bool(change < _ENOUGH_CHANGE * sum(self.stored.rows_at_retrain))
+        change = np.abs(np.subtract(self.rows_by_group, rows_by_group)).sum()
+        return bool(change < _ENOUGH_CHANGE * sum(rows_by_group))
 
     @property
     def partition_rows(self) -> int:

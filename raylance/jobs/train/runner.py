@@ -56,7 +56,7 @@ class Retrained:
 def check_trainable(snapshot: Snapshot, field_id: int, options: IndexOptions) -> IndexOptions:
     """Return the options with every default filled in, or raise if there can be no such index."""
     refuse_unknown_features(snapshot)
-    column = _column(snapshot, field_id)
+    column = vector_column(snapshot, field_id)
     if options.metric is None and column.dtype != np.uint8:
         options = replace(options, metric=_replaced_metric(snapshot))
     filled = options.for_column(column, snapshot.live_rows(snapshot.fragment_ids))
@@ -78,11 +78,11 @@ def create_index(
             return name
         filled = check_trainable(snapshot, field_id, options)
         version = snapshot.dataset.data_storage_version
-        training = Training(_column(snapshot, field_id), filled, memory_budget, version)
+        training = Training(vector_column(snapshot, field_id), filled, memory_budget, version)
         training.sample_rows()  # refuses a budget that is too small, before anything is written
         with private_workspace(job, snapshot) as workspace:
-            model = _train_model(job, training, workspace)
-            segment = _index_rows(job, training, workspace, model, snapshot.fragment_ids)
+            model = train_model(job, training, workspace)
+            segment = index_rows(job, training, workspace, model, snapshot.fragment_ids)
             with job.phase("commit"):
                 job.engine.commit(table.uri, publish_index, snapshot, segment)
         return segment.name
@@ -95,7 +95,7 @@ def retrain(job: Job, table: Table, name: str, memory_budget: int) -> Retrained:
     outcome = until_not_stale(
         job, lambda _: _retrain(job, table, name, memory_budget), {StaleIndexError: f"index {name}"}
     )
-    with_retries(_note_retrain, job, table, name)
+    with_retries(note_retrain, job, table, name)
     return outcome
 
 
@@ -116,14 +116,14 @@ def private_workspace(job: Job, snapshot: Snapshot) -> Iterator[Workspace]:
     workspace.remove(with_retries(table.latest))
 
 
-def _train_model(job: Job, training: Training, workspace: Workspace) -> Segment:
+def train_model(job: Job, training: Training, workspace: Workspace) -> Segment:
     folder = workspace.table.root / "_indices" / str(uuid.uuid4())
     workspace.track([folder])
     with job.phase("train"):
         return training.run(job.engine, folder)
 
 
-def _index_rows(
+def index_rows(
     job: Job, training: Training, workspace: Workspace, model: Segment, fragments: AbstractBitMap
 ) -> Segment:
     snapshot, budget = training.column.snapshot, training.memory_budget
@@ -137,7 +137,7 @@ def _index_rows(
     return segment
 
 
-def _column(snapshot: Snapshot, field_id: int) -> VectorColumn:
+def vector_column(snapshot: Snapshot, field_id: int) -> VectorColumn:
     if field_id not in snapshot.fields:
         raise ConflictError("The column was dropped or cast meanwhile, so it got no index.")
     if column := VectorColumn.of(snapshot, field_id):
@@ -152,9 +152,9 @@ def _retrain(job: Job, table: Table, name: str, memory_budget: int) -> Retrained
     old = _with_all_rows_indexed(job, _find_index(table, name), memory_budget)
     training = _training_like(old, memory_budget)
     with private_workspace(job, old.snapshot) as workspace:
-        model = _train_model(job, training, workspace)
+        model = train_model(job, training, workspace)
         _check_format(old.reference, model)
-        segment = _index_rows(job, training, workspace, model, old.coverage)
+        segment = index_rows(job, training, workspace, model, old.coverage)
         with job.phase("recall"):
             staged = job.engine.run(stage_segment, old.snapshot, segment, workspace.scratch)
             new = VectorIndex.find(staged, name)
@@ -208,7 +208,7 @@ def _newer_format(name: str) -> UnsupportedTableError:
     )
 
 
-def _note_retrain(job: Job, table: Table, name: str) -> None:
+def note_retrain(job: Job, table: Table, name: str) -> None:
     """Store the index's present fit and sizes, so that the next call does not retrain it again."""
     latest = table.latest()
     if name in latest.indices and (index := VectorIndex.find(latest, name)):

@@ -1,6 +1,6 @@
 """Writes one new fragment from its key ranges, and decides the final order of its rows."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import NamedTuple
@@ -18,11 +18,12 @@ from raylance.jobs.sort_order.spec import SortOrder, VectorSortField
 from raylance.kernels import dictionaries, nested, sorted_runs
 from raylance.kernels.arrays import U64, Array, run_bounds
 from raylance.kernels.kmeans import one_blas_thread
-from raylance.kernels.locality import as_points, least_ordered_rows, order_points
+from raylance.kernels.locality import as_points, cluster_points, least_ordered_rows, order_points
 from raylance.kernels.nested import writable
 from raylance.kernels.quantiles import comparable
 from raylance.kernels.selection import Selection
 from raylance.storage.location import Location, missing
+from raylance.table import properties
 from raylance.table.blobs import Blobs
 from raylance.table.row_array import Scattered, scatter
 from raylance.table.row_ids import LINEAGE_COLUMNS, encode_lineage, with_lineage
@@ -30,6 +31,7 @@ from raylance.table.scans import fetch
 from raylance.table.snapshot import Snapshot
 
 _PAGE_BYTES, _ROW_GROUP_ROWS = 8 << 20, 1024  # Lance's own defaults
+_SMALL_DICTIONARIES = "lance-encoding:dict-divisor", "64"  # rows for each distinct value
 _PAGE_SHARE = 8  # of the memory budget, for the unfinished pages of all fields
 _DICTIONARY_SHARE = 4  # of a block, for a dictionary that each block repeats
 
@@ -110,7 +112,9 @@ def _order_rows(sort_order: SortOrder, snapshot: Snapshot, block: pa.Table, row_
     order = np.argsort(keys, kind="stable")
     if not (vector := sort_order.by_locality):
         return order
-    _order_by_locality(vector, _column(block, snapshot.fields[vector.field].names), ranks, order)
+    is_tuned = vector.index and properties.tuning(snapshot, vector.index)
+    column = _column(block, snapshot.fields[vector.field].names)
+    _order_by_locality(vector, column, ranks, order, cluster_points if is_tuned else order_points)
     if snapshot.has_stable_row_ids:
         # The manifest spends bytes on each change of version, and rows this near may be swapped.
         created, updated = (block[name].to_numpy()[order] for name in LINEAGE_COLUMNS[1:])
@@ -119,12 +123,18 @@ def _order_rows(sort_order: SortOrder, snapshot: Snapshot, block: pa.Table, row_
     return order
 
 
-def _order_by_locality(vector: VectorSortField, column: pa.Array, ranks: U64, order: Array) -> None:
+def _order_by_locality(
+    vector: VectorSortField,
+    column: pa.Array,
+    ranks: U64,
+    order: Array,
+    ordering: Callable[[Array], Array],
+) -> None:
     vectors, bounds = _as_matrix(column), run_bounds(ranks[order])
     width = as_points(vectors[:0], vector.metric).shape[1]
     for run in np.flatnonzero(np.diff(bounds) >= least_ordered_rows(width)).tolist():
         rows = order[bounds[run] : bounds[run + 1]]
-        rows[:] = rows[order_points(as_points(vectors.take(rows, axis=0), vector.metric))]
+        rows[:] = rows[ordering(as_points(vectors.take(rows, axis=0), vector.metric))]
 
 
 def _column(block: pa.Table, names: tuple[str, ...]) -> pa.Array:
@@ -165,7 +175,7 @@ def write_data_file(shuffle: Shuffle, blocks: Iterator[pa.Table], mode: str) -> 
     group_rows = np.clip(shuffle.block_bytes // max(shuffle.largest_row, 1), 1, _ROW_GROUP_ROWS)
     (fragment,) = lance.fragment.write_fragments(
         pa.RecordBatchReader.from_batches(first[0].schema, source),
-        snapshot.dataset,
+        _with_encoding_hints(snapshot),
         mode=mode,
         max_rows_per_file=(1 << 32) - 1,
         max_bytes_per_file=1 << 62,
@@ -183,6 +193,13 @@ def write_data_file(shuffle: Shuffle, blocks: Iterator[pa.Table], mode: str) -> 
     if missing(blob_files):  # a cleanup sees these before the data file that names them
         raise StaleRowsError(FILES_GONE)
     return WrittenFile(fragment, file, blob_files)
+
+
+def _with_encoding_hints(snapshot: Snapshot) -> lance.LanceDataset:
+    """For cold readers, allow only small dictionaries: a take loads a page's whole dictionary."""
+    if any(properties.has_cold_readers(snapshot, name) for name in snapshot.indices):
+        return internals.with_encoding_hint(snapshot.dataset, *_SMALL_DICTIONARIES)
+    return snapshot.dataset
 
 
 def _usual_dictionaries(shuffle: Shuffle) -> dict[dictionaries.Names, pa.Array]:

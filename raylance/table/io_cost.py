@@ -1,8 +1,8 @@
 """Estimates the requests that stock Lance makes to fetch given rows from the data files."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raylance.format.data_files import is_mini_block
-from raylance.jobs.rewrite.planner import FRAGMENT_ROWS
 from raylance.kernels.arrays import Array, run_bounds
 from raylance.report import Cost
 from raylance.storage.location import in_parallel
@@ -29,10 +28,14 @@ class _Buffer:
     row_bytes: float
     chunk_rows: float
     """Rows that can only be read together."""
+    page_rows: float
+    cached_bytes: float
+    """What a reader loads once for each page: offsets of chunks or values, and a dictionary."""
 
     def rounded(self) -> "_Buffer":
         """Round the sizes to within 5%, so that a thousand columns have a few dozen shapes."""
-        return _Buffer(*2 ** (np.round(np.log2([self.row_bytes, self.chunk_rows]) * 8) / 8))
+        with np.errstate(divide="ignore"):
+            return _Buffer(*2 ** (np.round(np.log2(astuple(self)) * 8) / 8))
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,13 +59,20 @@ class Files:
         buffers = in_parallel(lambda file: list(_buffers_of(snapshot, file)), files)
         return Files(space, tuple(s for some in buffers for s in some))
 
-    def rewritten(self, rows: int) -> "Files":
+    def rewritten(self, rows: int, fragment_rows: int) -> "Files":
         """Return the files as they would be after a rewrite into full fragments."""
-        lengths = np.diff([*range(0, rows, FRAGMENT_ROWS), rows])
+        lengths = np.diff([*range(0, rows, fragment_rows), rows])
         return replace(self, space=RowSpace(np.arange(len(lengths)), lengths))
 
     def only(self, fields: frozenset[int]) -> "Files":
         return replace(self, buffers=tuple(own for own in self.buffers if own[1] in fields))
+
+    def of_columns(self, snapshot: Snapshot, paths: Sequence[str] | None) -> "Files":
+        """Return the files' buffers for these field paths, or with None for all."""
+        wanted = (
+            id_ for id_, path in snapshot.field_paths.items() if paths is None or path in paths
+        )
+        return self.only(frozenset().union(*(snapshot.fields[id_].family for id_ in wanted)))
 
     def row_bytes_by_field(self) -> defaultdict[int, float]:
         widths: defaultdict[int, float] = defaultdict(float)
@@ -100,6 +110,18 @@ class Files:
             size += merging @ gaps
         saved = np.maximum(merges - merged_bytes // _MERGED_COLUMNS_BYTES, 0).sum()
         return np.array([reads - saved, size])
+
+    def open(self, rows: Array) -> Array:
+        """Return the reads and bytes that a cold reader adds: files' tails, and page metadata."""
+        fragments = np.searchsorted(self.space.starts, rows, "right") - 1
+        offsets = rows - self.space.starts[fragments]
+        files = len(np.unique(fragments)) * len({name for name, *_ in self.buffers})
+        total: Array = files * np.array([1.0, _MERGED_GAP])
+        for buffer, count in self._buffer_counts.items():
+            if buffer.cached_bytes:
+                pages = np.unique(fragments << 32 | (offsets // buffer.page_rows).astype(np.int64))
+                total += count * len(pages) * np.array([1, buffer.cached_bytes])
+        return total
 
     def scan(self, lengths: Array) -> Array:
         """Return the reads and bytes of scanning whole fragments of these lengths."""
@@ -143,13 +165,17 @@ def _buffers_of(snapshot: Snapshot, file: Any) -> Iterator[tuple[str, int, _Buff
         if field not in snapshot.fields or number < 0:
             continue
         sizes: Counter[int] = Counter()
-        chunks = 0
-        for page in columns[number].pages:
+        chunks, pages = 0, columns[number].pages
+        for page in pages:
             in_page = [buffer.size for buffer in page.buffers]
             if is_mini_block(page.encoding):  # a reader caches all buffers but the second
                 chunks += in_page[0] // chunk_entry_bytes
                 in_page = in_page[1:2]
+            elif (file.file_major_version, file.file_minor_version) >= (2, 1):
+                in_page = in_page[:1]  # and of a full-zip page, the offsets of its values
             sizes.update(dict(enumerate(in_page)))
+        cached = sum(buffer.size for page in pages for buffer in page.buffers) - sizes.total()
         chunk_rows = max(rows / chunks, 1) if chunks else 1
         for size in filter(None, sizes.values()):
-            yield file.path, field, _Buffer(size / rows, chunk_rows).rounded()
+            buffer = _Buffer(size / rows, chunk_rows, rows / len(pages), cached / len(pages))
+            yield file.path, field, buffer.rounded()
