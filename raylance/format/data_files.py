@@ -32,7 +32,11 @@ _MOST_PAGE_ROWS = 1 << 40
 
 def format_version(metadata: LanceFileMetadata) -> str:
     """A file's version, in the form that Lance's file writer takes."""
-    version = f"{metadata.major_version}.{metadata.minor_version}"
+    return version_name(metadata.major_version, metadata.minor_version)
+
+
+def version_name(major: int, minor: int) -> str:
+    version = f"{major}.{minor}"
     return "2.0" if version == "0.3" else version  # 2.0 files have its earlier number
 
 

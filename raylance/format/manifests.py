@@ -15,12 +15,11 @@ FRAGMENT_REUSE = "__lance_frag_reuse"
 WRITE_AHEAD_LOG = "__lance_mem_wal"
 _FIRST_READ_BYTES = 1 << 18
 # Feature flags by bit: deletion files, stable row ids, the v2 format, table config, base paths,
-# inline transactions, managed blobs, and one that Lance sets beside stable row ids.
-_SAFE_BITS = (0, 1, 2, 3, 4, 5, 14, 18)
+# inline transactions, mixed file formats, managed blobs, and one that goes with stable row ids.
+_SAFE_BITS = (0, 1, 2, 3, 4, 5, 8, 14, 18)
 _UNSAFE_FEATURES = {
     6: "data overlay files",
     7: "indices with covering fields",
-    8: "data files of mixed format versions",
     9: "a fragment-reuse index beside stable row ids",
     11: "row ids spilled to data files",
     12: "a fragment tree",

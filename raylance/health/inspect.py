@@ -51,8 +51,11 @@ def inspect(snapshot: Snapshot) -> Health:
     ]
     try:
         refuse_unknown_features(snapshot)
-        stored_sort_order(snapshot)
         steps = _advice(snapshot, indices, key)
+        try:
+            stored_sort_order(snapshot)
+        except InvalidInputError as unsuited:
+            steps, notes = (_choose_a_key(snapshot), *steps), [str(unsuited), *notes]
     except (InvalidInputError, UnsupportedTableError) as obstacle:
         steps, notes = (), [str(obstacle), *notes]
     return Health(
@@ -135,8 +138,7 @@ def _paths(snapshot: Snapshot, fields: Iterable[int]) -> tuple[str, ...]:
 def _advice(
     snapshot: Snapshot, indices: Sequence[IndexHealth], key: SortOrderProperty
 ) -> tuple[Advice, ...]:
-    every = snapshot.fragment_ids
-    rewrite_bytes = stored_bytes(snapshot, every) + remapped_index_bytes(snapshot, every)
+    rewrite_bytes = _rewrite_bytes(snapshot)
     upkeep = plan_upkeep(snapshot, Options())
     optimize = _command(snapshot, "optimize")
     return (
@@ -149,6 +151,17 @@ def _advice(
             if index.name in upgradable_indices(snapshot, upkeep.refused)
         ),
     )
+
+
+def _choose_a_key(snapshot: Snapshot) -> Advice:
+    reason = "the key no longer suits the table: choose another, or give --forget-key"
+    command = _command(snapshot, "recluster", "--by=COLUMN", "--dry-run")
+    return Advice(command, reason, _rewrite_bytes(snapshot))
+
+
+def _rewrite_bytes(snapshot: Snapshot) -> int:
+    every = snapshot.fragment_ids
+    return stored_bytes(snapshot, every) + remapped_index_bytes(snapshot, every)
 
 
 def _recluster_advice(

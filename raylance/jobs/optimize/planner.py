@@ -1,6 +1,5 @@
 """Plans a table's upkeep: which steps are due, and which of them fit. Nothing here writes."""
 
-from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,6 +9,8 @@ from pyroaring import FrozenBitMap
 from raylance.errors import InvalidInputError, UnsupportedTableError
 from raylance.indices.formats import refused_indices
 from raylance.jobs.optimize.detect_sorted import find_sorted
+from raylance.jobs.optimize.left_alone import why_left_alone
+from raylance.jobs.optimize.limits import within_limits
 from raylance.jobs.optimize.steps import STEPS
 from raylance.jobs.optimize.steps.base import RewriteStep, Step, TableState
 from raylance.jobs.optimize.steps.partitions import Rebalance
@@ -66,10 +67,12 @@ def plan_upkeep(
     samples_rows: bool = False,
     among: FrozenBitMap | None = None,
     drifted: Sequence[Drift] = (),
+    first: Snapshot | None = None,
 ) -> UpkeepPlan:
     """Plan the steps for all fragments, or for those `among` these.
 
     With `samples_rows`, it looks for fragments that are sorted though no property says so.
+    `first` is the version at which the call began, if that was an earlier one.
     """
     refuse_unknown_features(snapshot)
     fragments = snapshot.fragment_ids if among is None else snapshot.fragment_ids & among
@@ -82,10 +85,9 @@ def plan_upkeep(
     )
     if samples_rows and state.unsorted and (found := find_sorted(snapshot, order, state.unsorted)):
         state = replace(state, detected_runs=found)
-    steps, beyond = _within_max_bytes(state, list(_due_steps(state)))
-    skipped += (reason for kind in STEPS for reason in kind.waiting(state))
-    skipped += _waiting_rows(state)
-    skipped += (f"{step.action(snapshot)} is beyond max_bytes" for step in beyond)
+    due = list(_due_steps(state))
+    steps, beyond = within_limits(state, due, first or snapshot)
+    skipped += [*why_left_alone(state, due), *beyond]
     return UpkeepPlan(state, tuple(steps), tuple(skipped), _holding_up_work(state, refused))
 
 
@@ -103,16 +105,11 @@ def _usable_sort_order(snapshot: Snapshot) -> tuple[SortOrder, list[str]]:
     try:
         order = stored_sort_order(snapshot) or SortOrder()
     except (InvalidInputError, UnsupportedTableError) as error:
-        return SortOrder(), [f"sorting: {error} Name the key again with recluster."]
+        return SortOrder(), [f"sorting: {error} Choose a key with recluster, or forget this one."]
     if order.unindexed:
         path = snapshot.field_paths[order.unindexed[0]]
         return SortOrder(), [f"sorting: {path} has no vector index. recluster makes one."]
     return order, []
-
-
-def _waiting_rows(state: TableState) -> Iterator[str]:
-    if state.unsorted and not state.is_worth_a_step(state.unsorted):
-        yield f"sorting {state.describe(state.unsorted)}: too few to repay a rewrite, so far"
 
 
 def _holding_up_work(state: TableState, refused: dict[str, str]) -> dict[str, str]:
@@ -122,29 +119,3 @@ def _holding_up_work(state: TableState, refused: dict[str, str]) -> dict[str, st
     wanted = union_of(step.fragments for step in replace(state, held=FrozenBitMap()).rewrites)
     covered = {name: coverage_of(state.snapshot.indices[name]) for name in refused}
     return {n: refused[n] for n, ids in covered.items() if ids & wanted or state.fragments - ids}
-
-
-def _within_max_bytes(state: TableState, steps: list[Step]) -> tuple[list[Step], list[Step]]:
-    """Return the steps, or parts of them, that fit; and the steps that do not fit whole."""
-    if (limit := state.options.max_bytes) is None:
-        return steps, []
-    fitting: list[Step] = []
-    beyond = []
-    for step in steps:
-        if (part := _part_within(step, limit, fitting, state.snapshot)) is not step:
-            beyond.append(step)
-        if part:
-            limit -= part.cost_after(fitting, state.snapshot)
-            fitting.append(part)
-    return fitting, beyond
-
-
-def _part_within(step: Step, limit: int, earlier: list[Step], snapshot: Snapshot) -> Step | None:
-    def first(count: int) -> Step:
-        return replace(step, units=step.units[:count], reason=f"{step.reason}; as much as fits")
-
-    if step.cost_after(earlier, snapshot) <= max(limit, 0):
-        return step
-    counts = range(step.least_units, len(step.units))
-    fitting = bisect_right(counts, limit, key=lambda n: first(n).cost_after(earlier, snapshot))
-    return first(counts[fitting - 1]) if fitting else None

@@ -207,4 +207,6 @@ class _Call:
         retrained = {name for kind, name, _ in self.tried if kind == Retrain.kind}
         drifted = [drift for drift in state.drifted if drift.name not in retrained]
         among = state.fragments | FrozenBitMap(self.new_fragments)
-        return plan_upkeep(latest, options, samples_rows=True, among=among, drifted=drifted)
+        return plan_upkeep(
+            latest, options, samples_rows=True, among=among, drifted=drifted, first=state.snapshot
+        )

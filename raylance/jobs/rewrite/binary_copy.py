@@ -23,6 +23,7 @@ from raylance.kernels.arrays import Array, offsets_of
 from raylance.runtime.engine import Job
 from raylance.storage.location import Location
 from raylance.table.blobs import Blobs
+from raylance.table.compaction_settings import file_version
 from raylance.table.row_array import save
 from raylance.table.snapshot import Snapshot
 
@@ -34,7 +35,7 @@ _COMPARED_FRAGMENTS = 3
 
 def copy_rows(job: Job, plan: RewritePlan, workspace: Workspace) -> NewFragments | None:
     """Copy the rows into new fragments, or return None if they have to be decoded."""
-    if plan.sort_order.parts or not _are_plain(plan):
+    if plan.sort_order.parts or plan.settings.compaction_mode == "reencode" or not _are_plain(plan):
         return None
     checkpoint = workspace.checkpoint("copies", kind=list[list[int]])
     groups = checkpoint.get(lambda: (_groups(plan, job.engine.cpus), []))
@@ -59,6 +60,7 @@ def _are_plain(plan: RewritePlan) -> bool:
     fields = snapshot.fields
     if (
         snapshot.dataset.data_storage_version in ("0.1", "2.0")
+        or snapshot.dataset.data_storage_version != file_version(snapshot)
         or any(pa.types.is_dictionary(field.arrow.type) for field in fields.values())
         or any(map(blobs.are_in, snapshot.dataset.schema))
     ):
@@ -87,6 +89,8 @@ def _groups(plan: RewritePlan, cpus: int) -> list[list[int]]:
     bounds = middles.searchsorted(np.linspace(0, plan.rows, count + 1))
     fullness = np.diff(starts[bounds]) / plan.full_fragment_rows
     if fullness.max() > _MOST_FULLNESS or (count > 1 and fullness.min() < SMALL_SHARE):
+        return []
+    if plan.fills_fragments and (fullness.max() > 1 or np.any(fullness[:-1] < 1)):
         return []
     return [ids[start:stop] for start, stop in pairwise(bounds.tolist())]
 

@@ -18,6 +18,7 @@ from raylance.jobs.sort_order.pooling import Pooling
 from raylance.jobs.sort_order.spec import SortOrder, parse_sort_order
 from raylance.kernels.arrays import high_halves, union_of
 from raylance.runtime.redact import describe
+from raylance.table.compaction_settings import CompactionSettings
 from raylance.table.file_sizes import fragment_sizes
 from raylance.table.resolve import refuse_unknown_features
 from raylance.table.row_array import RowSpace
@@ -98,8 +99,15 @@ class RewritePlan:
 
     @property
     def full_fragment_rows(self) -> int:
-        target = self.request.target_rows_per_fragment
-        return full_fragment_rows(self.rows, self.stored_bytes, target)
+        return full_fragment_rows(self.rows, self.stored_bytes, self.request, self.settings)
+
+    @cached_property
+    def settings(self) -> CompactionSettings:
+        return CompactionSettings.of(self.snapshot)
+
+    @property
+    def fills_fragments(self) -> bool:
+        return not self.sort_order.parts and fills_fragments(self.request, self.settings)
 
     @property
     def is_merge(self) -> bool:
@@ -164,8 +172,9 @@ def pooling_of(snapshot: Snapshot, key: SortOrder, options: Options) -> Pooling 
     """Return the pooling of the key's buckets. All rewrites agree on it, whatever their rows."""
     if not key.bucketing:
         return None
-    ids, target = snapshot.fragment_ids, options.target_rows_per_fragment
-    full = full_fragment_rows(snapshot.live_rows(ids), stored_bytes(snapshot, ids), target)
+    ids, settings = snapshot.fragment_ids, CompactionSettings.of(snapshot)
+    size = stored_bytes(snapshot, ids)
+    full = full_fragment_rows(snapshot.live_rows(ids), size, options, settings)
     return Pooling(snapshot, key.bucketing, full)
 
 
@@ -201,9 +210,20 @@ def stored_bytes(snapshot: Snapshot, fragments: AbstractBitMap) -> int:
     return sum(bytes_by_fragment(snapshot, fragments).values())
 
 
-def full_fragment_rows(rows: int, size: int, target_rows: int | None) -> int:
+def full_fragment_rows(rows: int, size: int, options: Options, settings: CompactionSettings) -> int:
     """Return how many rows fill a fragment, if `rows` of them are stored in `size` bytes."""
-    return target_rows or max(min(FRAGMENT_ROWS, FRAGMENT_BYTES * rows // max(size, 1)), 1)
+    if options.target_rows_per_fragment:
+        return options.target_rows_per_fragment
+    most_rows = settings.target_rows_per_fragment or FRAGMENT_ROWS
+    if settings.target_rows_per_fragment and not settings.max_bytes_per_file:
+        return most_rows
+    most_bytes = settings.max_bytes_per_file or FRAGMENT_BYTES
+    return max(min(most_rows, most_bytes * rows // max(size, 1)), 1)
+
+
+def fills_fragments(options: Options, settings: CompactionSettings) -> bool:
+    """Whether the table sets the size of fragments. Stock compaction then joins any smaller two."""
+    return settings.sizes_fragments and not options.target_rows_per_fragment
 
 
 def estimate_row_bytes(

@@ -16,6 +16,7 @@ from raylance.kernels.arrays import Array, offsets_of
 from raylance.runtime.memory import cached_by_bytes
 from raylance.storage.location import in_parallel
 from raylance.table.blobs import Blobs
+from raylance.table.compaction_settings import file_version
 from raylance.table.snapshot import Snapshot
 from raylance.table.window import RowSlice
 
@@ -110,7 +111,7 @@ def _writable(snapshot: Snapshot, fragments: FrozenBitMap, names: list[str]) -> 
     fields = snapshot.fields
     stored = {fields[id_].names[0] for ids in held for id_ in ids if id_ in fields}
     columns = [name for name in names if name in stored]
-    if snapshot.dataset.data_storage_version == "2.0":
+    if file_version(snapshot) == "2.0":
         _refuse_null_structs(snapshot, {*columns}, held)
     return columns if stored else names  # a fragment needs some file
 

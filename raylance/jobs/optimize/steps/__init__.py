@@ -10,7 +10,7 @@ from raylance.jobs.optimize.steps.indexing import (
     Retrain,
 )
 from raylance.jobs.optimize.steps.partitions import Rebalance, Train
-from raylance.jobs.optimize.steps.reclaiming import RemoveDroppedColumns
+from raylance.jobs.optimize.steps.reclaiming import JoinDataFiles, RemoveDroppedColumns
 from raylance.jobs.optimize.steps.sorting import Adopt, MergeRuns, Sort
 
 STEPS: tuple[type[Step], ...] = (
@@ -24,6 +24,7 @@ STEPS: tuple[type[Step], ...] = (
     MergeRuns,
     Compact,
     RemoveDroppedColumns,
+    JoinDataFiles,
     MergeAllSegments,
     RemoveDeadEntries,
 )

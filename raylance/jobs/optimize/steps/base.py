@@ -38,6 +38,7 @@ from raylance.report import Action, IndexOutcome
 from raylance.runtime.engine import Job
 from raylance.runtime.retry import with_retries
 from raylance.table import properties
+from raylance.table.compaction_settings import CompactionSettings
 from raylance.table.properties import MIXED, Run
 from raylance.table.segments import Segment
 from raylance.table.snapshot import Snapshot
@@ -75,6 +76,10 @@ class TableState:
         return {n: s for n, s in self.snapshot.indices.items() if n not in self.left_alone}
 
     @cached_property
+    def settings(self) -> CompactionSettings:
+        return CompactionSettings.of(self.snapshot)
+
+    @cached_property
     def rewrites(self) -> list["RewriteStep"]:
         if properties.has_unreadable_key(self.snapshot):  # compaction would mix sorted runs
             return []
@@ -86,6 +91,7 @@ class TableState:
     def rewritten(self) -> FrozenBitMap:
         """The fragments that this call is certain to rewrite, which also merges their segments."""
         may_stop = self.options.max_bytes is not None or self.options.deadline is not None
+        may_stop |= bool(self.settings.source_limits(self.options.max_bytes))
         return union_of(() if may_stop else (step.fragments for step in self.rewrites))
 
     @cached_property

@@ -16,9 +16,11 @@ from raylance.jobs.optimize.steps.base import (
 from raylance.jobs.rewrite.planner import (
     SMALL_SHARE,
     bytes_by_fragment,
+    fills_fragments,
     full_fragment_rows,
     stored_bytes,
 )
+from raylance.table.snapshot import Snapshot
 
 _CHEAP_BYTES = 64 << 20
 
@@ -31,18 +33,15 @@ class Compact(RewriteStep):
         """Yield the compaction of a table that has no sort order."""
         if state.sort_order.parts:
             return
-        snapshot, movable = state.snapshot, state.fragments - state.held
-        fullness, much_deleted = {}, BitMap()
-        for id_, size in bytes_by_fragment(snapshot, movable).items():
-            rows, written = snapshot.fragments[id_].num_rows, snapshot.fragments[id_].physical_rows
-            share = rows / full_fragment_rows(rows, size, state.options.target_rows_per_fragment)
-            if share < SMALL_SHARE:
-                fullness[id_] = share
-            if written - rows >= DELETION_THRESHOLD * written:
-                much_deleted.add(id_)
-        ids = list(fullness)
-        small = BitMap(ids[position] for position in due_to_merge([*fullness.values()], SIZE_RATIO))
-        if not state.is_worth_a_step(chosen := small | much_deleted):
+        movable = state.fragments - state.held
+        fullness = small_fragments(state, movable)
+        ids, shares = list(fullness), list(fullness.values())
+        merging = due_to_merge(shares, SIZE_RATIO)
+        saves_a_fragment = round(sum(shares[at] for at in merging), 9) <= len(merging) - 1
+        small = BitMap(ids[at] for at in merging if saves_a_fragment)
+        much_deleted = BitMap(id_ for id_ in movable if has_many_deleted(state, BitMap([id_])))
+        is_asked_for = much_deleted and state.settings.deletion_threshold is not None
+        if not (state.is_worth_a_step(chosen := small | much_deleted) or is_asked_for):
             return
         taken = with_later_fragments(state, chosen)
         reasons = [f"{len(small):,} fragments are small"] if small else []
@@ -50,6 +49,31 @@ class Compact(RewriteStep):
             reasons.append(f"{len(much_deleted):,} fragment(s) have many deleted rows")
         least = taken.rank(min([*much_deleted[:1], *small[1:2]]))
         yield cls(", and ".join(reasons), one_by_one(taken), least)
+
+
+def small_fragments(state: TableState, among: AbstractBitMap) -> dict[int, float]:
+    """Return the small fragments, each with the share that it is of a full one."""
+    settings, found = state.settings, {}
+    least = 1 if fills_fragments(state.options, settings) else SMALL_SHARE
+    for id_, size in bytes_by_fragment(state.snapshot, among).items():
+        rows = state.snapshot.fragments[id_].num_rows
+        share = rows / full_fragment_rows(rows, size, state.options, settings)
+        if share < least and (size < settings.full_bytes or state.options.target_rows_per_fragment):
+            found[id_] = share
+    return found
+
+
+def deleted_share(snapshot: Snapshot, fragments: AbstractBitMap) -> float:
+    written = sum(snapshot.fragments[id_].physical_rows for id_ in fragments)
+    return (written - snapshot.live_rows(fragments)) / written if written else 1
+
+
+def has_many_deleted(
+    state: TableState, fragments: AbstractBitMap, usual: float = DELETION_THRESHOLD
+) -> bool:
+    """Whether their deleted rows are above the table's own threshold, or else reach the `usual`."""
+    share, threshold = deleted_share(state.snapshot, fragments), state.settings.deletion_threshold
+    return share >= usual if threshold is None else share > threshold
 
 
 def with_later_fragments(state: TableState, chosen: AbstractBitMap) -> FrozenBitMap:

@@ -1,4 +1,4 @@
-"""The steps that rewrite fragments to be rid of values that no query can see any more."""
+"""The steps that rewrite fragments to be rid of values that no query can see, or of files."""
 
 from collections.abc import Iterator
 from typing import Self
@@ -46,3 +46,18 @@ class RemoveDroppedColumns(_Reclaim):
             share = min(shares[id_] for id_ in much)
             what = f"dropped or replaced columns, in {share:.0%} of their bytes or more"
             yield from cls._steps_for(state, much, what)
+
+
+class JoinDataFiles(_Reclaim):
+    """Rewrites the fragments with more data files than the table's settings allow."""
+
+    kind = "compact"
+
+    @classmethod
+    def due(cls, state: TableState) -> Iterator[Self]:
+        if most := state.settings.max_data_files_per_fragment:
+            fragments = state.snapshot.fragments.values()
+            split = FrozenBitMap(
+                fragment.id for fragment in fragments if len(fragment.files) > most
+            )
+            yield from cls._steps_for(state, split, f"their columns in over {most:,} data file(s)")

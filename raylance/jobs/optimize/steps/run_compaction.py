@@ -6,7 +6,7 @@ from pyroaring import FrozenBitMap
 
 from raylance.indices.segment_writer import segment_bytes
 from raylance.jobs.optimize.steps.base import DELETION_THRESHOLD, TableState
-from raylance.jobs.optimize.steps.compaction import Compact
+from raylance.jobs.optimize.steps.compaction import Compact, deleted_share, has_many_deleted
 from raylance.kernels.arrays import union_of
 from raylance.table.file_sizes import fragment_sizes
 from raylance.table.properties import MIXED
@@ -24,9 +24,10 @@ def run_compaction(state: TableState, taken: FrozenBitMap) -> Iterator[Compact]:
         yield step
 
 
-def why_deleted_rows_wait(state: TableState) -> Iterator[str]:
+def why_deleted_rows_wait(state: TableState) -> str | None:
     if step := _compaction(state, union_of(step.fragments for step in state.rewrites)):
-        yield f"compacting: {step.reason}, but too few so far to repay a rewrite of the indices"
+        return f"compacting: {step.reason}, but too few so far to repay a rewrite of the indices"
+    return None
 
 
 def of_bucket(bucket: str) -> str:
@@ -42,18 +43,19 @@ def _compaction(state: TableState, taken: FrozenBitMap) -> Compact | None:
         for ids in runs
         if ids.isdisjoint(taken)
     }
-    shares = {ids: _deleted_share(snapshot, ids) for ids in buckets}
-    if max(shares.values(), default=0) < threshold:
+    shares = {ids: deleted_share(snapshot, ids) for ids in buckets}
+    if not any(has_many_deleted(state, ids, threshold) for ids in buckets):
         return None
     # Buckets of a value that are nearly due would each start another rewrite soon.
     least = _NEARLY * threshold if by_value else threshold
-    worn = sorted((ids for ids in shares if shares[ids] >= least), key=lambda ids: -shares[ids])
+    worn = [ids for ids in buckets if has_many_deleted(state, ids, least)]
+    worn.sort(key=lambda ids: -shares[ids])
     where = f"a sorted run{of_bucket(buckets[worn[0]])}"
     where = where if len(worn) == 1 else f"{len(worn):,} sorted runs"
-    reason = f"{_deleted_share(snapshot, union_of(worn)):.0%} of the rows in {where} are deleted"
+    reason = f"{deleted_share(snapshot, union_of(worn)):.0%} of the rows in {where} are deleted"
     pools = by_value or any(buckets[ids] == MIXED for ids in worn)
     # Pooled runs hold the rows that replaced the deleted ones, which so return to their buckets.
-    pooled = [ids for ids in buckets if by_value and buckets[ids] == MIXED and shares[ids] < least]
+    pooled = [ids for ids in buckets if by_value and buckets[ids] == MIXED and ids not in worn]
     room, joining = snapshot.live_rows(union_of(worn)), []
     for ids in sorted(pooled, key=snapshot.live_rows):
         if (room := room - snapshot.live_rows(ids)) >= 0:
@@ -66,6 +68,8 @@ def _repays(state: TableState, fragments: FrozenBitMap) -> bool:
 
     Otherwise it waits for more deleted rows, at most until they are many in the table as a whole.
     """
+    if state.settings.deletion_threshold is not None:
+        return True
     snapshot = state.snapshot
     deleted = _written_rows(snapshot, fragments) - snapshot.live_rows(fragments)
     if deleted >= DELETION_THRESHOLD * _written_rows(snapshot, snapshot.fragment_ids):
@@ -81,8 +85,3 @@ def _repays(state: TableState, fragments: FrozenBitMap) -> bool:
 
 def _written_rows(snapshot: Snapshot, fragments: FrozenBitMap) -> int:
     return sum(snapshot.fragments[id_].physical_rows for id_ in fragments)
-
-
-def _deleted_share(snapshot: Snapshot, fragments: FrozenBitMap) -> float:
-    written = _written_rows(snapshot, fragments)
-    return (written - snapshot.live_rows(fragments)) / written

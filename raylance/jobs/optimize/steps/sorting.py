@@ -18,7 +18,6 @@ from raylance.jobs.optimize.steps.base import (
 from raylance.jobs.optimize.steps.run_compaction import (
     of_bucket,
     run_compaction,
-    why_deleted_rows_wait,
 )
 from raylance.kernels.arrays import union_of
 from raylance.runtime.engine import Job
@@ -66,10 +65,6 @@ class MergeRuns(RewriteStep):
         yield from sorted(merges, key=lambda step: rows(step.fragments) / len(step.units))
         taken = union_of([*state.runs_joining_unsorted, *(step.fragments for step in merges)])
         yield from run_compaction(state, taken)
-
-    @classmethod
-    def waiting(cls, state: TableState) -> Iterator[str]:
-        return why_deleted_rows_wait(state)
 
     @classmethod
     def _due_in(cls, state: TableState, bucket: str) -> Iterator[RewriteStep]:

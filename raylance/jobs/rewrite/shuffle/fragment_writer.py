@@ -25,6 +25,7 @@ from raylance.kernels.selection import Selection
 from raylance.storage.location import Location, missing
 from raylance.table import properties
 from raylance.table.blobs import Blobs
+from raylance.table.compaction_settings import CompactionSettings, file_version
 from raylance.table.row_array import Scattered, scatter
 from raylance.table.row_ids import LINEAGE_COLUMNS, encode_lineage, with_lineage
 from raylance.table.scans import fetch
@@ -172,7 +173,8 @@ def write_data_file(shuffle: Shuffle, blocks: Iterator[pa.Table], mode: str) -> 
     page = min(shuffle.memory_budget // (_PAGE_SHARE * max(fields, 1)), _PAGE_BYTES)
     failure: list[Exception] = []
     source = _until_failure(chain(_popped(first), batches), failure)
-    group_rows = np.clip(shuffle.block_bytes // max(shuffle.largest_row, 1), 1, _ROW_GROUP_ROWS)
+    most_rows = CompactionSettings.of(snapshot).max_rows_per_group or _ROW_GROUP_ROWS
+    group_rows = np.clip(shuffle.block_bytes // max(shuffle.largest_row, 1), 1, most_rows)
     (fragment,) = lance.fragment.write_fragments(
         pa.RecordBatchReader.from_batches(first[0].schema, source),
         _with_encoding_hints(snapshot),
@@ -181,7 +183,7 @@ def write_data_file(shuffle: Shuffle, blocks: Iterator[pa.Table], mode: str) -> 
         max_bytes_per_file=1 << 62,
         max_rows_per_group=int(group_rows),
         data_cache_bytes=max(page, 1) * len(columns),
-        data_storage_version=snapshot.dataset.data_storage_version,
+        data_storage_version=file_version(snapshot),
         storage_options=snapshot.table.storage_options,
         allow_external_blob_outside_bases=True,  # they are references that the table has already
     )

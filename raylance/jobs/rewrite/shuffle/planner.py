@@ -19,6 +19,7 @@ from raylance.jobs.rewrite.planner import (
     ROWS_IN_A_TASK,
     SMALL_SHARE,
     RewritePlan,
+    fills_fragments,
 )
 from raylance.jobs.rewrite.shuffle.row_keys import RowKeys, cut_keys, row_bits, row_keys
 from raylance.jobs.row_sizes.projection import Projection
@@ -26,7 +27,8 @@ from raylance.jobs.row_sizes.runner import KEY_BYTES, Read, RowSizes
 from raylance.kernels.arrays import GONE, U64, Array, offsets_of, pack, stable_order
 from raylance.kernels.range_bounds import even_cuts
 from raylance.runtime.engine import Engine
-from raylance.table.row_array import RowArray
+from raylance.table.deletions import deleted_offsets
+from raylance.table.row_array import RowArray, RowSpace
 
 _RANGES_IN_A_TASK, _BLOCKS_IN_A_TASK = 4, 24
 _LEAST_TASK_BYTES = 32 << 20
@@ -131,6 +133,8 @@ def fragment_rows(plan: RewritePlan, total: int, cpus: int) -> int:
     def rows(size: int) -> int:
         return max(size * plan.rows // (total + KEY_BYTES * plan.rows), 1)
 
+    if fills_fragments(plan.request, plan.settings):
+        return plan.full_fragment_rows
     if not plan.sort_order.parts:
         # A fragment for each core, unless the next compaction would find those small.
         full = plan.rows / plan.full_fragment_rows
@@ -185,7 +189,10 @@ def plan_shuffle(engine: Engine, source: ShuffleInput, keys: RowKeys) -> Shuffle
     firsts = np.array([group.first_rank << bits for group in keys.groups], np.uint64)
     samples = _split_at(keys.sample, firsts[1:])
     for group, first, sample in zip(keys.groups, firsts, samples, strict=True):
-        cuts = _choose_cuts(sample, group.rows / source.task_sizes.fragment, bits)
+        if plan.fills_fragments:
+            cuts = _full_fragment_cuts(plan, ranks.space)
+        else:
+            cuts = _choose_cuts(sample, group.rows / source.task_sizes.fragment, bits)
         starts += [int(first), *cuts.tolist()]
         buckets += [group.bucket] * (len(cuts) + 1)
     found = plan_key_ranges(engine, source, ranks, starts, bits, plan.sort_order.is_plain_sort)
@@ -237,6 +244,18 @@ def _keys_by_bytes(
 
 def _keys_of(ranks: RowArray, rows: range, numbers: Array, bits: int, is_plain_sort: bool) -> U64:
     return cut_keys(ranks.read(rows)[numbers - rows.start], numbers, bits, is_plain_sort)
+
+
+def _full_fragment_cuts(plan: RewritePlan, space: RowSpace) -> U64:
+    """The key after each full fragment's last row. Without a sort order, a key is a row number."""
+    snapshot, ids = plan.snapshot, space.fragments.tolist()
+    live_before = offsets_of([snapshot.fragments[id_].num_rows for id_ in ids]).tolist()
+    cuts = []
+    for row in range(plan.full_fragment_rows, plan.rows, plan.full_fragment_rows):
+        slot = bisect_right(live_before, row) - 1
+        live = deleted_offsets(snapshot, ids[slot]).flip(0, int(space.lengths[slot]))
+        cuts.append(space.starts[slot] + live[row - live_before[slot]])
+    return np.array(cuts, np.uint64)
 
 
 def _choose_cuts(sample: U64, parts: float, bits: int) -> U64:

@@ -1,0 +1,67 @@
+"""Says what a plan leaves alone, and why. It reads only the manifest."""
+
+from collections.abc import Iterator, Sequence
+
+from pyroaring import FrozenBitMap
+
+from raylance.jobs.optimize.steps.base import RewriteStep, Step, TableState
+from raylance.jobs.optimize.steps.compaction import small_fragments
+from raylance.jobs.optimize.steps.run_compaction import why_deleted_rows_wait
+from raylance.kernels.arrays import union_of
+from raylance.table.compaction_settings import PREFIX
+
+_UNLIKE = "their sizes are too unlike to repay it"
+_TOO_FEW = "too few to repay a rewrite, so far"
+
+
+def why_left_alone(state: TableState, due: Sequence[Step]) -> Iterator[str]:
+    """Yield a line for each kind of work that none of the `due` steps does."""
+    rewritten = union_of(step.fragments for step in due if isinstance(step, RewriteStep))
+    staying = state.fragments - state.held - rewritten
+    yield from (reason for kind in state.kinds for reason in kind.waiting(state))
+    yield from _deleted_rows(state, staying)
+    if unsorted := state.unsorted & staying:
+        yield f"sorting {state.describe(unsorted)}: {_TOO_FEW}"
+    yield from _sorted_runs(state, staying)
+    yield from _small_fragments(state, staying)
+    if not rewritten:  # a rewrite merges segments too
+        yield from _segments(state, {step.index for step in due})
+
+
+def _sorted_runs(state: TableState, staying: FrozenBitMap) -> Iterator[str]:
+    counts = (sum(ids <= staying for ids in runs) for runs in state.runs_by_bucket.values())
+    if several := [count for count in counts if count > 1]:
+        where = f" in {len(several):,} bucket(s)" if state.sort_order.bucketing else ""
+        yield f"merging {sum(several):,} sorted runs{where}: {_UNLIKE}"
+
+
+def _small_fragments(state: TableState, staying: FrozenBitMap) -> Iterator[str]:
+    if not state.sort_order.parts and len(small := small_fragments(state, staying)) > 1:
+        yield f"compacting {len(small):,} small fragments: {_UNLIKE}, or their rows too few"
+
+
+def _deleted_rows(state: TableState, staying: FrozenBitMap) -> Iterator[str]:
+    fragments = [state.snapshot.fragments[id_] for id_ in staying]
+    if not (deleted := sum(fragment.physical_rows - fragment.num_rows for fragment in fragments)):
+        return
+    if reason := why_deleted_rows_wait(state):
+        yield reason
+        return
+    share = deleted / sum(fragment.physical_rows for fragment in fragments)
+    if (threshold := state.settings.deletion_threshold) is None:
+        reason = _TOO_FEW
+    elif threshold == 1:
+        reason = f"the table's {PREFIX}materialize_deletions settings keep them"
+    else:
+        reason = f"{PREFIX}materialize_deletions_threshold is {threshold:g}"
+    yield f"removing {deleted:,} deleted row(s), {share:.1%} of those stored: {reason}"
+
+
+def _segments(state: TableState, changing: set[str | None]) -> Iterator[str]:
+    counts = {
+        name: sum(not segment.coverage.isdisjoint(state.fragments) for segment in segments)
+        for name, segments in state.indices.items()
+        if name not in changing
+    }
+    if several := [f"{count} of {name}" for name, count in counts.items() if count > 1]:
+        yield f"merging segments ({', '.join(several)}): {_UNLIKE}"
