@@ -1,5 +1,6 @@
 """Manifest files: their names, their feature flags, and what early releases left out of them."""
 
+import re
 from collections.abc import Callable, Collection
 from typing import TypeAlias
 
@@ -10,6 +11,7 @@ from raylance.format.protos import IndexMetadata, IndexSection, Manifest
 Read: TypeAlias = Callable[[int, int], pa.Buffer]
 """Reads a file, given an offset and a length."""
 FOLDER = "_versions"
+_PATH = re.compile(rf"{FOLDER}/([0-9]+)\.manifest")
 SYSTEM_INDEX_PREFIX = "__lance"
 FRAGMENT_REUSE = "__lance_frag_reuse"
 WRITE_AHEAD_LOG = "__lance_mem_wal"
@@ -33,6 +35,13 @@ _TRUSTED_SINCE = (0, 8, 15)
 def paths(version: int) -> tuple[str, str]:
     """The two paths that a version's manifest may have: today's, and that of older tables."""
     return f"{FOLDER}/{2**64 - 1 - version:020}.manifest", f"{FOLDER}/{version}.manifest"
+
+
+def version_of(path: str) -> int | None:
+    """The version whose manifest has this path, or None for any other file."""
+    if not (match := _PATH.fullmatch(path)):
+        return None
+    return 2**64 - 1 - int(match[1]) if len(match[1]) == 20 else int(match[1])
 
 
 def read_index_section(manifest: Manifest, read: Read) -> list[IndexMetadata]:

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from raylance.jobs.dispatch import Dispatcher, own_errors
 from raylance.jobs.optimize import runner
+from raylance.jobs.optimize.idle import recall_idle
 from raylance.jobs.options import Options
 from raylance.report import Report
 from raylance.runtime.cancel import raise_if_set, stop_request
@@ -88,7 +89,8 @@ class Turns:
                 return _optimize(table, options, self._max_time, admitting)
 
     def _on_ray(self, table: Table) -> Report | None:
-        open_latest(table)
+        if idle := recall_idle(open_latest(table), self._options):  # so it wakes no worker
+            return idle
         task = partial(_whole_job, table, self._options, self._max_time)
         return self._dispatcher.run_as_task(task, table)
 

@@ -2,12 +2,17 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
+from functools import partial
+from itertools import pairwise
+from math import inf
+from threading import Lock
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
+from cachetools import LRUCache, cached
 
 from raylance.commit.conflicts import ReadSet
 from raylance.format import internals, manifests
@@ -38,6 +43,10 @@ class CleanupResult:
     bytes_freeable: int = 0
     """In a dry run, what the retention would free. With no retention, an estimate for any."""
     notes: tuple[str, ...] = ()
+    is_complete: bool = True
+    """False if the store refused to delete a file."""
+    files: pa.Table | None = field(default=None, compare=False, repr=False)
+    """A listing that it made and did not outdate. Without a retention, it may be cut short."""
 
 
 def clean_up(snapshot: Snapshot, retention: timedelta | None, dry_run: bool) -> CleanupResult:
@@ -57,12 +66,7 @@ def _estimate(snapshot: Snapshot) -> CleanupResult:
     """Estimate, from one bounded listing, the bytes of the files that this version does not use."""
     if snapshot.version == 1:
         return CleanupResult()
-    batches, listed = [], 0
-    for batch in snapshot.dataset.all_files():
-        batches.append(batch)
-        if (listed := listed + len(batch)) >= _MOST_FILES_LISTED:
-            break
-    files = pa.Table.from_batches(batches)
+    files = list_files(snapshot, _MOST_FILES_LISTED)
     paths = files["path"]
     owners, used = _owners(paths), list(_files_in_use(snapshot))
     if pc.any(pc.starts_with(paths, "_blobs/")).as_py():
@@ -71,13 +75,13 @@ def _estimate(snapshot: Snapshot) -> CleanupResult:
     is_unused = pc.and_not(pc.match_substring_regex(owners, _OWN_FILES), is_used)
     unused = int(pc.sum(files["size_bytes"].filter(is_unused), min_count=0).as_py())
     if not unused:
-        return CleanupResult()
+        return CleanupResult(files=files)
     note = f"A retention could free about {format_bytes(unused)} of old versions"
-    if listed >= _MOST_FILES_LISTED:
+    if (listed := len(files)) >= _MOST_FILES_LISTED:
         note += f" among the first {listed:,} files; a dry run with one counts them all"
     elif pc.any(pc.starts_with(paths, "_refs/")).as_py():
         note += ", less what tags and branches keep"
-    return CleanupResult(bytes_freeable=unused, notes=(f"{note}.",))
+    return CleanupResult(bytes_freeable=unused, notes=(f"{note}.",), files=files)
 
 
 def _owners(paths: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -100,20 +104,22 @@ def _clean(snapshot: Snapshot, retention: timedelta, dry_run: bool) -> CleanupRe
     jobs, abandoned = _classify_jobs(snapshot, retention)
     of_jobs = _remove_workspaces(snapshot, abandoned, dry_run) if abandoned else 0
     versions, notes = _not_needed_by_jobs(_expired_versions(snapshot, retention), jobs)
-    of_versions = removed = 0
-    if versions or (not _has_long_job(jobs) and _may_have_orphans(snapshot)):
+    of_versions = removed = refused = 0
+    files = None if versions or _has_long_job(jobs) else list_files(snapshot)
+    if versions or (files and _may_have_orphans(snapshot, files)):
+        files = None
         stats = _clean_versions(snapshot, versions or [_NO_VERSION], dry_run)
         of_versions, removed = stats.bytes_removed, stats.old_versions
-        if stats.failed_deletes:
-            notes.append(f"The store refused to delete {stats.failed_deletes:,} file(s).")
+        if refused := stats.failed_deletes:
+            notes.append(f"The store refused to delete {refused:,} file(s).")
     if dry_run:
         return CleanupResult(bytes_freeable=of_jobs + of_versions, notes=tuple(notes))
-    return CleanupResult(of_jobs + of_versions, removed, notes=tuple(notes))
+    return CleanupResult(of_jobs + of_versions, removed, 0, tuple(notes), not refused, files)
 
 
-def _may_have_orphans(snapshot: Snapshot) -> bool:
+def _may_have_orphans(snapshot: Snapshot, files: pa.Table) -> bool:
     """Whether this version leaves a week-old file unused. Only Lance can tell if all others do."""
-    files, cutoff = _listing(snapshot), datetime.now(UTC) - _ORPHAN_AGE
+    cutoff = datetime.now(UTC) - _ORPHAN_AGE
     owners = _owners(files["path"].filter(pc.less(files["last_modified"], cutoff)))
     removable = owners.filter(pc.match_substring_regex(owners, f"{_OWN_FILES}|{_TEMPORARY_FILES}"))
     return bool(len(removable) and set(removable.to_pylist()) - set(_files_in_use(snapshot)))
@@ -133,18 +139,42 @@ def _expired_versions(snapshot: Snapshot, retention: timedelta) -> list[int]:
     versions = sorted(
         v for ref in dataset.version_refs() if (v := ref["version"]) <= dataset.version
     )
-
-    def committed(version: int) -> float:
-        try:
-            return float(dataset.checkout_version(version).get_version()["timestamp"].timestamp())
-        except (OSError, ValueError):
-            if snapshot.table.has_version(version):
-                raise
-            return float("inf")  # another cleanup is at work, so this one may do less
-
+    committed = partial(_commit_time, snapshot)
     past = bisect_right(versions, cutoff, key=committed) if retention else len(versions)
     expired = versions[: max(past - 1, 0)]
     return sorted(set(expired) - _named_versions(snapshot)) if expired else []
+
+
+@cached(LRUCache(1024), lambda at, version: (at.table.call, at.table.uri, version), Lock())
+def _commit_time(snapshot: Snapshot, version: int) -> float:
+    try:
+        dataset = snapshot.dataset
+        dataset = dataset if version == dataset.version else dataset.checkout_version(version)
+        return float(dataset.get_version()["timestamp"].timestamp())
+    except (OSError, ValueError):
+        if snapshot.table.has_version(version):
+            raise
+        return inf  # another cleanup is at work, so this one may do less
+
+
+def next_cleanup(
+    snapshot: Snapshot, retention: timedelta, files: pa.Table, began: datetime
+) -> float:
+    """Return the earliest time at which a cleanup can free more than one that ran since `began`.
+
+    `files` were listed after that one. It holds while no version, tag or branch comes or goes.
+    """
+    times, paths = files["last_modified"], files["path"].to_pylist()
+    young = times.filter(pc.greater(times, began - _ORPHAN_AGE))
+    # A file that is still being uploaded is not listed, and yet may get an earlier time.
+    oldest = min(pc.min(young).as_py() or began, began - _CLOCK_MARGIN)
+    due = [(oldest + _ORPHAN_AGE).timestamp()]
+    versions = sorted(filter(None, map(manifests.version_of, paths)))
+    named = _named_versions(snapshot) if any(p.startswith("_refs/") for p in paths) else set()
+    successors = (later for version, later in pairwise(versions) if version not in named)
+    if (first := next(successors, None)) is not None:
+        due.append(_commit_time(snapshot, first) + retention.total_seconds())
+    return min(due) if snapshot.version in versions and inf not in due else 0
 
 
 def _named_versions(snapshot: Snapshot) -> set[int]:
@@ -171,7 +201,7 @@ def _classify_jobs(
     workspaces = Workspace.all_of(snapshot.table)
     if not workspaces:
         return [], []
-    files, now = _listing(snapshot), datetime.now(UTC)
+    files, now = list_files(snapshot), datetime.now(UTC)
     jobs, abandoned = [], []
     for workspace in workspaces:
         own = files.filter(pc.starts_with(files["path"], f"{workspace.folder.path}/"))
@@ -215,7 +245,7 @@ def _has_long_job(jobs: list[_Unfinished]) -> bool:
 
 def _remove_workspaces(snapshot: Snapshot, abandoned: list[Workspace], dry_run: bool) -> int:
     """Remove the workspaces and their tracked files that no version uses. Return the bytes."""
-    before = _listing(snapshot)
+    before = list_files(snapshot)
     if dry_run:
         folders = tuple(f"{workspace.folder.path}/" for workspace in abandoned)
         unused = {file.path for one in abandoned for file in one.unused_files(snapshot)}
@@ -224,9 +254,16 @@ def _remove_workspaces(snapshot: Snapshot, abandoned: list[Workspace], dry_run: 
     else:
         for workspace in abandoned:
             workspace.remove(snapshot)
-        is_gone = pc.invert(pc.is_in(before["path"], _listing(snapshot)["path"].combine_chunks()))
+        is_gone = pc.invert(pc.is_in(before["path"], list_files(snapshot)["path"].combine_chunks()))
     return int(pc.sum(before["size_bytes"].filter(is_gone), min_count=0).as_py())
 
 
-def _listing(snapshot: Snapshot) -> pa.Table:
-    return snapshot.dataset.all_files().read_all()
+def list_files(snapshot: Snapshot, enough: int | None = None) -> pa.Table:
+    """List the files in the table's folder: all, or until there are `enough`."""
+    reader, batches, listed = snapshot.dataset.all_files(), [], 0
+    for batch in reader:
+        batches.append(batch)
+        listed += len(batch)
+        if enough and listed >= enough:
+            break
+    return pa.Table.from_batches(batches, reader.schema)

@@ -3,15 +3,18 @@
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 from functools import partial
 
 from pyroaring import FrozenBitMap
 
+from raylance.commit.metadata import superseded_segments
 from raylance.errors import CancelledError, InvalidInputError, UnsupportedTableError
 from raylance.jobs.dispatch import Dispatcher
 from raylance.jobs.merge_indices.planner import refused_outcomes
 from raylance.jobs.optimize.batches import are_small, next_batch
 from raylance.jobs.optimize.cleanup import CleanupResult, clean_up
+from raylance.jobs.optimize.idle import recall_idle, remember_idle
 from raylance.jobs.optimize.planner import UpkeepPlan, plan_optimize, plan_upkeep
 from raylance.jobs.optimize.steps.base import RewriteStep, Step
 from raylance.jobs.optimize.steps.indexing import Retrain
@@ -25,17 +28,20 @@ from raylance.report import Action, IndexOutcome, Report
 from raylance.runtime.engine import Job, OutOfTimeError
 from raylance.runtime.retry import with_retries
 from raylance.table.resolve import open_latest
+from raylance.table.segments import coverage_of
 from raylance.table.snapshot import Snapshot
 
 
 def optimize(snapshot: Snapshot, options: Options, dispatcher: Dispatcher) -> Report:
+    if idle := recall_idle(snapshot, options):
+        return idle
     with snapshot.reused():
         return _between_cleanups(snapshot, options, dispatcher)
 
 
 def _between_cleanups(snapshot: Snapshot, options: Options, dispatcher: Dispatcher) -> Report:
     """Run the steps between two cleanups. The first makes room for them, and they may fail."""
-    table = snapshot.table
+    table, began = snapshot.table, datetime.now(UTC)
     clean = partial(clean_up, retention=options.retention, dry_run=options.dry_run)
     removes_versions = options.retention is not None and not options.dry_run
     first: CleanupResult | None = None
@@ -56,17 +62,40 @@ def _between_cleanups(snapshot: Snapshot, options: Options, dispatcher: Dispatch
                 clean(table.latest())
         raise
     is_changed = report.version_after != snapshot.version
+    is_seen = (seen := table.recent()).version >= report.version_after  # on Ray, it is not
+    after = seen if is_seen else open_latest(table)
     if first and not report.engine and not is_changed:
         last = replace(first, bytes_freed=0)
     else:
-        is_seen = (seen := table.recent()).version >= report.version_after  # on Ray, it is not
-        last = clean(seen if is_seen else open_latest(table))
+        last = clean(after)
+    if idle := _next_if_idle(report, after, options):
+        remember_idle(after, options, _with_cleanup(idle, last), last, began)
+    return _with_cleanup(report, last, first.bytes_freed if first else 0)
+
+
+def _with_cleanup(report: Report, last: CleanupResult, freed_before: int = 0) -> Report:
     return replace(
         report,
-        bytes_freed=(first.bytes_freed if first else 0) + last.bytes_freed,
+        bytes_freed=freed_before + last.bytes_freed,
         bytes_freeable=last.bytes_freeable,
         notes=(*report.notes, *last.notes),
     )
+
+
+def _next_if_idle(report: Report, after: Snapshot, options: Options) -> Report | None:
+    """Return the report of the next call, if that would find no step and it is cheap to tell."""
+    if report.dry_run or not report.ok or not all(action.done for action in report.actions):
+        return None
+    if report.engine is None and after.version == report.version_before:
+        return report
+    with suppress(Exception):  # the work is done, so the next call is the one to fail
+        # With `retrain`, or with rows that others have added, a plan samples vectors.
+        unindexed = (after.fragment_ids - coverage_of(each) for each in after.indices.values())
+        if not (options.retrain or any(unindexed) or superseded_segments(after)):
+            plan = plan_optimize(after, options)
+            if not (plan.steps or plan.refused or any(drift.updated for drift in plan.drifts)):
+                return _preview(plan)
+    return None
 
 
 def _plan_and_run(
