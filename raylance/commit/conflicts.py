@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
 from typing import NamedTuple, TypeAlias
@@ -13,12 +14,14 @@ from raylance.errors import ROWS_RETURNED, StaleIndexError
 from raylance.format.internals import data_file_names, last_updated_text
 from raylance.indices.kinds import kind_of
 from raylance.indices.remap import holds_row_ids
-from raylance.storage.location import in_parallel
+from raylance.kernels.arrays import spans_of
+from raylance.storage.location import REQUESTS_AT_ONCE, in_parallel
 from raylance.table.deletions import deleted_offsets, deletion_file
 from raylance.table.segments import Segment, coverage_of, one_covers
 from raylance.table.snapshot import Snapshot, Table
 
 Rebased: TypeAlias = tuple[list[Segment], FrozenBitMap]
+_KEEP_EVERY_VALUE = ("Append", "CreateIndex", "Rewrite", "UpdateConfig")
 _MOST_MOVED = 0.05
 """The share of a rewrite's rows that a compaction may move before they are rewritten again."""
 
@@ -264,6 +267,27 @@ def vector_index_on(snapshot: Snapshot, field: int) -> str | None:
     """Return the name of the field's vector index, if it has one."""
     on_field = (s for s in snapshot.segments if s.fields == (field,))
     return next((s.name for s in on_field if kind_of(s).is_vector), None)
+
+
+def may_have_removed_values(after: int, latest: Snapshot) -> bool:
+    """Whether a later version deleted, replaced or dropped anything, or can no longer tell."""
+    versions = range(latest.version, after, -1)
+    for span in spans_of(len(versions), REQUESTS_AT_ONCE):
+        some = versions[span.start : span.stop]
+        found = latest.table.root.ask_each(partial(_operation, latest.table), some)
+        for version, name in zip(some, found, strict=True):
+            if not _keeps_every_value(latest.table, version, name):
+                return True
+    return False
+
+
+def _keeps_every_value(table: Table, version: int, operation: str | None) -> bool:
+    if operation == "BaseOperation":  # one that pylance has no class for, as a reservation of ids
+        with suppress(
+            OSError, ValueError
+        ):  # the version before is gone, or this is a clone's first
+            return table.at(version - 1).fragments == table.at(version).fragments
+    return operation in _KEEP_EVERY_VALUE or (version, operation) == (1, "Overwrite")
 
 
 def _may_have_happened(after: int, latest: Snapshot, *operations: str) -> bool:

@@ -90,6 +90,10 @@ class Codec(ABC):
     def entries(self, segment: Segment, part: range) -> Iterator[Entries]:
         """The entries of one of `parts`, in batches."""
 
+    def listed_values(self, segment: Segment, part: range) -> pa.Array | None:
+        """The values that the files keep apart from a part's entries, to find those by."""
+        return None
+
 
 def codec_for(segment: Segment) -> Codec | None:
     """The codec that knows the segment's files. Without one, it is left to Lance's builders."""

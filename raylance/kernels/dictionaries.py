@@ -65,6 +65,28 @@ def restored(table: pa.Table, schema: pa.Schema, preferred: Mapping[Names, pa.Ar
     return _map_dictionaries(table, schema, change)
 
 
+def without(table: pa.Table, unused: Mapping[Names, pa.Array]) -> pa.Table:
+    """Take these values out of the dictionaries, unless a row has one after all."""
+
+    def change(array: pa.DictionaryArray, _: pa.DataType, names: Names) -> pa.DictionaryArray:
+        if names not in unused:
+            return array
+        kept = ~pc.is_in(array.dictionary, unused[names]).to_numpy(zero_copy_only=False)
+        kept[array.indices.drop_null().to_numpy()] = True
+        if kept.any():
+            return _filter_dictionary(array, kept)
+        nulls, values = pa.nulls(len(array), array.type.index_type), filler(array.type.value_type)
+        return pa.DictionaryArray.from_arrays(nulls, values, ordered=array.type.ordered)
+
+    return _map_dictionaries(table, table.schema, change) if unused else table
+
+
+def filler(kind: pa.DataType) -> pa.Array:
+    """An empty or zero value, for the dictionary of rows that are all null."""
+    zeros = pa.py_buffer(bytes(max(nested.fixed_bytes(kind) or 0, 16)))
+    return pa.Array.from_buffers(kind, 1, [None, *[zeros] * (kind.num_buffers - 1)])
+
+
 def _referenced(array: pa.DictionaryArray) -> Mask:
     referenced = np.zeros(len(array.dictionary), bool)
     referenced[array.indices.drop_null().to_numpy()] = True

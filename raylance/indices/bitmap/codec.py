@@ -76,6 +76,10 @@ class BitmapCodec(Codec):
             for rows, ids in bitmap_tasks.parse(batch[POSTINGS], None).pairs(at_once):
                 yield Entries(ids, keys.take(rows))
 
+    def listed_values(self, segment: Segment, part: range) -> pa.Array:
+        keys = bitmap_file.read_rows(segment.folder / FILE_NAME, BitMap(part), [KEYS])
+        return keys[KEYS].combine_chunks()
+
     def null_lists(self, segment: Segment) -> Iterator[U64]:
         """The ids, as stored, of the rows for which a LABEL_LIST segment records a null list."""
         posting = bitmap_file.read_null_lists(segment.folder / FILE_NAME)

@@ -75,6 +75,11 @@ class BTreeCodec(Codec):
         entries = read_entries(segment.folder, part)
         yield Entries(entries.column(1).to_numpy(), entries.column(0))
 
+    def listed_values(self, segment: Segment, part: range) -> pa.Array:
+        pages = _pages(segment)
+        bounds = pages.summary[part.start // pages.page_rows : -(-part.stop // pages.page_rows)]
+        return pa.concat_arrays([*bounds["min"].chunks, *bounds["max"].chunks])
+
 
 CODEC = BTreeCodec()
 

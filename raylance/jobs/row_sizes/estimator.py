@@ -82,8 +82,11 @@ class _Part:
         return [page.hidden_bytes() for page in (*(page for page, _ in self.pages), *self.below)]
 
 
-def _bounded_sizes(parts: list[_Part]) -> dict[int, int]:
-    """The size of each fixed-size field, and of short values if their limit adds little."""
+def _bounded_sizes(parts: list[_Part], others: int) -> dict[int, int]:
+    """The size of each fixed-size field, and of short values if their limit adds little.
+
+    `others` are the bytes that a row has in columns which are not sized.
+    """
     fixed = {p.id: size for p in parts if (size := nested.fixed_bytes(p.arrow.type)) is not None}
     short = {
         part.id: min(page.stored_bytes // len(page.rows) for page, _ in part.pages)
@@ -91,7 +94,7 @@ def _bounded_sizes(parts: list[_Part]) -> dict[int, int]:
         if part.is_bytes and part.pages and all(page.has_short_values for page, _ in part.pages)
     }
     limits = dict.fromkeys(short, SHORT_BYTES + _OFFSET_BYTES) | fixed
-    is_close = sum(limits.values()) <= _MOST_EXCESS * sum((short | fixed).values())
+    is_close = others + sum(limits.values()) <= _MOST_EXCESS * sum((short | fixed).values(), others)
     return limits if is_close else fixed
 
 
@@ -116,7 +119,9 @@ class RowSizeEstimator:
 
     @cached_property
     def _bounded(self) -> dict[int, int]:
-        return _bounded_sizes(self._fields[0])
+        fields, sized = self.row_slice.snapshot.fields.values(), set(self.columns)
+        others = (f.arrow.type for f in fields if len(f.names) == 1 and f.names[0] not in sized)
+        return _bounded_sizes(self._fields[0], sum(filter(None, map(nested.fixed_bytes, others))))
 
     def marks(self, columns: Collection[str]) -> Marks:
         """The page boundaries of some of the columns."""

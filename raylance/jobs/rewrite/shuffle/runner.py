@@ -50,10 +50,19 @@ class NewFragments:
     """Some of the new blob files. While these exist, all do."""
 
 
-def shuffle_rows(job: Job, plan: RewritePlan, workspace: Workspace) -> NewFragments:
-    """Size the rows, find their keys, plan the tasks, run them, and gather the row address map."""
+def shuffle_rows(
+    job: Job,
+    plan: RewritePlan,
+    workspace: Workspace,
+    projection: Projection | None = None,
+    writer_for: Callable[[ShufflePlan], Write[WrittenFragment]] | None = None,
+) -> NewFragments:
+    """Size the rows, find their keys, plan the tasks, run them, and gather the row address map.
+
+    A `projection` of only some columns needs a writer that adds the others.
+    """
     space, order = row_space(plan), plan.sort_order
-    source = measure_input(job, plan, workspace, projection_of(plan), space)
+    source = measure_input(job, plan, workspace, projection or projection_of(plan), space)
 
     with job.phase("keys"):
         sample_rate = source.task_sizes.sample_rate(plan.rows, source.row_sizes.largest)
@@ -64,7 +73,7 @@ def shuffle_rows(job: Job, plan: RewritePlan, workspace: Workspace) -> NewFragme
         shuffle_plan = checkpoint.get(lambda: (plan_shuffle(job.engine, source, keys), []))
 
     shuffle = Shuffle.of(source, keys.ranks, row_bits(space), keeps_order=not order.parts)
-    write = partial(write_fragment, order)
+    write = writer_for(shuffle_plan) if writer_for else partial(write_fragment, order)
     written = run_shuffle(job, shuffle, shuffle_plan, write, WrittenFragment)
     if order.parts:
         lineage_bytes = sum(len(part) for result in written for part in result.lineage)
