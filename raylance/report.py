@@ -15,6 +15,14 @@ Kind: TypeAlias = Literal[
     "coverage", "missing", "extra", "doubled", "misplaced", "unreadable", "dead entries"
 ]
 _PROBLEMS_PRINTED = 50
+_HELD_UNTIL = {
+    "latest version": "the next purge",
+    "versions": "a retention removes them",
+    "tag": "it is deleted",
+    "branch": "it is deleted",
+    "base": "its own files are purged or deleted",
+    "files": "a retention removes them",
+}
 
 
 @dataclass(frozen=True)
@@ -180,6 +188,21 @@ class Action:
 
 
 @dataclass(frozen=True)
+class Holder:
+    """Something that may still hold deleted or replaced values after a purge."""
+
+    kind: Literal["latest version", "versions", "tag", "branch", "base", "files"]
+    name: str
+    until: str | None = None
+    """When the retention lets it go, in ISO 8601. None if time alone does not."""
+
+    def __str__(self) -> str:
+        end = _HELD_UNTIL[self.kind] if self.until is None else f"the first call after {self.until}"
+        what = f"{self.name}, which no version names" if self.kind == "files" else self.name
+        return f"{self.kind} {what}, until {end}"
+
+
+@dataclass(frozen=True)
 class Report:
     job: str
     uri: str
@@ -216,6 +239,8 @@ class Report:
     errors: tuple[str, ...] = ()
     """The steps of `optimize` that were refused, and why; or a recall that is out of reach."""
     tuning: Tuning | None = None
+    holders: tuple[Holder, ...] = ()
+    """With `purge`, what may still hold removed values. If it is empty, no file does."""
 
     @property
     def ok(self) -> bool:
@@ -269,6 +294,7 @@ class Report:
             phases = ", ".join(f"{name} {time:.2f}" for name, time in self.seconds.items())
             yield "seconds", f"{phases} ({self.engine})"
         yield from (("refused", error) for error in self.errors)
+        yield from (("not purged", str(holder)) for holder in self.holders)
         yield from (("skipped", reason) for reason in self.skipped)
         yield from (("redone", reason) for reason in self.redone)
         yield from (("note", note) for note in self.notes)

@@ -246,11 +246,19 @@ class Page(Message):
     buffer_sizes: list[UInt64] = _field(2)
     rows: UInt64 = _field(3)
     encoding: Encoding = _field(4)
+    first_row: UInt64 = _field(5)
 
 
 @_message
 class Column(Message):
     pages: list[Page] = _field(2)
+    buffer_offsets: list[UInt64] = _field(3)
+
+
+@_message
+class FileDescriptor(Message):
+    schema: bytes = _field(1)
+    rows: UInt64 = _field(2)
 
 
 @_message
@@ -307,3 +315,32 @@ class PageLayout(Message):
     mini_block: MiniBlock = _field(1)
     constant: ConstantLayout = _field(2)
     full_zip: FullZip = _field(3)
+
+
+# A full-zip page again, with all that a copy of its rows depends on
+
+
+@_message
+class RowCompression(Message):
+    """Only the compressions that treat each row alone."""
+
+    flat: bytes = _field(1)
+    variable: bytes = _field(2)
+    fsst: bytes = _field(6)
+    general: bytes = _field(10)
+    fixed_size_list: bytes = _field(11)
+
+
+@_message
+class ZippedLayout(Message):
+    repetition_bits: UInt32 = _field(1)
+    definition_bits: UInt32 = _field(2)
+    value_bits: UInt32 = _field(3)
+    items: UInt32 = _field(5)
+    visible_items: UInt32 = _field(6)
+    values: RowCompression = _field(7)
+
+
+@_message
+class ZippedEncoding(Message):
+    full_zip: ZippedLayout = _field(3)

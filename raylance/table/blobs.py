@@ -125,7 +125,7 @@ class Blobs:
         """
         dataset = self.snapshot.dataset
         is_managed = data_files.has_managed_blobs(dataset.schema_metadata)
-        stays = is_managed and not dataset.base_paths()
+        stays = is_managed and not (dataset.base_paths() or self.snapshot.table.copies_blobs)
         return [INLINE, PACKED, DEDICATED, MANAGED_IN_A_BASE, *([] if stays else [MANAGED])]
 
     @property

@@ -35,6 +35,7 @@ WITHIN = ("locality", "insertion")
 _FORMAT = 2
 _RUN_PREFIX, _INDEX_PREFIX = "raylance.run.", "raylance.index."
 _REBALANCE_PREFIX, _TUNING_PREFIX = "raylance.rebalance.", "raylance.tuning."
+_PURGE_KEY = "raylance.purge"
 _BUCKETING = re.compile(r"([a-z]*\([0-9]{1,10}\))?")
 # The JSON names of attributes, where they differ. Tables hold them, so they can never change.
 _STORED_NAMES = {
@@ -314,6 +315,36 @@ def tuning_updates(snapshot: Snapshot, name: str, new: TuningProperty) -> Update
     gone = (old for old in tunings(snapshot.dataset.config()) if not tuning(snapshot, old))
     removals: Updates = {f"{_TUNING_PREFIX}{old}": None for old in gone}
     return pending(snapshot, removals | {f"{_TUNING_PREFIX}{name}": _encode(new)})
+
+
+@dataclass(frozen=True)
+class PurgeProperty:
+    """What purges have found, so that the next need not look again."""
+
+    checked: Annotated[int, Meta(ge=0)] = 0
+    """All that was removed up to this version is purged."""
+    since: Annotated[int, Meta(ge=0)] = 0
+    """Versions before this one may hold removed values."""
+    segments: dict[str, int] = field(default_factory=dict)
+    """By uuid, the live rows that a segment had when it held no removed value."""
+    models: dict[str, int] = field(default_factory=dict)
+    """By IVF model, a checksum of the centroids and codewords that no row had from the start."""
+
+
+def read_purge_property(snapshot: Snapshot) -> PurgeProperty:
+    saved = _decode(_config(snapshot).get(_PURGE_KEY, ""), PurgeProperty)
+    is_valid = saved and saved.checked < snapshot.version >= saved.since
+    return saved if saved and is_valid else PurgeProperty()
+
+
+def purge_updates(snapshot: Snapshot, new: PurgeProperty) -> Updates:
+    """Updates that store this, and remove the runs whose bucket's value may be in no row now."""
+    dead = {
+        name: None
+        for name, run in _saved_runs(snapshot).items()
+        if not run or not run.fragments(snapshot) or not run.key_fields <= snapshot.fields.keys()
+    }
+    return dead | ({} if new == read_purge_property(snapshot) else {_PURGE_KEY: _encode(new)})
 
 
 def _encode(value: Any) -> str:

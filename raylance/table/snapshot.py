@@ -29,6 +29,11 @@ class Table:
     call: str = field(default_factory=lambda: uuid.uuid4().hex)
     """An id that keeps the caches of two calls apart, since a table can be recreated in place."""
     commit_lock: CommitLock | None = field(default=None, compare=False, repr=False)
+    copies_blobs: bool = False
+    """Whether a rewrite copies managed blobs too, so that their old files can go."""
+
+    def copying_blobs(self) -> "Table":
+        return Table(self.root, commit_lock=self.commit_lock, copies_blobs=True)
 
     @property
     def uri(self) -> str:

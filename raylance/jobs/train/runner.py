@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from pyroaring import AbstractBitMap, BitMap
@@ -90,11 +91,12 @@ def create_index(
     return until_not_stale(job, attempt, {StaleIndexError: "the new index"})
 
 
-def retrain(job: Job, table: Table, name: str, memory_budget: int) -> Retrained:
-    """Train a vector index again, and keep the new one if its recall is no lower."""
-    outcome = until_not_stale(
-        job, lambda _: _retrain(job, table, name, memory_budget), {StaleIndexError: f"index {name}"}
-    )
+def retrain(
+    job: Job, table: Table, name: str, memory_budget: int, keeps_any: bool = False
+) -> Retrained:
+    """Train a vector index again. Keep the new one if its recall is no lower, or `keeps_any`."""
+    attempt = partial(_retrain, job, table, name, memory_budget, keeps_any)
+    outcome = until_not_stale(job, lambda _: attempt(), {StaleIndexError: f"index {name}"})
     with_retries(note_retrain, job, table, name)
     return outcome
 
@@ -148,7 +150,7 @@ def vector_column(snapshot: Snapshot, field_id: int) -> VectorColumn:
     )
 
 
-def _retrain(job: Job, table: Table, name: str, memory_budget: int) -> Retrained:
+def _retrain(job: Job, table: Table, name: str, memory_budget: int, keeps_any: bool) -> Retrained:
     old = _with_all_rows_indexed(job, _find_index(table, name), memory_budget)
     training = _training_like(old, memory_budget)
     with private_workspace(job, old.snapshot) as workspace:
@@ -160,11 +162,11 @@ def _retrain(job: Job, table: Table, name: str, memory_budget: int) -> Retrained
             new = VectorIndex.find(staged, name)
             assert new is not None
             before, after = compare_recall(job.engine, old, new, memory_budget)
-        if after >= before:
+        if is_kept := keeps_any or after >= before:
             with job.phase("commit"):
                 built = replace(segment, built_at=old.snapshot.version)
                 job.engine.commit(table.uri, publish_retrained, old.snapshot, built)
-    return Retrained(after >= before, before, after, segment.size)
+    return Retrained(is_kept, before, after, segment.size)
 
 
 def _find_index(table: Table, name: str) -> VectorIndex:
