@@ -94,10 +94,12 @@ def segment_counts(dataset):
 
 
 def files(uri, storage_options=None):
-    """Every file below a table, as sorted relative paths."""
+    """Every file below a table but the note that it is idle, as sorted relative paths."""
     if storage_options:
-        return sorted(LanceFileSession(uri, storage_options=storage_options).list())
-    return sorted(str(path.relative_to(uri)) for path in Path(uri).rglob("*") if path.is_file())
+        found = LanceFileSession(uri, storage_options=storage_options).list()
+    else:
+        found = [str(path.relative_to(uri)) for path in Path(uri).rglob("*") if path.is_file()]
+    return sorted(set(found) - {"_raylance.idle.json"})
 
 
 def ids(dataset, where=None, **options):

@@ -89,7 +89,10 @@ def test_other_options_a_commit_or_another_table_in_its_place_are_planned(tmp_pa
 
 def test_a_table_made_anew_at_the_same_version_is_not_taken_for_idle(tmp_path, monkeypatch):
     monkeypatch.setattr(idle, "_FILES_IN_A_REQUEST", 1)  # so that no listing gives it away
-    assert not optimize(tables.write(tmp_path, pa.table({"id": range(9)}), 1)).actions
+    dataset = tables.write(tmp_path, pa.table({"id": range(9)}), 1)
+    optimize(dataset, dry_run=True)
+    assert not (tmp_path / idle.NOTE).exists()
+    assert not optimize(dataset).actions
     shutil.rmtree(tmp_path / "_versions")
     assert (tmp_path / idle.NOTE).exists()
     assert optimize(tables.write(tmp_path, pa.table({"id": range(90)}), 9)).actions
