@@ -19,6 +19,7 @@ _FIRST_READ_BYTES = 1 << 18
 # Feature flags by bit: deletion files, stable row ids, the v2 format, table config, base paths,
 # inline transactions, mixed file formats, managed blobs, and one that goes with stable row ids.
 _SAFE_BITS = (0, 1, 2, 3, 4, 5, 8, 14, 18)
+_MIXED_FORMATS_BIT = 8
 _UNSAFE_FEATURES = {
     6: "data overlay files",
     7: "indices with covering fields",
@@ -61,6 +62,11 @@ def unsafe_features(manifest: Manifest) -> list[str]:
     flags = manifest.reader_flags | manifest.writer_flags
     bits = (bit for bit in range(64) if flags >> bit & 1 and bit not in _SAFE_BITS)
     return [_UNSAFE_FEATURES.get(bit, f"feature flag {1 << bit}") for bit in bits]
+
+
+def has_mixed_formats(manifest: Manifest) -> bool:
+    """Whether some data files have another format version than the table's default."""
+    return bool((manifest.reader_flags | manifest.writer_flags) >> _MIXED_FORMATS_BIT & 1)
 
 
 def needs_migration(manifest: Manifest) -> bool:

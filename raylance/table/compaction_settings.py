@@ -13,7 +13,7 @@ import lance
 import pyarrow as pa
 
 from raylance.errors import InvalidInputError
-from raylance.format.data_files import version_name
+from raylance.format.data_files import is_blob, version_name
 from raylance.table.snapshot import Snapshot
 from raylance.units import parse_bytes, parse_count
 
@@ -73,12 +73,17 @@ def file_version(snapshot: Snapshot) -> str:
     An older one may not hold every value. Format 2.0, for one, has no null structs.
     """
     default: str = snapshot.dataset.data_storage_version
-    if snapshot.is_legacy:  # Lance mixes this format with no other
+    # Lance mixes format 0.1 with no other, and each later one stores blobs in its own way.
+    if snapshot.is_legacy or has_blobs(snapshot):
         return default
     files = (file for fragment in snapshot.fragments.values() for file in fragment.files)
     present = {(file.file_major_version, file.file_minor_version) for file in files}
     asked = CompactionSettings.of(snapshot).data_storage_version or default
     return max(default, asked, *(version_name(*version) for version in present))
+
+
+def has_blobs(snapshot: Snapshot) -> bool:
+    return any(is_blob(field.arrow) for field in snapshot.fields.values())
 
 
 def _choice(choices: tuple[str, ...], value: str, name: str) -> str:

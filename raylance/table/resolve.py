@@ -27,6 +27,7 @@ from raylance.storage import s3
 from raylance.storage.credentials import Fetch, renewable
 from raylance.storage.folders import root_at, subfolders
 from raylance.storage.location import Location, as_root
+from raylance.table.compaction_settings import has_blobs
 from raylance.table.snapshot import CACHE_BYTES, Snapshot, Table
 
 # Where Lance commits by a conditional put. Elsewhere one writer can overwrite another's commit.
@@ -117,6 +118,8 @@ def refuse_unknown_features(snapshot: Snapshot) -> None:
     found = manifests.unsafe_features(snapshot.manifest)
     if any(segment.name == manifests.WRITE_AHEAD_LOG for segment in snapshot.segments):
         found.insert(0, f"a write-ahead log ({manifests.WRITE_AHEAD_LOG})")
+    if manifests.has_mixed_formats(snapshot.manifest) and has_blobs(snapshot):
+        found.append("blobs in data files of mixed format versions")
     if found:
         raise UnsupportedTableError(
             f"{snapshot.table.uri} has {found[0]}, which raylance has not shown to be safe. "

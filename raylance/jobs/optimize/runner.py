@@ -186,6 +186,9 @@ class _Call:
     errors: list[str] = field(default_factory=list)
     tried: set[tuple[str, str | None, FrozenBitMap]] = field(default_factory=set)
     """A step that comes up again did not help, and would not the next time."""
+    rewritten: FrozenBitMap = field(default_factory=FrozenBitMap)
+    moved: FrozenBitMap = field(default_factory=FrozenBitMap)
+    """The fragments into which others may have compacted rows that this call is to index."""
 
     @property
     def bytes_written(self) -> int:
@@ -216,6 +219,8 @@ class _Call:
                 self.done += result.actions
                 self.failed |= {index.name: index for index in result.failed}
                 self.new_fragments |= result.new_fragments
+                if result.new_fragments:
+                    self.rewritten |= union_of(step.fragments for step in batch)
             self.tried.update((step.kind, step.index, step.fragments) for step in batch)
         if postponed:
             raise postponed
@@ -235,7 +240,10 @@ class _Call:
             options = replace(options, max_bytes=options.max_bytes - self.bytes_written)
         retrained = {name for kind, name, _ in self.tried if kind == Retrain.kind}
         drifted = [drift for drift in state.drifted if drift.name not in retrained]
-        among = state.fragments | FrozenBitMap(self.new_fragments)
+        unindexed = union_of(state.fragments - coverage_of(s) for s in state.indices.values())
+        if not self.moved and unindexed - self.rewritten - latest.fragment_ids:
+            self.moved = latest.fragment_ids - state.fragments
+        among = state.fragments | self.moved | FrozenBitMap(self.new_fragments)
         return plan_upkeep(
             latest, options, samples_rows=True, among=among, drifted=drifted, first=state.snapshot
         )

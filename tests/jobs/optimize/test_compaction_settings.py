@@ -146,6 +146,19 @@ def test_rewrites_take_the_tables_file_format_unless_it_is_older(tmp_path, table
     assert raylance.verify(tmp_path, engine="local").ok
 
 
+def test_blobs_keep_their_file_format(tmp_path):
+    blob = pa.field("image", pa.large_binary(), metadata={"lance-encoding:blob": "true"})
+    rows = wide_rows(40).cast(pa.schema([pa.field("id", pa.int64()), blob]))
+    tables.write(tmp_path, rows, data_storage_version="2.1")
+    configure(tmp_path, data_storage_version="stable")
+    assert optimize(tmp_path).fragments_after == 1
+    assert file_versions(tmp_path) == {"2.1"}
+    (dataset := lance.dataset(tmp_path)).insert(rows)
+    dataset.optimize.compact_files()
+    with pytest.raises(raylance.UnsupportedTableError, match="blobs in data files of mixed"):
+        optimize(tmp_path)
+
+
 @pytest.mark.parametrize(
     "name",
     [

@@ -35,6 +35,16 @@ def test_a_sorted_table_lists_unsorted_rows_and_runs(tmp_path):
     ]
 
 
+def test_rows_that_a_rival_compacts_meanwhile_are_not_left_unindexed(tmp_path):
+    dataset = tables.indexed(tmp_path, fragments=1)
+    rival = [lambda: lance.dataset(tmp_path).optimize.compact_files(target_rows_per_fragment=500)]
+    for _ in range(2):
+        tables.append(dataset, 50)
+    assert optimize(tmp_path, on_progress=lambda _: rival and rival.pop()()).ok
+    assert not rival
+    tables.assert_indices_cover_everything(lance.dataset(tmp_path))
+
+
 def test_once_the_keys_column_is_dropped_the_advice_is_to_choose_a_key(tmp_path):
     tables.write(tmp_path)
     raylance.recluster(tmp_path, "number", engine="local")
