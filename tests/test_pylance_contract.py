@@ -429,6 +429,16 @@ class TestVectorIndices:
         assert parsed.target_partition_size == 150
         assert {hint.key: hint.value for hint in parsed.hints}["lance.ivf.max_iters"] == "2"
 
+    @pins(VectorDetails="pq sq rq", Quantizer="num_bits num_sub_vectors")
+    @pytest.mark.parametrize(("kind", "bits"), [("pq", 4), ("sq", 8), ("rq", 2)])
+    def test_an_untrained_index_declares_its_quantizer(self, tmp_path, kind, bits):
+        options = {"kind": f"IVF_{kind.upper()}", "num_bits": bits, "train": False}
+        dataset = tables.index_vectors(tables.write(tmp_path, tables.rows(50)), **options)
+        parsed = protos.VectorDetails.FromString(segments(dataset)[0].details.value)
+        assert [name for name in ("pq", "sq", "rq") if parsed.HasField(name)] == [kind]
+        assert getattr(parsed, kind).num_bits == bits
+        assert parsed.pq.num_sub_vectors == (4 if kind == "pq" else 0)
+
     @pins(Ivf="centroids", Tensor="data_type shape data")
     def test_centroids(self, vectors):
         file = segment_folder(vectors) / "index.idx"
