@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import PurePosixPath
@@ -46,11 +46,16 @@ class Selection:
     def parse(include: Patterns, exclude: Patterns) -> "Selection":
         return Selection(_parse_patterns(include, "include"), _parse_patterns(exclude, "exclude"))
 
-    def takes(self, path: Path, uri: str = "") -> bool:
+    def may_take(self, path: Path) -> bool:
+        """Whether a table of this name is taken at some address."""
+        by_address = any("/" in pattern for pattern in self.include)
+        return not self.excludes(path, "") if by_address else self.takes(path, "")
+
+    def takes(self, path: Path, uri: str) -> bool:
         is_included = not self.include or _matches(self.include, path, uri)
         return is_included and not self.excludes(path, uri)
 
-    def excludes(self, path: Path, uri: str = "") -> bool:
+    def excludes(self, path: Path, uri: str) -> bool:
         return _matches(self.exclude, path, uri)
 
 
@@ -70,16 +75,19 @@ def _listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
 
 
-def _matches(patterns: Iterable[str], path: Path, uri: str) -> bool:
+def _matches(patterns: Sequence[str], path: Path, uri: str) -> bool:
     if not patterns:
         return False
-    name = PurePosixPath(*path)
-    names = [name, PurePosixPath(f"{name}{TABLE_SUFFIX}"), *name.parents[:-1]]
-    address = [PurePosixPath(uri)]  # for a pattern that is one, as copied from a report
+    name, address = PurePosixPath(*path), PurePosixPath(uri.removesuffix(TABLE_SUFFIX))
+    names, addresses = (
+        [each, PurePosixPath(f"{each}{TABLE_SUFFIX}"), *each.parents[: len(path) - 1]]
+        for each in (name, address)
+    )
+    # With a slash, a pattern may be an address, as copied from a report or completed by a shell.
     return any(
         each.match(pattern)
         for pattern in patterns
-        for each in (address if pattern.startswith("/") or "://" in pattern else names)
+        for each in names + (addresses if uri and "/" in pattern else [])
     )
 
 
@@ -95,16 +103,17 @@ class Listing:
     left_out: int = 0
     """How many tables or folders the patterns left out."""
 
-    def add(self, path: Path, found: Table | Exception) -> None:
-        if isinstance(found, Exception):
+    def add(self, path: Path, found: Table | Exception, selection: Selection) -> None:
+        if not selection.takes(path, found.uri if isinstance(found, Table) else ""):
+            self.left_out += 1
+        elif isinstance(found, Exception):
             self.errors["/".join(path)] = found
         else:
             self.tables[found.uri], self.names[found.uri] = found, "/".join(path)
 
-    def selected(self, paths: Iterable[Path], selection: Selection) -> list[Path]:
-        every = list(paths)
-        taken = list(filter(selection.takes, every))
-        self.left_out += len(every) - len(taken)
+    def worth_locating(self, paths: list[Path], selection: Selection) -> list[Path]:
+        taken = list(filter(selection.may_take, paths))
+        self.left_out += len(paths) - len(taken)
         return taken
 
 
@@ -194,10 +203,9 @@ class _Folder(Source):
                     listing.errors[root.root] = folders_or_error
                 elif manifests.FOLDER not in folders_or_error:
                     below += self._children(path, root, folders_or_error, seen, listing)
-                elif self.selection.takes(path := (*path[:-1], _table_name(path[-1])), root.root):
-                    listing.add(path, Table(root, commit_lock=top.commit_lock))
                 else:
-                    listing.left_out += 1
+                    table = Table(root, commit_lock=top.commit_lock)
+                    listing.add((*path[:-1], _table_name(path[-1])), table, self.selection)
             looks = top.root.ask_each(partial(_or_error, _folders_in), below)
             level = [(path, root, look) for (path, root), look in zip(below, looks, strict=True)]
         if listing == Listing():
@@ -235,10 +243,10 @@ class _Connection(Source):
     def look(self) -> Listing:
         listing, db = Listing(), self.connection
         found = _walk(partial(_names, db.list_tables), partial(_names, db.list_namespaces), ())
-        paths = listing.selected(found, self.selection)[::-1]
+        paths = listing.worth_locating(found, self.selection)[::-1]
         while paths and not listing.tables:
             first = paths.pop()
-            listing.add(first, _or_error(self._open, first))
+            listing.add(first, _or_error(self._open, first), self.selection)
         # LanceDB takes several requests to open a table, so the first one shows where the rest are.
         beside = self._beside(*listing.tables.values()) if paths else {}
 
@@ -246,7 +254,7 @@ class _Connection(Source):
             return beside.get(path) or _or_error(self._open, path)
 
         for path, table in zip(paths[::-1], in_parallel(find, paths[::-1]), strict=True):
-            listing.add(path, table)
+            listing.add(path, table, self.selection)
         return listing
 
     def _open(self, path: Path) -> Table:
@@ -297,11 +305,11 @@ class _Namespace(Source):
 
     def _listing(self, found: list[Path]) -> Listing:
         listing = Listing()
-        paths = listing.selected(found, self.selection)
+        paths = listing.worth_locating(found, self.selection)
         tables = in_parallel(partial(_or_error, self._table), paths)
         for path, table in zip(paths, tables, strict=True):
             if not isinstance(table, NoTableError):  # dropped since it was listed
-                listing.add(path, table)
+                listing.add(path, table, self.selection)
         return listing
 
     def _table(self, path: Path) -> Table:

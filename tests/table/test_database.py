@@ -56,6 +56,7 @@ def test_patterns_choose_among_the_tables_at_any_depth(folder):
     assert names(folder, include=[" docs.lance ", "eu/"], exclude="tmp") == ["docs", "eu/_logs"]
     assert names(folder, exclude="docs, eu/*") == ["docs_old", "plain"]
     assert names(folder, include=folder / "docs.lance") == ["docs"]
+    assert names(folder, include="./db/eu", exclude="db/eu/tmp/a") == ["eu/_logs"]
     with pytest.raises(raylance.InvalidInputError, match="leave none"):
         names(folder, include="dosc")
     assert "leave none" in raylance.maintain(folder, include="dosc").errors[str(folder)]
@@ -144,7 +145,7 @@ def test_a_catalog_gives_its_tables_and_those_of_its_children(tmp_path, kind):
     }.get(kind, (database, {}))
 
     assert names(database, **options) == ["a", "b", "eu/c", "left"]
-    assert raylance.maintain(database, exclude="left", **options).ok
+    assert raylance.maintain(database, exclude=tmp_path / "left.lance", **options).ok
     assert before.pop(2).latest_version == 2
     for dataset in before:
         assert_compacted(dataset)

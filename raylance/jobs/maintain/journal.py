@@ -71,6 +71,12 @@ class Journal:
             self._metrics = self._metrics or Metrics()
             self._metrics.record(uri, outcome if isinstance(outcome, Report) else None, seconds)
 
+    def note_unfinished(self, uris: list[str], reason: str) -> None:
+        """Count these as failed, in one line of the log."""
+        if uris:
+            self._last |= dict.fromkeys(uris, reason)
+            log.warning("%s table(s) or database(s): %s", f"{len(uris):,}", reason)
+
     def forget(self, uri: str) -> None:
         if isinstance(self._last.pop(uri, None), Report):
             log.info("%s: no longer listed.", printable(uri))

@@ -132,8 +132,7 @@ class _Schedule:
                 self._conclude(turn, done)
         if must_finish:
             unlisted = (each.source.label for each in (*self._resting, *self._listings.values()))
-            for uri in (*self._unfinished, *unlisted):
-                self.journal.record(uri, _STOPPED)
+            self.journal.note_unfinished([*self._unfinished, *unlisted], _STOPPED)
         self._running.clear()
         _release_actors()
 
