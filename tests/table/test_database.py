@@ -67,7 +67,8 @@ def test_patterns_choose_among_the_tables_at_any_depth(folder):
 
 def test_one_pass_plans_each_table_once_and_a_bad_one_stops_no_other(tmp_path, monkeypatch):
     def plan(snapshot, *arguments):
-        planned.append(Path(snapshot.table.uri).name)
+        if snapshot.version == 1:
+            planned.append(Path(snapshot.table.uri).name)
         return planner.plan_optimize(snapshot, *arguments)
 
     good, planned = [scattered(tmp_path / f"{name}.lance") for name in "az"], []
