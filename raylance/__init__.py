@@ -1,6 +1,6 @@
 """Optimize Lance tables in place, on Ray."""
 
-from raylance.api import inspect, maintain, merge_indices, optimize, recluster, verify
+from raylance.api import inspect, maintain, merge_indices, optimize, recluster, tune, verify
 from raylance.errors import (
     CommitFailedError,
     CommitOutcomeUnknownError,
@@ -15,7 +15,7 @@ from raylance.health.database import DatabaseHealth
 from raylance.health.render import Health
 from raylance.jobs.maintain.journal import Maintenance
 from raylance.jobs.search import search
-from raylance.report import Action, IndexOutcome, Problem, Progress, Report, Verification
+from raylance.report import Action, IndexOutcome, Problem, Progress, Report, Tuning, Verification
 from raylance.version import __version__ as __version__
 
 __all__ = [
@@ -34,6 +34,7 @@ __all__ = [
     "RaylanceError",
     "Report",
     "StorageError",
+    "Tuning",
     "UnsupportedTableError",
     "Verification",
     "inspect",
@@ -42,5 +43,6 @@ __all__ = [
     "optimize",
     "recluster",
     "search",
+    "tune",
     "verify",
 ]

@@ -13,6 +13,7 @@ from lance.commit import CommitLock
 from raylance.errors import InvalidInputError
 from raylance.health.database import DatabaseHealth, inspect_source
 from raylance.health.forecast import forecast
+from raylance.health.frontier import TuneReport
 from raylance.health.render import Health
 from raylance.indices.ivf.options import IndexOptions
 from raylance.jobs import recluster as recluster_job
@@ -25,8 +26,11 @@ from raylance.jobs.merge_indices.planner import find_indices, plan_merge, previe
 from raylance.jobs.optimize import runner as optimize_job
 from raylance.jobs.options import MAX_MANIFEST_BYTES, MEMORY_BUDGET, PARSERS, Options
 from raylance.jobs.rewrite.planner import RewriteRequest
+from raylance.jobs.tune import runner as tune_job
+from raylance.jobs.tune.planner import TuneRequest, parse_first_index
+from raylance.jobs.tune.runner import Recluster
 from raylance.jobs.upgrade import after_upgrades
-from raylance.report import Progress, Report, Verification
+from raylance.report import Forecast, Progress, Report, Verification
 from raylance.runtime.engine import Job
 from raylance.runtime.retry import with_retries
 from raylance.table.database import DatabaseLike, Patterns, Selection, parse_sources
@@ -44,6 +48,7 @@ def recluster(
     bucket_by: str | None = None,
     within: str = "locality",
     where: str | None = None,
+    recall: float | str | None = None,
     storage_options: Mapping[str, object] | None = None,
     namespace_client: Any = None,
     table_id: str | Sequence[str] | None = None,
@@ -70,6 +75,7 @@ def recluster(
         bucket_by: A column, or `month(ts)` and the like. Rows are sorted within each bucket.
         within: The order inside a partition: `"locality"` or `"insertion"`.
         where: Rewrite only the fragments that this filter touches, and store no key.
+        recall: Have `tune` choose the index of a vector column that has none.
         memory_budget: The working memory of one task.
         shuffle_budget: The bytes of rows in memory at once, across the cluster. A larger table
             goes through scratch files. By default half of Ray's object store, or 2 GiB on threads.
@@ -80,12 +86,61 @@ def recluster(
         index_options: For a vector column that has no index, as for pylance's `create_index`.
     """
     options, dispatcher = _parse(keywords := dict(locals()))
-    request = RewriteRequest(**vars(options)).sorting(by, bucket_by, within, where)
+    request = RewriteRequest.of(options).sorting(by, bucket_by, within, where)
     has_options = any(value is not None for value in index_options.values())
     new_index = IndexOptions.parse(index_options)
-    call = partial(recluster_job.recluster, new_index if has_options else None, forecast)
+    call: Recluster = partial(recluster_job.recluster, new_index if has_options else None, forecast)
+    if recall is not None:
+        call = partial(tune_job.recluster_to_recall, call, parse_first_index(recall, index_options))
     with _opened(keywords) as snapshot:
         return after_upgrades(call, snapshot, request, dispatcher)
+
+
+def tune(
+    uri: TableLike | None = None,
+    column: str | None = None,
+    *,
+    recall: float | str = 0.95,
+    k: int | str = 10,
+    columns: str | Sequence[str] | None = None,
+    readers: str = "warm",
+    queries: Any = None,
+    index_types: str | Sequence[str] | None = None,
+    metric: str | None = None,
+    storage_options: Mapping[str, object] | None = None,
+    namespace_client: Any = None,
+    table_id: str | Sequence[str] | None = None,
+    commit_lock: CommitLock | None = None,
+    ray_remote_args: Mapping[str, Any] | None = None,
+    engine: str = "auto",
+    max_concurrency: int | str | None = None,
+    memory_budget: int | str = MEMORY_BUDGET,
+    shuffle_budget: int | str | None = None,
+    target_rows_per_fragment: int | str | None = None,
+    max_manifest_bytes: int | str = MAX_MANIFEST_BYTES,
+    upgrade_indices: bool = False,
+    dry_run: bool = False,
+    on_progress: Callable[[Progress], None] | None = None,
+) -> TuneReport:
+    """Give a vector column the index and query settings that reach a recall at the least cost.
+
+    The new index is measured before it replaces the old one. If the column is in the table's key,
+    the rows are then sorted again. `search`, `inspect` and `optimize` use the stored target.
+
+    Args:
+        column: By default, the table's only vector column.
+        recall: The share of the true top `k` that a query is to find.
+        columns: Those that queries return. By default, all.
+        readers: `"warm"` if they keep the index cached, `"cold"` if each query opens the table.
+        queries: At least 100 typical query vectors. By default, rows stand in for them.
+        index_types: The kinds to choose from. By default, those that the table's clients can read.
+        metric: For a column that has no index.
+    """
+    options, dispatcher = _parse(keywords := dict(locals()))
+    request = TuneRequest.of(options).asking(keywords)
+    call = partial(tune_job.tune, partial(recluster_job.recluster, None, lambda _: Forecast()))
+    with _opened(keywords) as snapshot:
+        return TuneReport(**vars(after_upgrades(call, snapshot, request, dispatcher)))
 
 
 def optimize(

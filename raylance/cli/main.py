@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, Literal, NoReturn
 
+import numpy as np
 import typer
 
 import raylance
@@ -44,6 +45,9 @@ def recluster(
     where: Annotated[
         str | None, option("FILTER", "Only the fragments that this touches. Stores no key.")
     ] = None,
+    recall: Annotated[
+        str | None, option("SHARE", "Tune an index that is to be made, like 0.95.")
+    ] = None,
     forget_key: Annotated[
         bool, typer.Option("--forget-key", help="In place of --by: stop keeping the table sorted.")
     ] = False,
@@ -77,6 +81,58 @@ def recluster(
         given = keywords(context, "uri", "by", "forget_key", "index_option")
         given |= parse_pairs(index_option, "--index-option")
         return raylance.recluster(uri, by or [], **given, on_progress=on_progress)
+
+    _run(call, json)
+
+
+@app.command()
+def tune(
+    context: typer.Context,
+    uri: o.Uri,
+    column: Annotated[
+        str | None, typer.Argument(metavar="[COLUMN]", help="The vector column.")
+    ] = None,
+    recall: Annotated[str, option("SHARE", "Of the true top k, like 0.95 or 95%.")] = "0.95",
+    k: Annotated[str, option("COUNT", "The rows that a query asks for.", "--k", "-k")] = "10",
+    columns: Annotated[
+        list[str] | None,
+        option("COLUMN", "One that queries return; all by default. May be repeated.", "--columns"),
+    ] = None,
+    readers: Annotated[
+        str, option("warm|cold", "Cold readers open the table for each query.")
+    ] = "warm",
+    queries: Annotated[
+        Path | None, option("FILE", "Typical query vectors, as a .npy file.")
+    ] = None,
+    index_types: Annotated[
+        list[str] | None, option("TYPE", "A kind to choose from. May be repeated.")
+    ] = None,
+    metric: Annotated[str | None, option("NAME", "For a column that has no index.")] = None,
+    html: Annotated[
+        Path | None, option("FILE", "Also plot recall against cost, as one page.")
+    ] = None,
+    engine: o.Engine = "auto",
+    max_concurrency: o.MaxConcurrency = None,
+    memory_budget: o.MemoryBudget = MEMORY_BUDGET,
+    shuffle_budget: o.ShuffleBudget = None,
+    target_rows_per_fragment: o.FragmentRows = None,
+    max_manifest_bytes: o.ManifestBytes = MAX_MANIFEST_BYTES,
+    storage_options: o.StorageOptions = None,
+    upgrade_indices: o.UpgradeIndices = False,
+    dry_run: o.DryRun = False,
+    json: o.Json = False,
+) -> None:
+    """Choose the vector index and query settings that reach a recall at the least cost."""
+
+    def call(on_progress: OnProgress) -> Report:
+        given = keywords(context, "html", "queries", "columns", "index_types")
+        given |= {"columns": columns or None, "index_types": index_types or None}
+        _write_page(html, "")  # a page that cannot be written is refused before the work
+        report = raylance.tune(
+            **given, queries=queries and _read_queries(queries), on_progress=on_progress
+        )
+        _write_page(html, report.to_html() if html else "")
+        return report
 
     _run(call, json)
 
@@ -169,11 +225,7 @@ def inspect(
 
     def call(_: OnProgress) -> raylance.Health | raylance.DatabaseHealth:
         health = raylance.inspect(**keywords(context, "html"))
-        try:
-            if html:
-                html.expanduser().write_text(health.to_html(), encoding="utf-8")
-        except OSError as error:
-            raise InvalidInputError(f"--html cannot be written: {error}") from error
+        _write_page(html, health.to_html() if html else "")
         return health
 
     _run(call, json)
@@ -211,6 +263,22 @@ def main() -> None:
     warnings.filterwarnings("ignore", "lance is not fork-safe")
     gc.freeze()  # or the exit spends 40 ms looking for garbage among the modules
     app(prog_name="raylance")
+
+
+def _write_page(file: Path | None, page: str) -> None:
+    try:
+        if file:
+            with file.expanduser().open("w" if page else "a", encoding="utf-8") as opened:
+                opened.write(page)
+    except OSError as error:
+        raise InvalidInputError(f"--html cannot be written: {error}") from error
+
+
+def _read_queries(file: Path) -> Any:
+    try:
+        return np.load(file.expanduser())
+    except (OSError, ValueError, EOFError) as error:
+        raise InvalidInputError(f"--queries must be a .npy file of vectors: {error}") from error
 
 
 def _run(call: Callable[[OnProgress], Any], json: bool) -> None:

@@ -90,6 +90,10 @@ def store_rebalance(table: Table, name: str, value: properties.RebalanceProperty
     _update_config(table, lambda latest: properties.rebalance_updates(latest, name, value))
 
 
+def store_tuning(table: Table, name: str, value: properties.TuningProperty) -> None:
+    _update_config(table, lambda latest: properties.tuning_updates(latest, name, value))
+
+
 def _update_config(
     table: Table, updates: Callable[[Snapshot], properties.Updates], is_advice: bool = False
 ) -> None:

@@ -50,7 +50,7 @@ def stage_segment(snapshot: Snapshot, segment: Segment, scratch: Location) -> Sn
     """Return a clone in which the segment, whose files lie in the table, is all of its index."""
     clone, base = _clone(snapshot, scratch)
     added = replace(segment.to_lance(clone.version), base_id=base)
-    removed = [old.to_lance() for old in clone.indices[segment.name]]
+    removed = [old.to_lance() for old in clone.indices.get(segment.name, ())]
     return _commit_to(clone, LanceOperation.CreateIndex([added], removed))
 
 

@@ -13,6 +13,8 @@ from raylance.health.partitions import Partitions
 from raylance.health.render import Advice, Health, IndexHealth, PartitionHealth, RunHealth
 from raylance.health.topk_cost import BucketedOrder, predict_searches, stored_order
 from raylance.indices.formats import upgradable_indices
+from raylance.indices.ivf.cost import IndexShape
+from raylance.indices.ivf.index import VectorIndex
 from raylance.indices.kinds import kind_of
 from raylance.indices.segment_writer import size_of
 from raylance.jobs.optimize.planner import plan_upkeep
@@ -21,7 +23,8 @@ from raylance.jobs.rewrite.planner import stored_bytes
 from raylance.jobs.rewrite.remap_indices import remapped_index_bytes
 from raylance.jobs.sort_order.spec import parse_sort_order, stored_sort_order
 from raylance.jobs.train.drift import signs_in_index
-from raylance.report import Cost, TopK
+from raylance.jobs.tune.tuner import describe_tuning
+from raylance.report import Cost, TopK, Tuning
 from raylance.storage.location import in_parallel
 from raylance.table import properties
 from raylance.table.file_sizes import fragment_sizes
@@ -93,7 +96,17 @@ def _index(snapshot: Snapshot, name: str, files: Files | None, order: BucketedOr
         unindexed_rows=snapshot.live_rows(snapshot.fragment_ids - coverage_of(segments)),
         partitions=_partitions(index, files, order) if index and files else None,
         drift=tuple(signs_in_index(snapshot, name)) if index else (),
+        tuning=_tuning(snapshot, name),
     )
+
+
+def _tuning(snapshot: Snapshot, name: str) -> Tuning | None:
+    """Describe the index's tuning, unless it was for other centroids."""
+    stored = properties.tuning(snapshot, name)
+    index = VectorIndex.find(snapshot, name) if stored else None
+    if not stored or not index or stored.model_id != index.files.centroids_digest:
+        return None
+    return describe_tuning(IndexShape.of(index), index.column.path, stored)
 
 
 def _partitions(index: Partitions, files: Files, now: BucketedOrder) -> PartitionHealth:
@@ -199,8 +212,10 @@ def _retrain_advice(
     snapshot: Snapshot, indices: Sequence[IndexHealth], key: SortOrderProperty, rewrite_bytes: int
 ) -> Iterator[Advice]:
     for index in indices:
-        if index.drift:
+        stored = properties.tuning(snapshot, index.name)
+        if (shortfall := stored and stored.shortfall) or index.drift:
             reason = f"{index.name} shows signs of drift, and training it anew may help"
+            reason = f"{index.name}: {shortfall}" if shortfall else reason
             written = rewrite_bytes if index.columns[0] in key.by else index.bytes
             yield Advice(_command(snapshot, "optimize", "--retrain"), reason, written)
 

@@ -9,7 +9,7 @@ from itertools import groupby
 import numpy as np
 
 from raylance.kernels.arrays import Array
-from raylance.report import TopK, printable
+from raylance.report import TopK, Tuning, printable
 from raylance.units import format_bytes
 
 _Facts = Iterator[tuple[str, str]]
@@ -57,6 +57,7 @@ class IndexHealth:
     partitions: PartitionHealth | None = None
     drift: tuple[str, ...] = ()
     """Signs that the index no longer suits the data."""
+    tuning: Tuning | None = None
 
 
 @dataclass(frozen=True)
@@ -205,6 +206,7 @@ def _index_facts(index: IndexHealth) -> _Facts:
         yield "partitions", f"{found.count:,}, of {sizes}"
         ranges = f"{found.pieces:,.1f} row ranges per partition"
         yield "scatter", f"{ranges}, in {found.fragments:,.1f} fragments"
+    yield from index.tuning.lines() if index.tuning else ()
     yield from (("drift", sign) for sign in index.drift)
 
 

@@ -2,9 +2,9 @@
 
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from datetime import timedelta
-from typing import Any
+from typing import Any, Self
 
 from raylance.errors import InvalidInputError
 from raylance.units import parse_bytes, parse_count, parse_duration
@@ -30,6 +30,11 @@ class Options:
     """When `max_time` is over, in seconds since 1970."""
     upgraded: frozenset[str] = frozenset()
     """In a dry run, the indices that the call would upgrade first."""
+
+    @classmethod
+    def of(cls, other: "Options") -> Self:
+        """Return a request of this class, with the options of another."""
+        return cls(**{field.name: getattr(other, field.name) for field in fields(Options)})
 
     @staticmethod
     def parse(keywords: Mapping[str, Any]) -> "Options":

@@ -8,6 +8,7 @@ once, and Lance still computes every distance and applies every filter.
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -20,12 +21,14 @@ from lance.query import FullTextQuery
 from raylance.errors import InvalidInputError
 from raylance.format import internals
 from raylance.format.faults import is_offset_overflow, query_refusal
+from raylance.indices.ivf.files import centroids_digest
 from raylance.jobs.dispatch import own_errors
+from raylance.jobs.prefetch import centroids_of, load_partitions, opening_data_files
 from raylance.kernels.arrays import Array
 from raylance.kernels.nested import storage_type
 from raylance.runtime.redact import describe, remember_secrets
 from raylance.storage.location import Location
-from raylance.table.properties import SORT_ORDER_KEY
+from raylance.table.properties import SORT_ORDER_KEY, tunings
 from raylance.table.resolve import (
     LanceDBTable,
     TableLike,
@@ -42,6 +45,7 @@ _STOCK_BATCH_ROWS = 8192
 _TAKE_BYTES = 1 << 30
 _WIDE_ROW_BYTES = 2048
 _SAMPLE_ROWS = 32
+_PROBING = ("nprobes", "minimum_nprobes", "maximum_nprobes", "search_effort")
 # Lance reserves memory for all the rows asked for, and ends the process if it cannot.
 _MOST_CANDIDATES = 100_000_000
 
@@ -68,6 +72,8 @@ def search(
 ) -> pa.Table:
     """Return the `k` rows nearest to `query`, as `dataset.to_table(nearest=...)` returns them.
 
+    On a tuned index, `nprobes` and `refine_factor` default to the settings that `tune` stored.
+
     Args:
         dataset: A dataset or a LanceDB table is searched at its own version, and keeps its caches.
             A URI or a path is opened anew by each call, with `storage_options`.
@@ -87,9 +93,15 @@ def search(
     }
     opened = _open(dataset, storage_options)
     try:
-        return _run(
-            opened, scan | {"nearest": _on_column(opened, _field_path(opened, column), nearest)}
-        )
+        nearest = _on_column(opened, _field_path(opened, column), nearest)
+        is_cold = isinstance(dataset, str) and not _is_local(opened)
+        with opening_data_files(opened) if is_cold else nullcontext():
+            nearest |= _tuned_settings(
+                opened, nearest, bool(prefilter and scan["filter"] is not None)
+            )
+            if is_cold:
+                load_partitions(opened, nearest)
+        return _run(opened, scan | {"nearest": nearest})
     except Exception as error:
         table = _table(opened)
         with own_errors(table):
@@ -97,6 +109,26 @@ def search(
             if reason is not None and not isinstance(error, InvalidInputError):
                 raise InvalidInputError(f"Lance refused the query: {reason}") from error
             raise
+
+
+def _tuned_settings(
+    dataset: lance.LanceDataset, nearest: Mapping[str, Any], is_prefiltered: bool
+) -> dict[str, int]:
+    """Return the settings that `tune` stored for the column's index, but for those given."""
+    field, settings = dataset.lance_schema.field(nearest["column"]).id(), {}
+    for name, stored in tunings(dataset.config()).items():
+        centroids = centroids_of(dataset, name) if stored.target.field == field else None
+        if centroids is None or centroids_digest(centroids) != stored.model_id:
+            continue
+        if (refine := stored.query.get("refine_factor")) and not nearest["refine_factor"]:
+            settings["refine_factor"] = refine
+        if (probes := stored.query.get("nprobes")) and all(
+            nearest.get(key) is None for key in _PROBING
+        ):
+            # A filter or a larger k needs more probes, which Lance adds only to a minimum.
+            needs_more = is_prefiltered or nearest["k"] > stored.target.k
+            settings["minimum_nprobes" if needs_more else "nprobes"] = probes
+    return settings
 
 
 def _run(dataset: lance.LanceDataset, scan: dict[str, Any]) -> pa.Table:
@@ -122,7 +154,11 @@ def _rows_per_take(dataset: lance.LanceDataset, columns: Any, candidates: int) -
     newest = dataset.get_fragment(max(fragments))
     stored = sum(file.file_size_bytes or 0 for file in newest.data_files())
     row_bytes = stored / max(newest.physical_rows, 1)
-    if row_bytes > _WIDE_ROW_BYTES and _is_local_and_unsorted(dataset):
+    if (
+        row_bytes > _WIDE_ROW_BYTES
+        and _is_local(dataset)
+        and SORT_ORDER_KEY not in dataset.config()
+    ):
         return 0  # few reads would merge, and Lance copies small batches on several cores
     if row_bytes * candidates > _TAKE_BYTES:
         # The wide columns may not be among those asked for.
@@ -130,9 +166,8 @@ def _rows_per_take(dataset: lance.LanceDataset, columns: Any, candidates: int) -
     return min(candidates, int(_TAKE_BYTES / max(row_bytes, 1)))
 
 
-def _is_local_and_unsorted(dataset: lance.LanceDataset) -> bool:
-    is_local = "://" not in str(dataset.uri).removeprefix("file://")
-    return is_local and SORT_ORDER_KEY not in dataset.config()
+def _is_local(dataset: lance.LanceDataset) -> bool:
+    return "://" not in str(dataset.uri).removeprefix("file://")
 
 
 def _sampled_row_bytes(dataset: lance.LanceDataset, columns: Any) -> float:

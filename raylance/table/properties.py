@@ -33,6 +33,7 @@ ADOPTED = "adopted"
 READERS = ("warm", "cold")
 WITHIN = ("locality", "insertion")
 _FORMAT = 2
+_SAMPLING_ERROR = 0.01
 _RUN_PREFIX, _INDEX_PREFIX = "raylance.run.", "raylance.index."
 _REBALANCE_PREFIX, _TUNING_PREFIX = "raylance.rebalance.", "raylance.tuning."
 _PURGE_KEY = "raylance.purge"
@@ -290,6 +291,13 @@ class TuningProperty:
     """When the recall was last measured, the rows in each of a few groups of partitions."""
     rows_lead: float = 0
     """By how much rows as queries had a higher recall than the user's own, which are not kept."""
+
+    @property
+    def shortfall(self) -> str | None:
+        """Say so if the recall is below the target, by more than a sample's error."""
+        if self.recall >= self.target.recall - _SAMPLING_ERROR:
+            return None
+        return f"its recall of {self.recall:.3f} is below its target of {self.target.recall:g}"
 
 
 def tunings(config: Mapping[str, str]) -> dict[str, TuningProperty]:

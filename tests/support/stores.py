@@ -115,6 +115,16 @@ def proxy(upstream, delay=0, certificate=None):
         yield manager.Proxy(upstream, delay, certificate)
 
 
+def round_trips(proxy, delay):
+    """The longest chain of requests that followed each other since the last call or `inject`."""
+    count, last = 0, -float("inf")
+    for moment in sorted(moment for moment, *_ in proxy.requests()):
+        if moment - last >= delay:
+            count, last = count + 1, moment
+    proxy.inject(None)
+    return count
+
+
 class Proxy(ThreadingHTTPServer):
     request_queue_size = 256
 

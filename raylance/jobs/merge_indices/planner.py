@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pyroaring import FrozenBitMap
 
 from raylance.errors import InvalidInputError
+from raylance.indices.cold_readers import segments_kept_as_one, with_mini_blocks
 from raylance.indices.dead_entries import outdated_segments, why_too_many_dead
 from raylance.indices.formats import refused_indices
 from raylance.indices.kinds import kind_of
@@ -101,6 +102,7 @@ def plan_scoped_merge(
         and (
             not one_covers(snapshot.indices[name], scope & live)
             or scope & with_dead_entries(snapshot, name, precedes_rewrite)[0]
+            or scope & with_mini_blocks(snapshot, name)
         )
     ]
     return MergePlan(snapshot, due, (), memory_budget, scopes, precedes_rewrite=precedes_rewrite)
@@ -118,14 +120,15 @@ def with_dead_entries(
 
 
 def inseparable(snapshot: Snapshot, name: str) -> FrozenBitMap:
-    """The fragments that a new segment must cover too, as old clients need a single segment.
+    """The fragments that a new segment must cover too: for cold readers, or for old clients.
 
     Clients that write file formats before 2.2 may search only the first segment of a full-text
     index, and panic when they update a scalar index that has several.
     """
-    if snapshot.dataset.data_storage_version not in ("0.1", "2.0", "2.1"):
-        return FrozenBitMap()
-    return FrozenBitMap(coverage_of(s for s in snapshot.indices[name] if not kind_of(s).is_vector))
+    if kind_of(snapshot.indices[name][0]).is_vector:
+        return FrozenBitMap(coverage_of(segments_kept_as_one(snapshot, name)))
+    is_early = snapshot.dataset.data_storage_version in ("0.1", "2.0", "2.1")
+    return FrozenBitMap(coverage_of(snapshot.indices[name] if is_early else ()))
 
 
 def find_indices(snapshot: Snapshot, names: str | Sequence[str] | None) -> list[str] | None:

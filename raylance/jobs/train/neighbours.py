@@ -10,7 +10,7 @@ import pyarrow as pa
 from pyroaring import AbstractBitMap
 
 from raylance.indices.ivf.model import points_of
-from raylance.kernels.arrays import GONE, U64, Array, high_halves, spans_of
+from raylance.kernels.arrays import GONE, U64, Array, spans_of
 from raylance.kernels.fit import distances
 from raylance.kernels.kmeans import one_blas_thread, squared_norms
 from raylance.kernels.neighbours import Nearest
@@ -76,7 +76,7 @@ class Neighbours:
 
     def within(self, fragments: AbstractBitMap) -> "Neighbours":
         """Leave out the rows of other fragments."""
-        is_inside = np.isin(high_halves(self.addresses), list(fragments))
+        is_inside = np.isin(self.addresses >> 32, list(fragments))
         nearest = Nearest(*self.distances.shape)
         nearest.add(np.where(is_inside, self.distances, np.inf), self.addresses)
         return Neighbours(self.queries, self.metric, *nearest.result())

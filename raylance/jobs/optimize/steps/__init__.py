@@ -12,12 +12,14 @@ from raylance.jobs.optimize.steps.indexing import (
 from raylance.jobs.optimize.steps.partitions import Rebalance, Train
 from raylance.jobs.optimize.steps.reclaiming import JoinDataFiles, RemoveDroppedColumns
 from raylance.jobs.optimize.steps.sorting import Adopt, MergeRuns, Sort
+from raylance.jobs.optimize.steps.tuning import MeasureRecall, MergeForColdReaders, Tune
 
 STEPS: tuple[type[Step], ...] = (
     Train,
     Retrain,
     IndexRows,
     Rebalance,
+    Tune,
     Adopt,
     MergeSegments,
     Sort,
@@ -27,5 +29,7 @@ STEPS: tuple[type[Step], ...] = (
     JoinDataFiles,
     MergeAllSegments,
     RemoveDeadEntries,
+    MergeForColdReaders,
+    MeasureRecall,
 )
 """In the order in which they run: the best gain for the bytes first."""

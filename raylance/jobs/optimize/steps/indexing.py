@@ -19,6 +19,7 @@ from raylance.jobs.optimize.steps.base import (
 from raylance.jobs.train.runner import retrain
 from raylance.report import Action
 from raylance.runtime.engine import Job
+from raylance.table import properties
 from raylance.table.segments import coverage_of
 
 
@@ -28,7 +29,7 @@ class Retrain(IndexStep):
     @classmethod
     def due(cls, state: TableState) -> Iterator[Self]:
         for drift in state.drifted:
-            if drift.name in state.indices:
+            if drift.name in state.indices and not properties.tuning(state.snapshot, drift.name):
                 reason = f"{drift.name}: {'; '.join(drift.reasons)}"
                 yield cls(reason, (state.snapshot.fragment_ids,), index=drift.name)
 

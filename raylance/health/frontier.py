@@ -1,0 +1,55 @@
+"""The report that `tune` returns, and its page, which plots recall against cost."""
+
+import math
+from dataclasses import dataclass
+
+from raylance.health.render import render_page
+from raylance.report import FrontierPoint, Report, describe_query
+from raylance.units import format_bytes
+
+_WIDTH, _HEIGHT = 640, 300
+_MILLISECONDS = [step * 10**power for power in range(-2, 8) for step in (1, 2, 5)]
+
+
+class TuneReport(Report):
+    def to_html(self) -> str:
+        """Render the report as one page, which loads nothing and runs no script."""
+        points = self.tuning.frontier if self.tuning else ()
+        return render_page(
+            "frontier.html.jinja",
+            report=self,
+            plot=_Plot(points, self.tuning.target) if self.tuning and points else None,
+            size=format_bytes,
+            describe_query=describe_query,
+        )
+
+
+@dataclass(frozen=True)
+class _Plot:
+    """Recall across, and cost upwards on a logarithmic scale."""
+
+    points: tuple[FrontierPoint, ...]
+    target: float
+    width = _WIDTH
+    height = _HEIGHT
+
+    @property
+    def recalls(self) -> list[float]:
+        least = min(self.target, 0.8, *(point.recall for point in self.points))
+        return [tenths / 10 for tenths in range(int(10 * least), 11)]
+
+    @property
+    def milliseconds(self) -> list[float]:
+        costs = [1000 * point.cost.seconds for point in self.points]
+        return [ms for ms in _MILLISECONDS if min(costs) / 2.5 < ms < 2.5 * max(costs)]
+
+    def x(self, recall: float) -> float:
+        return round(_WIDTH * (recall - self.recalls[0]) / (1 - self.recalls[0]), 1)
+
+    def y(self, milliseconds: float) -> float:
+        low, *_, high = self.milliseconds
+        return round(_HEIGHT * math.log(high / milliseconds) / math.log(high / low), 1)
+
+    def line(self, is_present: bool) -> list[FrontierPoint]:
+        own = (point for point in self.points if point.is_present == is_present)
+        return sorted(own, key=lambda point: point.recall)

@@ -1,0 +1,34 @@
+"""What upkeep keeps to for an index that is tuned for cold readers, who open every segment."""
+
+from pyroaring import FrozenBitMap
+
+from raylance.indices.codec import reference_segment
+from raylance.indices.ivf.files import WITHOUT_MINI_BLOCKS, vector_files
+from raylance.indices.segment_writer import size_of
+from raylance.table.properties import has_cold_readers
+from raylance.table.segments import Segment, coverage_of
+from raylance.table.snapshot import Snapshot
+
+_MOST_REWRITTEN_BYTES = 256 << 20
+
+
+def segments_kept_as_one(snapshot: Snapshot, name: str) -> list[Segment]:
+    """List the segments that new rows must join: all, but for a largest that is dear to rewrite."""
+    if not has_cold_readers(snapshot, name):
+        return []
+    segments = [s for s in snapshot.indices[name] if s.coverage & snapshot.fragment_ids]
+    largest = reference_segment(snapshot, snapshot.indices[name])
+    return [s for s in segments if s is not largest or size_of(s) <= _MOST_REWRITTEN_BYTES]
+
+
+def with_mini_blocks(snapshot: Snapshot, name: str) -> FrozenBitMap:
+    """Return the live fragments of segments that are not full-zip, as after stock upkeep."""
+
+    def is_due(segment: Segment) -> bool:
+        files = vector_files(segment)
+        if not files or files.has_graphs:
+            return False
+        return not files.is_full_zip and files.file_version not in WITHOUT_MINI_BLOCKS
+
+    segments = snapshot.indices[name] if has_cold_readers(snapshot, name) else ()
+    return snapshot.fragment_ids & coverage_of(filter(is_due, segments))

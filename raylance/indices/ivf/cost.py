@@ -1,0 +1,146 @@
+"""The cost model: what a stock top-k query costs on an index of some shape, on object storage."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from raylance.indices.ivf.files import WITHOUT_MINI_BLOCKS
+from raylance.indices.ivf.index import VectorIndex
+from raylance.indices.ivf.options import IndexOptions
+from raylance.kernels.arrays import Array
+from raylance.report import QueryCost
+from raylance.table.io_cost import Files
+from raylance.table.vectors import VectorColumn
+
+_ROUND_TRIP_SECONDS, _REQUEST_SECONDS, _BYTES_PER_SECOND = 0.020, 0.001, 200e6
+_QUERIES_PER_LOAD = 10_000
+"""A warm reader loads its whole index once in so many queries."""
+_READER_CORES, _REQUESTS_AT_ONCE, _TAIL_BYTES = 2, 64, 64 << 10
+_PROBE_SECONDS = 20e-6
+# To scan one byte of codes. Of an RQ code, Lance scans the signs, and the rest for few rows.
+_SCAN_SECONDS = {"FLAT": 0.04e-9, "SQ": 0.06e-9, "PQ": 0.5e-9, "RQ": 0.1e-9}
+
+
+class Takes(NamedTuple):
+    """The reads and bytes that a query needs of the data files."""
+
+    results: Array
+    refine: Array
+    """Of the vectors that `refine_factor` compares."""
+    metadata: Array
+    """What a cold reader needs first."""
+
+    @staticmethod
+    def of(results: Files, vectors: Files, queries: list[Array], k: int, refine: int) -> "Takes":
+        """Average over queries, each given as row numbers, nearest first. No refine is 0."""
+        costs = [
+            [
+                results.take(rows[:k]),
+                vectors.take(rows[: k * refine]),
+                results.open(rows[:k])
+                + (refine > 0) * _more_files(results, vectors, rows, k, refine),
+            ]
+            for rows in queries
+        ]
+        return Takes(*np.mean(costs, axis=0))
+
+
+def _more_files(results: Files, vectors: Files, rows: Array, k: int, refine: int) -> Array:
+    """The metadata that a refine reads of fragments from which no result comes."""
+    known = vectors.open(rows[:k]) if results.buffers else 0
+    return np.asarray(vectors.open(rows[: k * refine]) - known)
+
+
+@dataclass(frozen=True)
+class IndexShape:
+    """What the cost of a query depends on, for an index that may not exist yet."""
+
+    options: IndexOptions
+    dimensions: int
+    value_bytes: int
+    rows: int
+    has_mini_blocks: bool
+    segments: int = 1
+
+    @staticmethod
+    def planned(options: IndexOptions, column: VectorColumn, is_full_zip: bool) -> "IndexShape":
+        snapshot = column.snapshot
+        is_plain = is_full_zip or snapshot.dataset.data_storage_version in WITHOUT_MINI_BLOCKS
+        rows = snapshot.live_rows(snapshot.fragment_ids)
+        return IndexShape(options, column.dimensions, column.dtype.itemsize, rows, not is_plain)
+
+    @staticmethod
+    def of(index: VectorIndex) -> "IndexShape":
+        files, column = index.files, index.column
+        is_plain = files.is_full_zip or files.file_version in WITHOUT_MINI_BLOCKS
+        vectors = column.dimensions, column.dtype.itemsize
+        return IndexShape(index.options, *vectors, index.rows, not is_plain, len(index.segments))
+
+    def __str__(self) -> str:
+        options = self.options
+        codes = {"RQ": f" of {options.num_bits} bit(s)", "PQ": f" of {self._code_bytes} bytes"}
+        partitions = f"{options.num_partitions:,} partition(s)"
+        return f"{options.index_type}{codes.get(options.compression, '')}, {partitions}"
+
+    @property
+    def bytes(self) -> int:
+        return self.rows * (self._code_bytes + self._other_bytes) + self._centroid_bytes
+
+    def cost(self, nprobes: float, scanned: float, takes: Takes, is_cold: bool) -> QueryCost:
+        """Return the cost of a query that probes `scanned` entries in `nprobes` partitions."""
+        reads, size = takes.results + takes.refine
+        trips = sum(math.ceil(count / _REQUESTS_AT_ONCE) for count, _ in takes[:2])
+        if is_cold:
+            trips += (2 if reads else 0) + (more := self._loading(nprobes, scanned))[0]
+            reads, size = np.array([reads, size]) + takes.metadata + more[1:]
+        scanned_bytes = self.dimensions / 8 if self._is_rq else self._code_bytes
+        cpu = scanned * scanned_bytes * _SCAN_SECONDS[self.options.compression]
+        cpu += (
+            nprobes * self.segments * _PROBE_SECONDS + self._centroid_bytes * _SCAN_SECONDS["FLAT"]
+        )
+        moved = size + (0 if is_cold else self.bytes / _QUERIES_PER_LOAD)
+        seconds = trips * _ROUND_TRIP_SECONDS + reads * _REQUEST_SECONDS + cpu
+        seconds += moved / _BYTES_PER_SECOND
+        return QueryCost(round(reads), round(size), round(trips), float(cpu), float(seconds))
+
+    def _loading(self, nprobes: float, scanned: float) -> tuple[int, float, float]:
+        """Return the round trips, reads and bytes that open the table and load the partitions."""
+        steps = 2 if self.has_mini_blocks else 1  # page metadata comes first
+        is_large = self._centroid_bytes > _TAIL_BYTES
+        # Lance reads the tail of `index.idx` three times, and `auxiliary.idx` twice.
+        trips, reads = 5 + is_large, 5.0 + is_large
+        tails = 3 * min(self._centroid_bytes, _TAIL_BYTES) + _TAIL_BYTES
+        size = (
+            self.segments * (tails + is_large * self._centroid_bytes) + scanned * self._code_bytes
+        )
+        if self._is_rq:  # it loads all row ids and factors as it opens the index
+            trips, reads = trips + steps, reads + (9 if self.has_mini_blocks else 3)
+        size += (self.rows if self._is_rq else scanned) * self._other_bytes
+        columns = 1 if self._is_rq and self.options.num_bits == 1 else 2
+        trips += steps * math.ceil(nprobes / _READER_CORES)
+        reads = self.segments * (reads + steps * columns * nprobes)
+        return 2 + trips, 2 + reads, size  # with the listing of versions, and the manifest
+
+    @property
+    def _is_rq(self) -> bool:
+        return self.options.compression == "RQ"
+
+    @property
+    def _code_bytes(self) -> int:
+        options, bits = self.options, self.options.num_bits or 8
+        if self._is_rq:
+            return self.dimensions // 8 + 8 * math.ceil(self.dimensions / 64) * (bits - 1)
+        if options.compression == "PQ":
+            return (options.num_sub_vectors or 1) * bits // 8
+        return self.dimensions * (self.value_bytes if options.compression == "FLAT" else 1)
+
+    @property
+    def _other_bytes(self) -> int:
+        """An entry's row id, and the factors of an RQ code."""
+        return 8 + (0 if not self._is_rq else 12 if self.options.num_bits == 1 else 20)
+
+    @property
+    def _centroid_bytes(self) -> int:
+        return (self.options.num_partitions or 1) * self.dimensions * self.value_bytes

@@ -1,0 +1,92 @@
+"""Loads into a newly opened dataset's caches, all at once, what a query would ask for in turn.
+
+Lance opens the index, loads as many partitions at a time as it has cores, and only then opens data
+files. Nothing here changes an answer: a wrong guess, or a failure, only leaves a cache cold.
+"""
+
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import lance
+import numpy as np
+
+from raylance.format.probing import default_probes
+from raylance.indices.ivf.model import points_of
+from raylance.kernels.arrays import Array
+from raylance.kernels.fit import distances
+from raylance.kernels.kmeans import directions
+
+_AT_ONCE = 64
+"""The requests that Lance keeps in flight."""
+_MOST_FRAGMENTS = 32
+
+_centroids: WeakKeyDictionary[Any, dict[str, tuple[int, Array | None]]] = WeakKeyDictionary()
+
+
+def centroids_of(dataset: lance.LanceDataset, name: str) -> Array | None:
+    """Return an index's centroids, which opens it. None if it is gone, or is not a vector index."""
+    known = _centroids.setdefault(dataset, {})
+    if name not in known or known[name][0] != dataset.version:
+        described = [index for index in dataset.describe_indices() if index.name == name]
+        is_trained = (
+            described and described[0].num_rows_indexed and "IVF" in described[0].index_type
+        )
+        lists = dataset.centroids(index_name=name) if is_trained else None
+        values = None if lists is None else lists.flatten().to_numpy().reshape(len(lists), -1)
+        known[name] = dataset.version, values
+    return known[name][1]
+
+
+@contextmanager
+def opening_data_files(dataset: lance.LanceDataset) -> Iterator[None]:
+    """Read the data files' footers while the block runs, unless there are many."""
+    fragments = dataset.get_fragments() if len(dataset.fragment_ids()) <= _MOST_FRAGMENTS else []
+    with ThreadPoolExecutor(_MOST_FRAGMENTS) as pool:
+        for fragment in fragments:
+            pool.submit(fragment.open_session)
+        yield
+
+
+def load_partitions(dataset: lance.LanceDataset, nearest: Mapping[str, Any]) -> None:
+    """Load the partitions that the query will probe, each through a query for its centroid."""
+    with suppress(OSError, ValueError):  # the query itself will say what is wrong
+        field = dataset.lance_schema.field(nearest["column"]).id()
+        for index in dataset.describe_indices():
+            if (
+                index.fields == [field]
+                and (centroids := centroids_of(dataset, index.name)) is not None
+            ):
+                metric = str(index.details.get("metric_type", "l2")).lower()
+                probed = centroids[_probed(nearest, centroids, metric)]
+                _load(dataset, index.name, nearest["column"], probed, len(centroids))
+
+
+def _probed(nearest: Mapping[str, Any], centroids: Array, metric: str) -> Array:
+    """List the partitions that a query probes at first: none, if it will not use the index."""
+    asked = (nearest["metric"] or metric).lower().replace("euclidean", "l2")
+    if asked != metric or not nearest.get("use_index", True):
+        return np.zeros(0, int)
+    queries = points_of(np.atleast_2d(np.asarray(nearest["q"])).astype(centroids.dtype))
+    queries = directions(queries) if metric == "cosine" else queries
+    apart = distances(queries, points_of(centroids), metric == "dot")
+    counts = nearest["nprobes"] or default_probes(apart, metric, nearest["k"]).clip(
+        nearest.get("minimum_nprobes") or 1, nearest.get("maximum_nprobes")
+    )
+    return np.flatnonzero((apart.argsort().argsort() < np.reshape(counts, (-1, 1))).any(axis=0))
+
+
+def _load(dataset: lance.LanceDataset, name: str, column: str, probed: Array, count: int) -> None:
+    if len(probed) > max(_AT_ONCE // 2, count // 2):  # a few long reads take all
+        dataset.prewarm_index(name)
+        return
+
+    def probe(centroid: Array) -> None:
+        nearest = {"column": column, "q": centroid, "k": 1, "nprobes": 1}
+        dataset.to_table(["_distance"], nearest=nearest, fast_search=True)
+
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        for centroid in probed:
+            pool.submit(probe, centroid)

@@ -1,0 +1,1 @@
+"""Tunes a vector index, and the settings of its queries, to a recall target."""

@@ -1,0 +1,136 @@
+"""The tune job: give a column the best index for a recall target, and sort its rows again."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial, reduce
+from typing import Any
+
+from raylance.commit import metadata
+from raylance.errors import StaleIndexError
+from raylance.indices.ivf.cost import IndexShape
+from raylance.jobs.attempts import stale_if_cleaned_up, until_not_stale
+from raylance.jobs.dispatch import Dispatcher
+from raylance.jobs.rewrite.planner import RewriteRequest
+from raylance.jobs.sort_order.spec import parse_sort_order
+from raylance.jobs.tune.planner import TunePlan, TuneRequest, plan_tune
+from raylance.jobs.tune.queries import recall_of_rows
+from raylance.jobs.tune.tuner import Tuner, describe_tuning, empty_report
+from raylance.report import Report
+from raylance.runtime.engine import Job
+from raylance.runtime.retry import with_retries
+from raylance.table.resolve import open_latest
+from raylance.table.snapshot import Snapshot
+
+Recluster = Callable[[Snapshot, RewriteRequest, Dispatcher], Report]
+
+
+def tune(
+    recluster: Recluster, snapshot: Snapshot, request: TuneRequest, dispatcher: Dispatcher
+) -> Report:
+    """Tune the index, and then sort the rows again if the table's key has the column."""
+    plan, table = with_retries(plan_tune, snapshot, request), snapshot.table
+    sort = plan.sort_request
+    # Whatever the sort refuses, is refused before the swap.
+    sorting = recluster(snapshot, replace(sort, dry_run=True), dispatcher) if sort else None
+    if plan.is_done and plan.present and plan.stored and not request.dry_run:
+        tuning = describe_tuning(IndexShape.of(plan.present), plan.column.path, plan.stored)
+        skipped = "the index: it is tuned to this target already"
+        report = replace(empty_report(plan), tuning=tuning, skipped=(skipped,))
+    else:
+        size = plan.rows * plan.column.point_bytes
+        report = dispatcher.report(partial(tune_index, plan=plan), size, table)
+    if sorting and report.ok and not request.dry_run:
+        after = with_retries(plan_tune, open_latest(table), request)
+        sort = after.sort_request if report.bytes_written or after.has_outdated_runs else None
+        sorting = recluster(after.snapshot, sort, dispatcher) if sort else None
+    elif not report.bytes_written:
+        sorting = None
+    if not sorting:
+        return report
+    return _joined(
+        report, replace(sorting, job=report.job, notes=sorting.notes[-1:], forecast=None)
+    )
+
+
+def recluster_to_recall(
+    recluster: Recluster,
+    asked: Mapping[str, Any],
+    snapshot: Snapshot,
+    request: RewriteRequest,
+    dispatcher: Dispatcher,
+) -> Report:
+    """Tune a first index for each vector of the key that has none, and then recluster."""
+    order = parse_sort_order(snapshot, request.by, request.bucket_by, request.within)
+    if not order.unindexed:
+        report = recluster(snapshot, request, dispatcher)
+        unused = "recall: no vector of the key lacks an index. tune changes an existing one"
+        return replace(report, skipped=(*report.skipped, unused))
+    preview, table = recluster(snapshot, replace(request, dry_run=True), dispatcher), snapshot.table
+    paths = [snapshot.field_paths[field] for field in order.unindexed]
+    requests = [TuneRequest.of(request).asking({**asked, "column": path}) for path in paths]
+    plans = [with_retries(plan_tune, snapshot, each) for each in requests]
+    tuned = []
+    for plan in plans:
+        flow = partial(tune_index, plan=plan, will_sort=True)
+        tuned.append(
+            replace(dispatcher.report(flow, preview.bytes_written, table), job=preview.job)
+        )
+        if not tuned[-1].ok:
+            return tuned[-1]
+    last = preview if request.dry_run else recluster(open_latest(table), request, dispatcher)
+    return reduce(lambda later, earlier: _joined(earlier, later), reversed(tuned), last)
+
+
+def tune_index(job: Job, plan: TunePlan, will_sort: bool = False, may_build: bool = True) -> Report:
+    """Give the column the best index for its target, unless it has one, and store the settings."""
+
+    def attempt(_: bool) -> Report:
+        latest = plan.snapshot.table.latest()
+        is_same = latest.version == plan.snapshot.version
+        with stale_if_cleaned_up(StaleIndexError, snapshot=latest):
+            current = plan if is_same else plan_tune(latest, plan.request)
+            return Tuner.start(job, current, will_sort).run(may_build)
+
+    report = until_not_stale(job, attempt, {StaleIndexError: f"index {plan.name}"})
+    after = plan.snapshot if plan.request.dry_run else with_retries(plan.snapshot.table.latest)
+    return replace(report, version_before=plan.snapshot.version, version_after=after.version)
+
+
+def check_recall(job: Job, plan: TunePlan) -> float:
+    """Measure and store a tuned index's recall. If it has other centroids, choose settings anew."""
+    index, stored, table = plan.present, plan.stored, plan.snapshot.table
+    if not index or not stored or stored.model_id != index.files.centroids_digest:
+        tuning = tune_index(job, plan, may_build=False).tuning
+        return tuning.recall if tuning else 0
+    with job.phase("recall"):
+        query = {str(name): value for name, value in stored.query.items()}
+        recall = recall_of_rows(job.engine, plan, index, query) - stored.rows_lead
+    stored = replace(
+        stored, recall=round(min(max(recall, 0), 1), 4), rows_by_group=index.rows_by_group
+    )
+    job.engine.commit(table.uri, metadata.store_tuning, table, plan.name, stored)
+    return stored.recall
+
+
+def _joined(tuned: Report, sort: Report) -> Report:
+    """Join the reports of a tuning and of the sort that follows it."""
+    own = {index.name: index for index in tuned.indices}
+    seconds = Counter(tuned.seconds)
+    seconds.update(sort.seconds)
+    return replace(
+        sort,
+        engine=tuned.engine or sort.engine,
+        version_before=tuned.version_before,
+        fragments_before=tuned.fragments_before,
+        bytes_written=tuned.bytes_written + sort.bytes_written,
+        peak_extra_bytes=tuned.peak_extra_bytes + sort.peak_extra_bytes,
+        indices=tuple(
+            index if index.error else own.get(index.name, index) for index in sort.indices
+        ),
+        seconds=dict(seconds),
+        skipped=(*tuned.skipped, *sort.skipped),
+        redone=(*tuned.redone, *sort.redone),
+        notes=(*tuned.notes, *sort.notes),
+        tuning=tuned.tuning,
+    )

@@ -1,0 +1,222 @@
+"""`tune` reaches the recall that it reports, as judged by stock queries on other vectors."""
+
+import json
+import shutil
+
+import judges
+import lance
+import numpy as np
+import others
+import pytest
+import tables
+import training
+import tuning
+from old_releases import unpack
+from tuning import QUERIES, index_of, recall, segment_ids
+from typer.testing import CliRunner
+
+import raylance
+from raylance import InvalidInputError, tune
+from raylance.cli.main import app
+
+
+@pytest.fixture(scope="module")
+def template(tmp_path_factory):
+    return tuning.poorly_indexed(tmp_path_factory.mktemp("poor")).uri
+
+
+@pytest.fixture
+def uri(template, tmp_path):
+    return shutil.copytree(template, tmp_path / "t.lance")
+
+
+def test_a_sorted_table_gets_a_better_index_is_sorted_again_and_then_left_alone(uri):
+    raylance.recluster(uri, "v")
+    before = lance.dataset(uri)
+    assert recall(uri, {}) < 0.7
+
+    report = tune(uri, "v", recall="95%", columns=["id"])
+
+    assert report.ok
+    assert report.tuning.recall >= 0.95
+    assert recall(uri, report.tuning.query) == pytest.approx(report.tuning.recall, abs=0.02)
+    assert recall(uri, {}) == pytest.approx(report.tuning.default_recall, abs=0.02)
+    assert report.tuning.default_recall > 0.9
+    assert report.rows_rewritten == tuning.ROWS
+    tables.assert_same_rows(before, tables.latest(before))
+    assert judges.leftovers(before) == []
+    assert raylance.verify(uri).ok
+    assert not raylance.recluster(uri, "v").rows_rewritten
+    assert not raylance.optimize(uri).actions
+    again = tune(uri, recall=0.95, columns="id")
+    assert again.version_after == report.version_after == lance.dataset(uri).version
+    assert (again.tuning.query, again.tuning.recall) == (report.tuning.query, report.tuning.recall)
+
+
+@pytest.mark.parametrize(
+    ("metric", "k", "options", "kinds"),
+    [
+        ("cosine", 100, {"enable_stable_row_ids": True}, None),
+        ("dot", 1, {"data_storage_version": "2.0"}, None),
+        ("l2", 10, {}, "ivf-pq"),
+    ],
+)
+def test_a_first_index_reaches_the_target_and_moves_no_row(tmp_path, metric, k, options, kinds):
+    dataset = tables.write(tmp_path, tuning.rows(), **options)
+    dataset.delete("id % 7 = 0")
+    dataset.insert(training.with_oddities(QUERIES[:4], 10**6).append_column("text", [["a"] * 4]))
+    dataset.delete("id IN (1000000, 1000001, 1000002)")
+
+    report = tune(tmp_path, recall=0.9, k=k, metric=metric, index_types=kinds, memory_budget="32mb")
+
+    found = recall(tmp_path, report.tuning.query, k, metric=metric)
+    assert found == pytest.approx(report.tuning.recall, abs=0.05 if k == 1 else 0.02)
+    assert report.tuning.recall >= 0.9
+    assert index_of(tmp_path).details["metric_type"].lower() == metric
+    assert (index_of(tmp_path).index_type == "IVF_PQ") == bool(kinds)
+    assert tables.latest(dataset).to_table().equals(dataset.to_table())
+    assert "not sorted" in report.notes[-1]
+
+
+def test_an_older_file_format_gets_a_kind_that_its_clients_read_and_a_note(tmp_path):
+    tuning.poorly_indexed(tmp_path, data_storage_version="2.1")
+    report = tune(tmp_path, readers="cold", dry_run=True)
+    assert all("IVF_RQ" not in point.index for point in report.tuning.frontier)
+    assert "IVF_RQ" in tune(tmp_path, index_types=["IVF_RQ"], dry_run=True).tuning.index
+
+
+def test_an_index_of_an_early_layout_is_replaced_only_on_request(tmp_path):
+    uri = unpack(tmp_path, "0.30", "ivf_pq")
+    dataset = lance.dataset(uri)
+    dataset.insert(dataset.to_table().take(np.arange(1000) % dataset.count_rows()))
+    assert raylance.merge_indices(uri).ok
+    segments = segment_ids(uri)
+    assert tune(uri, recall=0.5).tuning.query
+    assert segment_ids(uri) == segments
+
+
+def test_a_dry_run_shows_the_frontier_with_todays_index_and_writes_nothing(uri, tmp_path):
+    files, page = tables.files(uri), tmp_path / "page.html"
+    np.save(tmp_path / "queries.npy", QUERIES)
+    options = ["--dry-run", "--json", "--html", page, "--queries", tmp_path / "queries.npy"]
+
+    result = CliRunner().invoke(app, ["tune", str(uri), "v", "--columns", "id", *map(str, options)])
+
+    assert result.exit_code == 0, result.output
+    assert tables.files(uri) == files
+    found = json.loads(result.stdout)["tuning"]
+    today, new = ([p for p in found["frontier"] if p["is_present"] is is_] for is_ in (True, False))
+    assert today[0]["query"] == {}
+    for point in today[:2]:
+        assert point["recall"] == pytest.approx(recall(uri, point["query"]), abs=0.05)
+    assert found["index"] in [point["index"] for point in new]
+    assert found["cost"]["seconds"] < min(p["cost"]["seconds"] for p in today if p["recall"] > 0.9)
+    assert page.read_text().count("<circle") == len(found["frontier"])
+
+
+def test_a_good_index_stays_and_gets_settings(tmp_path):
+    tables.index_vectors(tables.write(tmp_path, tuning.rows()), kind="IVF_SQ")
+    segments = segment_ids(tmp_path)
+    report = tune(tmp_path, recall=0.9)
+    assert report.ok
+    assert segment_ids(tmp_path) == segments
+    assert "none would be much cheaper" in report.skipped[0]
+    assert recall(tmp_path, report.tuning.query) >= 0.88
+
+
+def test_a_target_out_of_reach_changes_no_index_and_says_so(tmp_path):
+    rng = np.random.default_rng(0)
+    vectors = rng.normal(size=(2000, 16)).astype(np.float32)
+    vectors[:, 0] = rng.choice([-1e5, 1e5], 2000)  # so the steps of SQ are far wider than the rest
+    dataset = tables.write(tmp_path, tuning.rows(vectors=vectors))
+    segments = segment_ids(tables.index_vectors(dataset, kind="IVF_SQ", num_partitions=2).uri)
+    report = tune(tmp_path, recall=0.99, k=1, index_types="IVF_SQ")
+    assert not report.ok
+    assert "out of reach" in report.errors[0]
+    assert report.tuning.recall < 0.9
+    assert segment_ids(tmp_path) == segments
+    assert judges.leftovers(dataset) == []
+
+
+def test_equal_vectors_and_bit_vectors_count_by_their_distance(tmp_path):
+    vectors = np.repeat(tables.vectors(40, dtype=np.uint8), 30, axis=0)
+    tables.write(tmp_path, tuning.rows(vectors=vectors))
+    report = tune(tmp_path, recall=1)
+    assert (report.ok, report.tuning.recall, report.tuning.query) == (True, 1, {"nprobes": 1})
+
+
+def test_the_users_own_queries_decide(uri):
+    unusual = QUERIES + np.random.default_rng(0).normal(size=QUERIES.shape).astype(np.float32)
+    report = tune(uri, queries=unusual[:200].tolist(), recall=0.9)
+    found = recall(uri, report.tuning.query, queries=unusual[200:])
+    assert found == pytest.approx(report.tuning.recall, abs=0.04)
+
+
+@pytest.mark.parametrize("action", [others.delete, others.compact, others.replace_vector_index])
+def test_what_others_write_meanwhile_is_kept(uri, action):
+    def append(dataset):
+        dataset.insert(tuning.rows(50, 5000))
+
+    meddler = others.Meddler(lance.dataset(uri), action, append)
+    report = tune(uri, on_progress=meddler.at("commit"))
+    assert report.ok
+    tables.assert_same_rows(meddler.left, lance.dataset(uri))
+    assert raylance.verify(uri).ok
+    assert recall(uri, report.tuning.query) > 0.93
+    assert judges.leftovers(meddler.left) == []
+
+
+def test_a_call_that_died_before_its_sort_is_finished_by_the_next(uri):
+    def die():
+        raise RuntimeError("died")
+
+    raylance.recluster(uri, "v")
+    with pytest.raises(RuntimeError, match="died"):
+        tune(uri, on_progress=training.once_at("write", die))
+    report = tune(uri)
+    assert "tuned to this target already" in report.skipped[0]
+    assert report.rows_rewritten == tuning.ROWS
+
+
+def test_recluster_tunes_a_first_index_on_ray_and_s3(ray_cluster, s3):
+    uri, options = f"{s3.uri}/t.lance", {"storage_options": s3.storage_options}
+    before = lance.write_dataset(tuning.rows(), uri, **options)
+    report = raylance.recluster(uri, "v", recall=0.9, name="mine", engine="ray", **options)
+    assert (report.job, report.rows_rewritten) == ("recluster", tuning.ROWS)
+    assert report.tuning.recall >= 0.9
+    assert [(index.name, index.action) for index in report.indices] == [("mine", "tuned")]
+    tables.assert_same_rows(before, lance.dataset(uri, **options))
+    assert "tune changes" in raylance.recluster(uri, "v", recall=0.9, **options).skipped[-1]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"recall": 95}, "like 0.95 or '95%'"),
+        ({"recall": 0}, "above 0"),
+        ({"recall": float("nan")}, "above 0"),
+        ({"k": 0}, "whole number above zero"),
+        ({"k": 5000}, "the most that tune measures"),
+        ({"k": 1000}, "has 3,000 rows, and measuring .* takes 10,000"),
+        ({"readers": "hot"}, "'warm' or 'cold'"),
+        ({"column": "id"}, "is int64"),
+        ({"column": "w"}, "no column 'w'. Its vector columns are: v"),
+        ({"columns": ["nope"]}, "no column 'nope'"),
+        ({"queries": QUERIES[:, :5]}, "have 5 dimensions, and column v has 32"),
+        ({"queries": QUERIES[:5]}, "5 distinct usable vector"),
+        ({"queries": QUERIES * np.nan}, "queries holds a NaN"),
+        ({"index_types": "IVF_HNSW_SQ"}, "must name some of"),
+        ({"metric": "cosine"}, "is not that of index v_idx"),
+        ({"memory_budget": "1mb"}, "too small"),
+    ],
+)
+def test_bad_input_is_refused_by_its_cause(template, options, message):
+    version = lance.dataset(template).version
+    with pytest.raises(InvalidInputError, match=message):
+        tune(template, **options)
+    assert lance.dataset(template).version == version
+
+
+def test_recall_does_not_go_with_options_that_it_chooses(template):
+    with pytest.raises(InvalidInputError, match="num_partitions is chosen for you"):
+        raylance.recluster(template, "v", recall=0.9, num_partitions=4)
