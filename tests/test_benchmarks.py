@@ -48,7 +48,7 @@ ON_RAY = {
     "wide memory --shapes skewed": [1],
     "wide memory --shapes vectors documents nested blobs --jobs recluster": [4],
 }
-TESTED_APART = {"before_after", "revisions"}
+TESTED_APART = {"before_after", "revisions", "small_changes"}
 # Differences of two measurements, which noise can make negative.
 DIFFERENCES = {"added", "MiB above idle", "HEAD"}
 
@@ -137,6 +137,11 @@ def test_a_memory_benchmark_finds_the_workers(run, ray_cluster, arguments, worke
 def test_search_on_s3_is_slowed_by_the_delay(run, s3_endpoint):
     [[row]] = run(f"search s3 --table small --delay-ms 5 --seconds 0 --endpoint {s3_endpoint}")
     assert int(dict(row)["search"].replace(",", "")) >= 5
+
+
+def test_small_changes_are_counted_and_timed(run, s3_endpoint):
+    tables = run(f"small_changes requests seconds fresh --endpoint {s3_endpoint}")
+    assert list(map(len, tables)) == [1, 1, 1]
 
 
 def test_before_after_draws_into_the_cache(run, cache):

@@ -18,7 +18,9 @@ class IndexKind:
     query: Literal["value", "labels", "substring", "json", "spatial", "text", "nearest"] = "value"
     """What a query looks up in it, and so how `verify` probes it."""
     codec: str | None = None
-    """Its codec's module in this package. Imported only when needed, since some load numba."""
+    """Its codec's module in this package. It is imported only when needed."""
+    is_compiled: bool = False
+    """Whether its codec needs compiled kernels to write even a few entries."""
     builds_in_parts: bool = False
     """Whether Lance can build it in parts and then merge those."""
     merges_retired_fragments: bool = True
@@ -49,7 +51,9 @@ class IndexKind:
 
 
 _KINDS = {
-    "bitmap": IndexKind(1, addresses_since=1, codec="bitmap.codec", builds_in_parts=True),
+    "bitmap": IndexKind(
+        1, addresses_since=1, codec="bitmap.codec", is_compiled=True, builds_in_parts=True
+    ),
     "bloomfilter": IndexKind(0, addresses_since=0, builds_in_parts=True, has_zones=True),
     "btree": IndexKind(
         1,
@@ -71,7 +75,12 @@ _KINDS = {
     ),
     "json": IndexKind(1, addresses_since=1, query="json", downgrades="row ids"),
     "labellist": IndexKind(
-        2, addresses_since=2, query="labels", codec="bitmap.codec", builds_in_parts=True
+        2,
+        addresses_since=2,
+        query="labels",
+        codec="bitmap.codec",
+        is_compiled=True,
+        builds_in_parts=True,
     ),
     "minhashlsh": IndexKind(1, addresses_since=1, downgrades="version 0"),
     "ngram": IndexKind(

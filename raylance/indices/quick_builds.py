@@ -21,7 +21,7 @@ def quick_reference(builder: SegmentBuilder, name: str, rows: AbstractBitMap) ->
     snapshot = builder.snapshot
     reference = reference_segment(snapshot, snapshot.indices[name])
     kind = kind_of(reference)
-    if kind.codec == "bitmap.codec":
+    if kind.is_compiled:
         most_rows, most_bytes = BITMAP_ROWS, _BITMAP_BYTES
     elif kind.is_full_text and builder.engine.local_scratch:
         most_rows, most_bytes = FEW_ROWS, _FULL_TEXT_BYTES

@@ -34,7 +34,9 @@ def hash_values(values: pa.Array) -> U64:
     keys = total_order_keys(values)
     if keys.type == pa.int64():
         return _scramble(keys.to_numpy().view(np.uint64))
-    return _scramble(_hash_bytes(*offsets_and_bytes(keys)))
+    offsets, data = offsets_and_bytes(keys)
+    data.flags.writeable = offsets.flags.writeable = False  # one signature to compile
+    return _scramble(_hash_bytes(offsets, data))
 
 
 def hash_entries(rows: U64, value_hashes: U64) -> U64:

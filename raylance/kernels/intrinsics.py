@@ -4,38 +4,24 @@ numba vectorizes neither a search for a minimum nor a tile of sums. Nothing here
 """
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import numba
 from llvmlite import ir
 from numba.core import cgutils, types
-from numba.core.caching import FunctionCache
 from numba.extending import intrinsic, models, register_model
+
+from raylance.kernels.code_cache import CodeCache
 
 F = TypeVar("F", bound=Callable[..., Any])
 SIMD_WIDTH = 16
 _VECTOR = ir.VectorType(ir.FloatType(), SIMD_WIDTH)
 
 
-class _OptionalCache(FunctionCache):  # type: ignore[misc]
-    """A numba cache that ignores I/O errors: its disk may be full, or its files another user's."""
-
-    def load_overload(self, *args: Any) -> Any:
-        with suppress(OSError):
-            return super().load_overload(*args)
-        return None
-
-    def save_overload(self, *args: Any) -> None:
-        with suppress(OSError):
-            super().save_overload(*args)
-
-
 def compiled(function: F) -> F:
-    """Compile a function at its first call, and cache the code if some folder can be written."""
+    """Compile a function at its first call, unless its code is cached or precompiled."""
     dispatcher = numba.njit(nogil=True)(function)
-    with suppress(RuntimeError):  # numba found no folder for it
-        dispatcher._cache = _OptionalCache(function)
+    dispatcher._cache = CodeCache(function)
     return cast(F, dispatcher)
 
 

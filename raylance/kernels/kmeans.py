@@ -2,13 +2,15 @@
 
 import heapq
 import itertools
+import sys
 import threading
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import lru_cache
 
 import numpy as np
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 from raylance.kernels.arrays import Array, spans_of, stable_order
 
@@ -148,13 +150,19 @@ def _lloyd(points: Array, start: Array, iterations: int) -> tuple[Array, Array]:
     return kmeans.cluster_centers_, kmeans.labels_
 
 
+@lru_cache(maxsize=1)
+def _thread_pools(modules: int) -> ThreadpoolController:
+    """Find the loaded BLAS libraries. That takes a millisecond, and only an import adds one."""
+    return ThreadpoolController()
+
+
 @contextmanager
 def one_blas_thread() -> Iterator[None]:
     """Limit BLAS to one thread. The limit is process-wide, so the last user to leave lifts it."""
     global _users
     with _lock:
         if not _users:
-            _limit.enter_context(threadpool_limits(1, "blas"))
+            _limit.enter_context(_thread_pools(len(sys.modules)).limit(limits=1, user_api="blas"))
         _users += 1
     try:
         yield

@@ -31,7 +31,6 @@ Translation: TypeAlias = Callable[[U64], U64]
 Rule: TypeAlias = RowSet | Translation | None
 """The ids to keep, a translation, or None to keep all."""
 
-EMPTY_POSTING = bytes(4)
 _LARGE = 256
 """From this many ids on, pyroaring is faster than the batch kernels."""
 _INSERTION_SORT_MOST = 128

@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, ParamSpec, TypeVar, cast
 
 import pyarrow as pa
-from cachetools import LRUCache, cached
+from cachetools import LRUCache, TTLCache, cached
 from cachetools.keys import hashkey
 
 PROC = Path("/proc/self")
@@ -32,6 +32,7 @@ class Container:
     memory: int
 
     @staticmethod
+    @cached(TTLCache(1, ttl=1), lambda: PROC, threading.Lock())  # a small job asks several times
     def current() -> "Container":
         """Return the lowest limits of the host, the CPU affinity and the enclosing cgroups."""
         affinity = getattr(os, "sched_getaffinity", None)  # Linux only

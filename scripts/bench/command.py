@@ -14,7 +14,7 @@ from bench import harness
 
 def main(arguments):
     summaries = benchmarks()
-    listing = "\n".join(f"  {name:14}{summary}" for name, summary in summaries.items())
+    listing = "\n".join(f"  {name:15}{summary}" for name, summary in summaries.items())
     chooser = _parser("python scripts/bench", f"{__doc__}\n{listing}")
     chooser.add_argument("name", choices=summaries, metavar="NAME")
     name = chooser.parse_args(arguments[:1]).name

@@ -36,6 +36,7 @@ def cgroups(tmp_path, monkeypatch):
         for name, text in {**files, "cgroup": groups, "mountinfo": "\n".join(lines)}.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(f"{text}\n")
+        Container.current.cache_clear()
 
     return lay_out
 

@@ -12,7 +12,6 @@ from pyroaring import BitMap
 from raylance.errors import InvariantError
 from raylance.format.data_files import format_version
 from raylance.kernels.arrays import Array, offsets_of
-from raylance.kernels.postings import EMPTY_POSTING
 from raylance.kernels.total_order import has_total_order, total_order_keys
 from raylance.storage.location import Location
 from raylance.table.pages import damaged, pages_in
@@ -22,6 +21,7 @@ KEYS, POSTINGS = "keys", "bitmaps"
 BATCH_ROWS = 1 << 20
 
 _STATISTICS, _NULL_LISTS = "lance:index_stats", "lance:label_list_nulls"
+_EMPTY_POSTING = bytes(4)
 _FILE_VERSIONS = ("2.0", "2.1", "2.2")
 # Settings for Lance's writer, which readers do not need. Postings are compressed already and hardly
 # repeat, so zstd and the search for a dictionary take most of the time and save little.
@@ -94,7 +94,7 @@ def write_postings(
             # which some pylance calls hold while they wait for those threads.
             owned = [pa.concat_arrays([column]) for column in (keys, postings)]
             batch = pa.record_batch(owned, schema=schema)
-            has_rows = pc.not_equal(postings, pa.scalar(EMPTY_POSTING))
+            has_rows = pc.not_equal(postings, pa.scalar(_EMPTY_POSTING))
             if has_rows.false_count:
                 batch = batch.filter(has_rows)
             if len(batch):

@@ -30,7 +30,7 @@ from raylance.table.row_array import RowArray
 _COPIES_IN_MEMORY = 8
 _LEAST_ROWS, _PREFERRED_BYTES = 1 << 19, 32 << 20
 _PAGES_A_SOURCE = 8
-_WORTH_LOADING_NUMBA = 1 << 17
+_WORTH_LOADING_NUMBA = 1 << 18
 _MOST_BYTES = 256 << 20  # far from the 2 GiB that a string array can hold, since it is an estimate
 
 

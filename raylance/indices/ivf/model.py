@@ -12,8 +12,9 @@ from raylance.kernels.code_layouts import interleave_extra_bits
 from raylance.kernels.fit import Estimate
 from raylance.kernels.kmeans import assign, directions, scores, squared_norms
 
-_REPAYS_NUMBA = 1 << 24
-"""Values that one process encodes. numpy loses 10 ms a million, and numba takes 0.4 s to load."""
+_REPAYS_NUMBA = 1 << 26
+"""Values that one process encodes. numpy loses 10 ms a million; numba takes 0.4 s to load, and
+in a fresh container seconds to compile."""
 _values_so_far = 0
 _NEGLIGIBLE = 1e-3
 """Of the points' variance."""

@@ -1,0 +1,61 @@
+"""Kernels that were compiled for an image load on another CPU, with no writable folder."""
+
+import importlib
+import os
+import subprocess
+import sys
+
+import pytest
+from numba.core.dispatcher import Dispatcher
+
+import raylance
+from raylance.cli import precompile
+from raylance.kernels import code_cache
+
+HASH = """
+import sys, pyarrow as pa
+from raylance.kernels import code_cache, hashing
+
+if sys.argv[1] == "build":
+    code_cache.start_precompiling()
+print(hashing.hash_values(pa.array(["a"]))[0], len(hashing._hash_bytes.stats.cache_hits))
+"""
+
+
+def test_a_precompiled_kernel_loads_under_another_cpu_model(tmp_path):
+    def run(role, **settings):
+        folders = {"RAYLANCE_KERNELS_DIR": tmp_path / "image", "NUMBA_CACHE_DIR": tmp_path / role}
+        environment = os.environ | folders | settings
+        return subprocess.check_output([sys.executable, "-c", HASH, role], env=environment).split()
+
+    (tmp_path / "image").mkdir()
+    built = run("build", NUMBA_CPU_NAME=code_cache.portable_cpus()[0], NUMBA_CPU_FEATURES="")
+    assert (built[1], run("pod")) == (b"0", [built[0], b"1"])
+    assert not list((tmp_path / "pod").rglob("*.nbc"))
+
+
+def test_precompiling_calls_every_kernel_that_python_calls(monkeypatch):
+    """One that only kernels call is compiled with them."""
+    uncalled = set()
+    for name in ("hashing", "key_sort", "posting_bytes", "pq"):
+        module = importlib.import_module(f"raylance.kernels.{name}")
+        kernels = {n: k for n, k in vars(module).items() if isinstance(k, Dispatcher)}
+        inner = {n for kernel in kernels.values() for n in kernel.py_func.__code__.co_names}
+        for outer in kernels.keys() - inner:
+
+            def noting(*args, kernel=kernels[outer]):
+                uncalled.discard(kernel)
+                return kernel(*args)
+
+            uncalled.add(kernels[outer])
+            monkeypatch.setattr(module, outer, noting)
+    assert len(uncalled) > 10
+    precompile.call_every_kernel()
+    assert not uncalled
+
+
+def test_a_folder_that_cannot_be_written_is_named(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("RAYLANCE_KERNELS_DIR", str(tmp_path / "file/kernels"))
+    with pytest.raises(raylance.StorageError, match="file/kernels cannot be written"):
+        precompile.run()
