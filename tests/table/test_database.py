@@ -17,6 +17,7 @@ from typer.testing import CliRunner
 
 import raylance
 from raylance.cli.main import app
+from raylance.jobs.maintain import turns
 from raylance.jobs.optimize import planner, runner
 
 ROWS = pa.table({"id": range(40)})
@@ -221,11 +222,23 @@ def test_inspect_gives_a_line_for_each_table_worst_first(tmp_path):
     assert [(t["uri"], t["unindexed_rows"]) for t in saved["tables"]] == [(behind.uri, 7)]
 
 
-def test_on_ray_a_small_table_is_one_task_and_needs_no_actor(tmp_path, ray_cluster, monkeypatch):
-    monkeypatch.setattr("raylance.actors.driver.run_on_ray", None)
-    monkeypatch.setattr(runner, "plan_optimize", None)  # in this process only
-    made = [scattered(tmp_path / f"{name}.lance") for name in "abc"]
+def test_on_ray_a_small_table_is_one_task_and_an_idle_one_none(tmp_path, ray_cluster, monkeypatch):
+    from raylance.actors import driver
+
+    def run_on_ray(flow, work_bytes, commits, settings, on_progress):
+        jobs.append(settings.local_folder)
+        return real(flow, work_bytes, commits, settings, on_progress)
+
+    small = [scattered(tmp_path / f"{name}.lance") for name in "abc"]
+    large = tables.write(tmp_path / "large.lance")
+    jobs, real = [], driver.run_on_ray
+    monkeypatch.setattr(driver, "run_on_ray", run_on_ray)
+    monkeypatch.setattr(turns, "_WHOLE_JOB_BYTES", 20_000)
     result = raylance.maintain(tmp_path)
-    assert [report.engine for report in result.reports.values()] == ["ray"] * 3, result
-    for dataset in made:
+    assert [report.engine for report in result.reports.values()] == ["ray"] * 4, result
+    assert jobs == [large.uri]
+    for dataset in (*small, large):
         assert_compacted(dataset)
+
+    monkeypatch.setattr(driver, "run_as_task", None)
+    assert raylance.maintain(tmp_path).ok

@@ -91,7 +91,7 @@ class Turns:
     def _on_ray(self, table: Table) -> Report | None:
         if idle := recall_idle(open_latest(table), self._options):  # so it wakes no worker
             return idle
-        task = partial(_whole_job, table, self._options, self._max_time)
+        task = partial(_whole_job, table, self._options, self._max_time, _WHOLE_JOB_BYTES)
         return self._dispatcher.run_as_task(task, table)
 
     @contextmanager
@@ -122,11 +122,11 @@ def _optimize(
     return runner.optimize(open_latest(table), replace(options, deadline=deadline), dispatcher)
 
 
-def _whole_job(table: Table, options: Options, max_time: float | None) -> Report | None:
-    """Optimize a table within one Ray task. Return None if the work needs the cluster."""
+def _whole_job(table: Table, options: Options, max_time: float | None, limit: int) -> Report | None:
+    """Optimize a table within one Ray task. Return None if it would write `limit` bytes."""
 
     def admit(work_bytes: int) -> AbstractContextManager[None]:
-        if work_bytes >= _WHOLE_JOB_BYTES:
+        if work_bytes >= limit:
             raise DeferredError(work_bytes)
         return nullcontext()
 
