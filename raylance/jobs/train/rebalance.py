@@ -5,7 +5,7 @@ partitions keep their entries, and neither undoes the other's work.
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -16,12 +16,13 @@ from raylance.format import protos
 from raylance.indices.codec import reference_segment
 from raylance.indices.ivf.codec import check_built_segment
 from raylance.indices.ivf.files import VectorFiles, open_files
+from raylance.indices.ivf.index import VectorIndex
 from raylance.indices.ivf.options import PARTITION_ROWS
 from raylance.indices.kinds import kind_of
 from raylance.indices.lance_builder import SegmentBuilder
 from raylance.indices.segment_writer import SegmentInputs
 from raylance.jobs.attempts import until_not_stale
-from raylance.jobs.train.runner import private_workspace
+from raylance.jobs.train.runner import private_workspace, retrain
 from raylance.kernels.arrays import Array
 from raylance.runtime.engine import Job
 from raylance.runtime.retry import with_retries
@@ -48,6 +49,8 @@ class PartitionSizes:
     @staticmethod
     def of(snapshot: Snapshot, name: str) -> "PartitionSizes | None":
         """Return None for an index of another kind, or one without entries or a known layout."""
+        if name not in snapshot.indices:
+            return None
         reference = reference_segment(snapshot, snapshot.indices[name])
         if not kind_of(reference).is_vector or not snapshot.live_rows(reference.coverage):
             return None
@@ -92,16 +95,26 @@ class PartitionSizes:
         return None
 
     @property
+    def lance_finds_column(self) -> bool:
+        """Lance's split fails on a nested column, and on a name that needs quotes."""
+        field = self.reference.fields[0]
+        return self.snapshot.fields[field].names == (self.snapshot.field_paths[field],)
+
+    @property
     def why_waiting(self) -> str | None:
         """Why a misfit is left alone, if it is."""
         if self.files.has_early_codebook or self.files.file_version == "0.1":
             return "Lance can no longer change partitions in this format"
+        if not self.lance_finds_column:  # so the index is trained again, which joins nothing
+            index = VectorIndex.find(self.snapshot, self.reference.name)
+            if not index or index.has_earlier_format or not len(self.outgrown):
+                return "Lance cannot, since the column is nested or its name needs quotes"
         if 0 < self.outgrown.sum() < _LEAST_SHARE * self.sizes.sum():
             return "too few to repay writing the index, so far"
         last, now = last_rebalance(self.snapshot, self.reference.name), self.as_property
         tried = last.entries if last and last.model_id == now.model_id else 0
         if abs(now.entries - tried) < _ENOUGH_CHANGE * tried:
-            return "Lance has done what it could, as with many equal vectors"
+            return "the last attempt did what it could, as with many equal vectors"
         return None
 
     @property
@@ -113,32 +126,37 @@ class PartitionSizes:
         return RebalanceProperty(self.files.centroids_digest, round(self.sizes.sum()))
 
 
-def rebalance(job: Job, table: Table, name: str, memory_budget: int) -> Segment | None:
-    """Give the index one segment with partitions of its target size, unless somebody else has."""
-
-    def attempt(_: bool) -> Segment | None:
-        snapshot = table.latest()
-        refuse_unknown_features(snapshot)
-        if not _still_due(snapshot, name):
-            return None
-        with private_workspace(job, snapshot) as workspace, job.phase("rebalance"):
-            builder = SegmentBuilder(
-                job.engine, snapshot, lambda built: workspace.track([built.folder]), memory_budget
-            )
-            inputs = SegmentInputs.choose(snapshot, name, snapshot.fragment_ids)
-            inputs = inputs.without_dead_entries(snapshot, is_rewrite=False)
-            segment = builder.rebalanced(inputs.reference, inputs.unindexed, list(inputs.shares))
-            segment = replace(segment.with_files_listed(), built_at=snapshot.version)
-            check_built_segment(job.engine, snapshot, segment)
-            job.engine.commit(table.uri, publish_retrained, snapshot, segment)
-        return segment
-
-    segment = until_not_stale(job, attempt, {StaleIndexError: f"index {name}"})
-    if segment and (left := with_retries(lambda: _still_due(table.latest(), name))):
+def rebalance(job: Job, table: Table, name: str, memory_budget: int) -> int:
+    """Give the index partitions of its target size. Return the bytes written: 0 if others have."""
+    if not (found := with_retries(_still_due, table, name)):
+        return 0
+    if found.lance_finds_column:
+        flow = partial(_rebalance_by_lance, job, table, name, memory_budget)
+        size = until_not_stale(job, lambda _: flow(), {StaleIndexError: f"index {name}"})
+    else:
+        size = retrain(job, table, name, memory_budget).bytes_written
+    if size and (left := with_retries(_still_due, table, name)):
         job.engine.commit(table.uri, store_rebalance, table, name, left.as_property)
-    return segment
+    return size
 
 
-def _still_due(snapshot: Snapshot, name: str) -> PartitionSizes | None:
-    found = PartitionSizes.of(snapshot, name) if name in snapshot.indices else None
+def _rebalance_by_lance(job: Job, table: Table, name: str, memory_budget: int) -> int:
+    if not (found := _still_due(table, name)):
+        return 0
+    refuse_unknown_features(snapshot := found.snapshot)
+    with private_workspace(job, snapshot) as workspace, job.phase("rebalance"):
+        builder = SegmentBuilder(
+            job.engine, snapshot, lambda built: workspace.track([built.folder]), memory_budget
+        )
+        inputs = SegmentInputs.choose(snapshot, name, snapshot.fragment_ids)
+        inputs = inputs.without_dead_entries(snapshot, is_rewrite=False)
+        segment = builder.rebalanced(inputs.reference, inputs.unindexed, list(inputs.shares))
+        segment = replace(segment.with_files_listed(), built_at=snapshot.version)
+        check_built_segment(job.engine, snapshot, segment)
+        job.engine.commit(table.uri, publish_retrained, snapshot, segment)
+    return segment.size
+
+
+def _still_due(table: Table, name: str) -> PartitionSizes | None:
+    found = PartitionSizes.of(table.latest(), name)
     return found if found and found.is_due else None

@@ -116,6 +116,20 @@ def test_a_sorted_table_is_sorted_by_its_new_partitions(tmp_path):
     assert_sound(tmp_path)
 
 
+@pytest.mark.parametrize("path", ["`my vector`", "s.v"])
+def test_a_column_that_lance_cannot_split_gets_more_partitions_all_the_same(tmp_path, path):
+    def rows(count, start):
+        v = tables.vector_array(tables.vectors(count, start))
+        nested = pa.StructArray.from_arrays([v], ["v"])
+        return pa.table({"id": range(start, start + count), "my vector": v, "s": nested})
+
+    dataset = tables.write(tmp_path, rows(600, 0))
+    tables.index_vectors(dataset, path, name="v_idx", num_partitions=2).insert(rows(2400, 600))
+    assert "rebalance" in kinds(optimize(tmp_path))
+    assert max(described(tmp_path)[1]) <= 4 * 300
+    assert_sound(tmp_path)
+
+
 def test_equal_vectors_are_tried_once(tmp_path):
     dataset = tables.index_vectors(tables.write(tmp_path, tables.rows(600)), num_partitions=2)
     same = tables.vector_array(np.ones((3000, tables.DIMENSIONS), np.float32))

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from typing import Self
 
 from raylance.commit import metadata
-from raylance.indices.ivf.files import known_files
 from raylance.indices.untrained import is_untrained, trained_bytes, why_not_trainable
 from raylance.jobs.optimize.steps.base import IndexStep, Step, StepResult, TableState, done_actions
 from raylance.jobs.train.rebalance import PartitionSizes, rebalance
 from raylance.runtime.engine import Job
-from raylance.table.snapshot import Snapshot
+from raylance.runtime.retry import with_retries
+from raylance.table.snapshot import Snapshot, Table
 
 _OUTDATES_ORDER = 2
 """With this many times the partitions, the order of the old ones no longer serves queries."""
@@ -61,13 +61,17 @@ class Rebalance(IndexStep):
 
     def run(self, batch: list[Self], job: Job, state: TableState) -> StepResult:
         table = state.snapshot.table
-        if not (segment := rebalance(job, table, self.index, state.options.memory_budget)):
+        if not (size := rebalance(job, table, self.index, state.options.memory_budget)):
             return StepResult()
-        partitions = len(known_files(segment.folder).centroids)
+        partitions = with_retries(self._count_partitions, table)
         of_key = (part for part in state.sort_order.vectors if part.index == self.index)
         if any(partitions >= _OUTDATES_ORDER * part.partitions for part in of_key):
             job.engine.commit(table.uri, metadata.forget_runs, table)  # so they are sorted anew
-        return StepResult(done_actions(batch, state, segment.size))
+        return StepResult(done_actions(batch, state, size))
+
+    def _count_partitions(self, table: Table) -> int:
+        found = PartitionSizes.of(table.latest(), self.index)
+        return len(found.sizes) if found else 0
 
     @staticmethod
     def _misfits(state: TableState) -> Iterator[tuple[str, PartitionSizes]]:
