@@ -15,7 +15,16 @@ from raylance.health.database import DatabaseHealth
 from raylance.health.render import Health
 from raylance.jobs.maintain.journal import Maintenance
 from raylance.jobs.search import search
-from raylance.report import Action, IndexOutcome, Problem, Progress, Report, Tuning, Verification
+from raylance.report import (
+    Action,
+    Holder,
+    IndexOutcome,
+    Problem,
+    Progress,
+    Report,
+    Tuning,
+    Verification,
+)
 from raylance.version import __version__ as __version__
 
 __all__ = [
@@ -25,6 +34,7 @@ __all__ = [
     "ConflictError",
     "DatabaseHealth",
     "Health",
+    "Holder",
     "IndexOutcome",
     "InvalidInputError",
     "InvariantError",

@@ -147,6 +147,7 @@ def optimize(
     uri: TableLike | None = None,
     *,
     retrain: bool = False,
+    purge: bool = False,
     retention: timedelta | float | str | None = None,
     max_bytes: int | str | None = None,
     max_time: timedelta | float | str | None = None,
@@ -169,6 +170,8 @@ def optimize(
 
     Args:
         retrain: Train a vector index anew if it has drifted. Otherwise the report only says so.
+        purge: Rewrite whatever holds a deleted or replaced value, or a dropped column.
+            `Report.holders` says what still holds one, such as old versions.
         retention: Remove versions that were superseded this long ago. By default, none.
         max_bytes: Write about this much at most, best gain first.
         max_time: Start no step after this long, and pause a rewrite. The next call goes on.

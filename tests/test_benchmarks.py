@@ -35,6 +35,7 @@ ON_THREADS = {
     "train": [1, 1, 2],
     "upkeep compaction": [8],
     "upkeep growth": [2],
+    "upkeep wide": [3],
     "verify": [8],
     "wide splits fetching selection": [3, 6, 2, 4],
 }

@@ -33,6 +33,9 @@ ShuffleBudget = Annotated[
 FragmentRows = Annotated[str | None, option("ROWS", "Rows in a new fragment, roughly.")]
 ManifestBytes = Annotated[str, option("SIZE", "Refuse if stable row ids would take more.")]
 Retrain = Annotated[bool, typer.Option("--retrain", help="Renew a vector index that has drifted.")]
+Purge = Annotated[
+    bool, typer.Option("--purge", help="Rewrite whatever holds deleted values or dropped columns.")
+]
 Retention = Annotated[
     str | None, option("TIME", "Remove versions that were superseded this long ago, like 7d.")
 ]

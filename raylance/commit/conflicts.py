@@ -21,7 +21,7 @@ from raylance.table.segments import Segment, coverage_of, one_covers
 from raylance.table.snapshot import Snapshot, Table
 
 Rebased: TypeAlias = tuple[list[Segment], FrozenBitMap]
-_KEEP_EVERY_VALUE = ("Append", "CreateIndex", "Rewrite", "UpdateConfig")
+_KEEP_EVERY_VALUE = ("Append", "Rewrite", "UpdateConfig")
 _MOST_MOVED = 0.05
 """The share of a rewrite's rows that a compaction may move before they are rewritten again."""
 
@@ -276,17 +276,18 @@ def may_have_removed_values(after: int, latest: Snapshot) -> bool:
         some = versions[span.start : span.stop]
         found = latest.table.root.ask_each(partial(_operation, latest.table), some)
         for version, name in zip(some, found, strict=True):
-            if not _keeps_every_value(latest.table, version, name):
+            if not _keeps_every_value(latest.table, version, name, after):
                 return True
     return False
 
 
-def _keeps_every_value(table: Table, version: int, operation: str | None) -> bool:
-    if operation == "BaseOperation":  # one that pylance has no class for, as a reservation of ids
-        with suppress(
-            OSError, ValueError
-        ):  # the version before is gone, or this is a clone's first
+def _keeps_every_value(table: Table, version: int, operation: str | None, after: int) -> bool:
+    with suppress(OSError, ValueError):  # a version is gone, or this is the first of a clone
+        if operation == "BaseOperation":  # one that pylance has no class for, as a reservation
             return table.at(version - 1).fragments == table.at(version).fragments
+        if operation == "CreateIndex":  # one that was built long before may hold removed values
+            built = table.at(version).dataset.read_transaction(version).operation.new_indices
+            return all(index.dataset_version >= after for index in built)
     return operation in _KEEP_EVERY_VALUE or (version, operation) == (1, "Overwrite")
 
 

@@ -66,43 +66,41 @@ def store_runs(
             latest, added | (properties.sort_order_updates(latest, key) if key else {})
         )
 
-    _update_config(table, updates, is_advice=key is None)
+    update_config(table, updates, is_advice=key is None)
 
 
 def store_sort_order(table: Table, key: properties.SortOrderProperty | None) -> None:
     """Store the table's sort order, or with None remove it and its sorted runs."""
-    _update_config(
+    update_config(
         table, lambda latest: properties.pending(latest, properties.sort_order_updates(latest, key))
     )
 
 
 def forget_runs(table: Table) -> None:
-    _update_config(
-        table, lambda latest: properties.pending(latest, properties.run_removals(latest))
-    )
+    update_config(table, lambda latest: properties.pending(latest, properties.run_removals(latest)))
 
 
 def set_index_property(table: Table, name: str, value: properties.IndexProperty) -> None:
-    _update_config(table, lambda latest: properties.index_property_updates(latest, name, value))
+    update_config(table, lambda latest: properties.index_property_updates(latest, name, value))
 
 
 def store_rebalance(table: Table, name: str, value: properties.RebalanceProperty) -> None:
-    _update_config(table, lambda latest: properties.rebalance_updates(latest, name, value))
+    update_config(table, lambda latest: properties.rebalance_updates(latest, name, value))
 
 
 def store_tuning(table: Table, name: str, value: properties.TuningProperty) -> None:
-    _update_config(table, lambda latest: properties.tuning_updates(latest, name, value))
+    update_config(table, lambda latest: properties.tuning_updates(latest, name, value))
 
 
-def _update_config(
+def update_config(
     table: Table, updates: Callable[[Snapshot], properties.Updates], is_advice: bool = False
-) -> None:
+) -> int:
     def prepare(latest: Snapshot) -> Operation | None:
         if changes := updates(latest):
             return LanceOperation.UpdateConfig(LanceOperation.UpdateMap(changes, False))
         return None
 
-    commit(table, prepare, is_advice=is_advice)
+    return commit(table, prepare, is_advice=is_advice).version
 
 
 def superseded_segments(latest: Snapshot) -> list[Segment]:

@@ -7,6 +7,7 @@ from datetime import timedelta
 from typing import Any, Self
 
 from raylance.errors import InvalidInputError
+from raylance.table.removed_values import RemovedValues
 from raylance.units import parse_bytes, parse_count, parse_duration
 
 MEMORY_BUDGET = "1GiB"
@@ -15,7 +16,7 @@ MAX_MANIFEST_BYTES = "64MiB"
 
 @dataclass(frozen=True)
 class Options:
-    """Each has the name of its keyword in the API, but for the last two."""
+    """Each has the name of its keyword in the API, but for those that have a description."""
 
     memory_budget: int = parse_bytes(MEMORY_BUDGET, "memory_budget")
     shuffle_budget: int | None = None
@@ -24,12 +25,15 @@ class Options:
     max_bytes: int | None = None
     retention: timedelta | None = None
     retrain: bool = False
+    purge: bool = False
     upgrade_indices: bool = False
     dry_run: bool = False
     deadline: float | None = None
     """When `max_time` is over, in seconds since 1970."""
     upgraded: frozenset[str] = frozenset()
     """In a dry run, the indices that the call would upgrade first."""
+    removed: RemovedValues | None = None
+    """In a purge, what its rewrites must be rid of."""
 
     @classmethod
     def of(cls, other: "Options") -> Self:
@@ -61,6 +65,7 @@ PARSERS: dict[str, Callable[[Any, str], Any]] = {
     "max_time": parse_duration,
     "retention": parse_duration,
     "retrain": _parse_flag,
+    "purge": _parse_flag,
     "upgrade_indices": _parse_flag,
     "dry_run": lambda value, _: bool(value),
 }

@@ -11,7 +11,7 @@ from raylance.format.data_files import is_blob
 from raylance.kernels import nested
 from raylance.storage.location import Location
 from raylance.table.blobs import sidecar_bytes
-from raylance.table.file_sizes import file_location, fragment_sizes
+from raylance.table.file_sizes import file_location
 from raylance.table.pages import pages_in
 from raylance.table.snapshot import Snapshot
 
@@ -26,8 +26,8 @@ def with_dropped_columns(snapshot: Snapshot, fragments: AbstractBitMap) -> Froze
     )
 
 
-def dropped_shares(snapshot: Snapshot, fragments: AbstractBitMap) -> dict[int, float]:
-    """Estimate the share of each fragment's bytes that such columns take, where there are any.
+def dropped_bytes(snapshot: Snapshot, fragments: AbstractBitMap) -> dict[int, float]:
+    """Estimate the bytes that such columns take, for each fragment that has any.
 
     Fragments whose files have the same fields are all judged by the one with the most rows.
     """
@@ -36,17 +36,17 @@ def dropped_shares(snapshot: Snapshot, fragments: AbstractBitMap) -> dict[int, f
         fragment = snapshot.fragments[id_]
         alike.setdefault(tuple(tuple(f.fields) for f in fragment.files), []).append(fragment)
 
-    def share_in(group: list[lance.FragmentMetadata]) -> float:
+    def in_a_row(group: list[lance.FragmentMetadata]) -> float:
         largest = max(group, key=lambda fragment: fragment.physical_rows)
-        dropped = sum(_dropped_bytes(snapshot, largest, n) for n in range(len(largest.files)))
-        return min(dropped / max(fragment_sizes(snapshot, [largest], copied_only=False)[0], 1), 1)
+        dropped = sum(_in_file(snapshot, largest, n) for n in range(len(largest.files)))
+        return dropped / max(largest.physical_rows, 1)
 
-    shares = snapshot.table.root.ask_each(share_in, alike.values()) if alike else []
-    groups = zip(alike.values(), shares, strict=True)
-    return {fragment.id: share for group, share in groups for fragment in group}
+    sizes = snapshot.table.root.ask_each(in_a_row, alike.values()) if alike else []
+    groups = zip(alike.values(), sizes, strict=True)
+    return {f.id: size * f.physical_rows for group, size in groups for f in group}
 
 
-def _dropped_bytes(snapshot: Snapshot, fragment: lance.FragmentMetadata, number: int) -> float:
+def _in_file(snapshot: Snapshot, fragment: lance.FragmentMetadata, number: int) -> float:
     described = fragment.files[number]
     live = [snapshot.fields[id_] for id_ in described.fields if id_ in snapshot.fields]
     if len(live) == len(described.fields):

@@ -37,6 +37,8 @@ def find_removed_values(snapshot: Snapshot) -> RemovedValues:
     marked = deleted | with_dropped_columns(snapshot, snapshot.fragment_ids)
     by_blobs = _sharing_blob_files(snapshot, marked)
     by_dictionaries, values = _unused_dictionary_values(snapshot)
+    if snapshot.is_legacy:  # whose dictionaries are in the manifest, so no rewrite helps
+        by_dictionaries = FrozenBitMap()
     by_symbols = FrozenBitMap(id_ for id_, f in snapshot.fragments.items() if keeps_symbols(f))
     by_structs = _with_narrowed_structs(snapshot)
     fragments = union_of([marked, by_blobs, by_dictionaries, by_symbols, by_structs])

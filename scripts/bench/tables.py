@@ -1,8 +1,11 @@
 """The benchmarks' tables. Most have `id`, `text`, and `v` with an IVF_PQ index `v_idx`."""
 
+from functools import partial
+
 import lance
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from lance.file import LanceFileReader
 
 import raylance
@@ -89,6 +92,40 @@ def lancedb_defaults(folder, rows=None):
         _index(write_mixture(path, rows, 64, fragment_rows=rows // sized(99, 4)), 21, 4)
 
     return cached(folder / f"lancedb-{rows}.lance", build)
+
+
+def wide_shapes(folder):
+    """Wide rows of three shapes, in 20 fragments and without an index."""
+    rng = np.random.default_rng(0)
+    words = pa.array([rng.bytes(size).hex() for size in rng.integers(1, 5, 20_000)])
+
+    def floats(rows):
+        return {"v": pa.FixedSizeListArray.from_arrays(rng.random(rows * 1536, np.float32), 1536)}
+
+    def text(rows):
+        ends = np.append(0, rng.integers(200, 1000, rows).cumsum()).astype(np.int32)
+        drawn = words.take(rng.zipf(1.3, ends[-1]) % len(words))
+        return {"text": pc.binary_join(pa.ListArray.from_arrays(ends, drawn), " ")}
+
+    def columns(rows):
+        draws = [rng.random, lambda n: rng.integers(1000, size=n)]
+        draws.append(lambda n: words.take(rng.integers(len(words), size=n)))
+        return {f"c{number}": draws[number % 3](rows) for number in range(sized(200, 3))}
+
+    def build(draw, rows, path):
+        parts = (
+            pa.record_batch({"id": np.arange(n, n + rows), **draw(rows)})
+            for n in range(0, 20 * rows, rows)
+        )
+        lance.write_dataset(pa.Table.from_batches(parts), path, max_rows_per_file=rows)
+
+    shapes = {"1,536 floats": floats, "long text": text, "200 columns": columns}
+    return {
+        name: cached(
+            folder / f"wide-{draw.__name__}.lance", partial(build, draw, sized(10_000, 20))
+        )
+        for name, draw in shapes.items()
+    }
 
 
 def real_embeddings(folder, rows=None):

@@ -1,6 +1,7 @@
 """`optimize` beside stock upkeep: on a growing table, compacting, and with nothing to do."""
 
 import itertools
+import os
 import sys
 import tempfile
 from functools import partial
@@ -114,6 +115,25 @@ def compaction(folder, repeat):
     print_table("Compaction, in seconds", ["Table", "Deleted", *contenders, "Gain"], rows)
 
 
+def wide(folder, repeat):
+    """Compact wide rows of which 14% are deleted, beside a plain copy of as many bytes."""
+
+    def copy_bytes(path):
+        with (path / "copy").open("wb") as target:
+            for file in path.glob("data/*"):
+                with file.open("rb") as source:
+                    os.sendfile(target.fileno(), source.fileno(), 0, file.stat().st_size * 6 // 7)
+
+    rows = []
+    for name, path in tables.wide_shapes(folder).items():
+        with copy_of(path) as copy:
+            lance.dataset(copy).delete("id % 7 = 0")
+            times = [median_seconds(copy, job, repeat) for job in (ours, compact, copy_bytes)]
+        rows.append([name, tables.data_bytes(path) >> 20, *times, f"{times[1] / times[0]:.1f}x"])
+    header = ["Rows", "MiB", "optimize", "stock", "Copying the bytes", "Gain"]
+    print_table("Compaction with 14% deleted, in seconds", header, rows)
+
+
 def idle(fragments):
     with tempfile.TemporaryDirectory() as path:
         tables.write_small_fragments(path, fragments)
@@ -125,7 +145,7 @@ def idle(fragments):
 
 
 def add_arguments(parser):
-    parser.add_argument("part", choices=["growth", "compaction", "idle"])
+    parser.add_argument("part", choices=["growth", "compaction", "wide", "idle"])
     parser.add_argument("--appends", type=int, default=sized(100, 2))
     parser.add_argument("--queries", type=int, default=sized(10, 1))
     parser.add_argument("--fresh-every", type=int, default=10)
@@ -138,4 +158,4 @@ def run(args):
         growth(tables.mixture(args.cache), args.appends, args.queries, args.fresh_every)
     else:
         warm_up(ours)
-        compaction(args.cache, args.repeat)
+        (wide if args.part == "wide" else compaction)(args.cache, args.repeat)

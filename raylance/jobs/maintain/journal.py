@@ -40,7 +40,9 @@ class Maintenance:
             f"maintain: {busy:,} table(s) with work, {idle:,} idle, {failed:,} failed",
         ]
         told = (
-            r for r in reports if r.actions or r.bytes_freed or r.skipped or r.notes or not r.ok
+            r
+            for r in reports
+            if r.actions or r.bytes_freed or r.skipped or r.notes or r.holders or not r.ok
         )
         return "\n".join([*map(str, told), *map(printable, remarks)])
 
@@ -104,6 +106,9 @@ def _lines(outcome: Outcome, before: Outcome | None, seconds: float) -> Iterator
             yield logging.ERROR, f"index {index.name} failed: {index.error}"
     for error in outcome.errors:
         yield logging.ERROR, f"refused: {error}"
+    for holder in outcome.holders:
+        if not isinstance(before, Report) or holder not in before.holders:
+            yield logging.INFO, f"not purged: {holder}"
     said = (*before.skipped, *before.notes) if isinstance(before, Report) else ()
     for remark in (*outcome.skipped, *outcome.notes):
         if remark not in said:

@@ -31,7 +31,7 @@ _OWN_FILES = (
 _TEMPORARY_FILES = r"^(data|_versions)/\.tmp"
 _NO_VERSION = 1 << 62  # Lance refuses to clean up an empty list of versions
 # Lance's cleanup takes a file that no version names for an orphan once it is this old.
-_ORPHAN_AGE = timedelta(days=7)
+ORPHAN_AGE = timedelta(days=7)
 _CLOCK_MARGIN = timedelta(days=1)
 _LONGEST_SILENCE = timedelta(hours=1)  # a job that writes nothing for longer is taken for stopped
 
@@ -68,7 +68,7 @@ def _estimate(snapshot: Snapshot) -> CleanupResult:
         return CleanupResult()
     files = list_files(snapshot, _MOST_FILES_LISTED)
     paths = files["path"]
-    owners, used = _owners(paths), list(_files_in_use(snapshot))
+    owners, used = owners_of(paths), list(_files_in_use(snapshot))
     if pc.any(pc.starts_with(paths, "_blobs/")).as_py():
         used += set().union(*snapshot.table.root.ask_each(managed_files, blob_data_files(snapshot)))
     is_used = pc.is_in(owners, pa.array(used, pa.string()))
@@ -84,7 +84,7 @@ def _estimate(snapshot: Snapshot) -> CleanupResult:
     return CleanupResult(bytes_freeable=unused, notes=(f"{note}.",), files=files)
 
 
-def _owners(paths: pa.ChunkedArray) -> pa.ChunkedArray:
+def owners_of(paths: pa.ChunkedArray) -> pa.ChunkedArray:
     """The path by which a version knows each file: an index's folder, or a blob's data file."""
     owners = pc.replace_substring_regex(paths, r"^(_indices/[^/]+)/.*", r"\1")
     return pc.replace_substring_regex(owners, r"^(data/[^/]+)/[^/]+\.blob$", r"\1.lance")
@@ -119,8 +119,8 @@ def _clean(snapshot: Snapshot, retention: timedelta, dry_run: bool) -> CleanupRe
 
 def _may_have_orphans(snapshot: Snapshot, files: pa.Table) -> bool:
     """Whether this version leaves a week-old file unused. Only Lance can tell if all others do."""
-    cutoff = datetime.now(UTC) - _ORPHAN_AGE
-    owners = _owners(files["path"].filter(pc.less(files["last_modified"], cutoff)))
+    cutoff = datetime.now(UTC) - ORPHAN_AGE
+    owners = owners_of(files["path"].filter(pc.less(files["last_modified"], cutoff)))
     removable = owners.filter(pc.match_substring_regex(owners, f"{_OWN_FILES}|{_TEMPORARY_FILES}"))
     return bool(len(removable) and set(removable.to_pylist()) - set(_files_in_use(snapshot)))
 
@@ -165,10 +165,10 @@ def next_cleanup(
     `files` were listed after that one. It holds while no version, tag or branch comes or goes.
     """
     times, paths = files["last_modified"], files["path"].to_pylist()
-    young = times.filter(pc.greater(times, began - _ORPHAN_AGE))
+    young = times.filter(pc.greater(times, began - ORPHAN_AGE))
     # A file that is still being uploaded is not listed, and yet may get an earlier time.
     oldest = min(pc.min(young).as_py() or began, began - _CLOCK_MARGIN)
-    due = [(oldest + _ORPHAN_AGE).timestamp()]
+    due = [(oldest + ORPHAN_AGE).timestamp()]
     versions = sorted(filter(None, map(manifests.version_of, paths)))
     named = _named_versions(snapshot) if any(p.startswith("_refs/") for p in paths) else set()
     successors = (later for version, later in pairwise(versions) if version not in named)
@@ -207,7 +207,7 @@ def _classify_jobs(
         own = files.filter(pc.starts_with(files["path"], f"{workspace.folder.path}/"))
         first, last = (t or now for t in pc.min_max(own["last_modified"]).as_py().values())
         read_set = workspace.read_set()
-        if not read_set or workspace.is_void(snapshot) or now - last > max(retention, _ORPHAN_AGE):
+        if not read_set or workspace.is_void(snapshot) or now - last > max(retention, ORPHAN_AGE):
             abandoned.append(workspace)
         elif now - last < _LONGEST_SILENCE or _is_resumable(snapshot, workspace, read_set):
             jobs.append(_Unfinished(read_set.version, now - first))
@@ -240,7 +240,7 @@ def _not_needed_by_jobs(
 
 
 def _has_long_job(jobs: list[_Unfinished]) -> bool:
-    return any(job.age > _ORPHAN_AGE - _CLOCK_MARGIN for job in jobs)
+    return any(job.age > ORPHAN_AGE - _CLOCK_MARGIN for job in jobs)
 
 
 def _remove_workspaces(snapshot: Snapshot, abandoned: list[Workspace], dry_run: bool) -> int:
@@ -249,7 +249,7 @@ def _remove_workspaces(snapshot: Snapshot, abandoned: list[Workspace], dry_run: 
     if dry_run:
         folders = tuple(f"{workspace.folder.path}/" for workspace in abandoned)
         unused = {file.path for one in abandoned for file in one.unused_files(snapshot)}
-        owners = _owners(before["path"]).to_pylist()
+        owners = owners_of(before["path"]).to_pylist()
         is_gone = [owner.startswith(folders) or owner in unused for owner in owners]
     else:
         for workspace in abandoned:

@@ -14,8 +14,10 @@ from raylance.jobs.dispatch import Dispatcher
 from raylance.jobs.merge_indices.planner import refused_outcomes
 from raylance.jobs.optimize.batches import are_small, next_batch
 from raylance.jobs.optimize.cleanup import CleanupResult, clean_up
-from raylance.jobs.optimize.idle import recall_idle, remember_idle
+from raylance.jobs.optimize.idle import forget_idle, recall_idle, remember_idle
 from raylance.jobs.optimize.planner import UpkeepPlan, plan_optimize, plan_upkeep
+from raylance.jobs.optimize.purge.planner import plan_purge
+from raylance.jobs.optimize.purge.runner import Upkeep, purge, with_holders
 from raylance.jobs.optimize.steps.base import RewriteStep, Step
 from raylance.jobs.optimize.steps.indexing import Retrain
 from raylance.jobs.options import Options
@@ -35,8 +37,11 @@ from raylance.table.snapshot import Snapshot
 def optimize(snapshot: Snapshot, options: Options, dispatcher: Dispatcher) -> Report:
     if idle := recall_idle(snapshot, options):
         return idle
+    if options.purge and not options.dry_run:  # its remarks may name a bucket
+        forget_idle(snapshot.table)
     with snapshot.reused():
-        return _between_cleanups(snapshot, options, dispatcher)
+        report = _between_cleanups(snapshot, options, dispatcher)
+        return with_holders(report, snapshot.table, options) if options.purge else report
 
 
 def _between_cleanups(snapshot: Snapshot, options: Options, dispatcher: Dispatcher) -> Report:
@@ -53,9 +58,12 @@ def _between_cleanups(snapshot: Snapshot, options: Options, dispatcher: Dispatch
             first = clean(snapshot)
 
     try:
+        upkeep: Upkeep = partial(after_upgrades, partial(_plan_and_run, make_room))
+        if options.purge:
+            upkeep = partial(purge, upkeep, with_retries(plan_purge, snapshot))
         if options.upgrade_indices:
             make_room(is_small=False)
-        report = after_upgrades(partial(_plan_and_run, make_room), snapshot, options, dispatcher)
+        report = upkeep(snapshot, options, dispatcher)
     except Exception:
         if removes_versions:  # the steps before the one that failed have superseded versions too
             with suppress(Exception):
@@ -84,7 +92,9 @@ def _with_cleanup(report: Report, last: CleanupResult, freed_before: int = 0) ->
 
 def _next_if_idle(report: Report, after: Snapshot, options: Options) -> Report | None:
     """Return the report of the next call, if that would find no step and it is cheap to tell."""
-    if report.dry_run or not report.ok or not all(action.done for action in report.actions):
+    if options.purge or report.dry_run:
+        return None
+    if not report.ok or not all(action.done for action in report.actions):
         return None
     if report.engine is None and after.version == report.version_before:
         return report

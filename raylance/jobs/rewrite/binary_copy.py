@@ -24,10 +24,11 @@ from raylance.runtime.engine import Job
 from raylance.storage.location import Location
 from raylance.table.blobs import Blobs
 from raylance.table.compaction_settings import file_version
+from raylance.table.removed_values import keeps_symbols
 from raylance.table.row_array import save
 from raylance.table.snapshot import Snapshot
 
-_LEAST_PAGE_BYTES = 64 << 10  # smaller pages are worth encoding anew as one
+LEAST_PAGE_BYTES = 64 << 10  # smaller pages are worth encoding anew as one
 _PAGES_IN_A_TASK = 4
 _MOST_FULLNESS = 1.25
 _COMPARED_FRAGMENTS = 3
@@ -35,7 +36,7 @@ _COMPARED_FRAGMENTS = 3
 
 def copy_rows(job: Job, plan: RewritePlan, workspace: Workspace) -> NewFragments | None:
     """Copy the rows into new fragments, or return None if they have to be decoded."""
-    if plan.sort_order.parts or plan.settings.compaction_mode == "reencode" or not _are_plain(plan):
+    if not may_copy_pages(plan) or not _are_whole(plan):
         return None
     checkpoint = workspace.checkpoint("copies", kind=list[list[int]])
     groups = checkpoint.get(lambda: (_groups(plan, job.engine.cpus), []))
@@ -54,8 +55,22 @@ def copy_rows(job: Job, plan: RewritePlan, workspace: Workspace) -> NewFragments
     return NewFragments(fragments, [""] * len(fragments), addresses, 0, [], [])
 
 
-def _are_plain(plan: RewritePlan) -> bool:
-    """Whether each fragment is one file of large pages, with every column in the schema's order."""
+def _are_whole(plan: RewritePlan) -> bool:
+    """Whether all pages are worth copying as they are, and each fits a task."""
+    snapshot, most = plan.snapshot, plan.request.memory_budget // _PAGES_IN_A_TASK
+    leaves = sum(len(field.family) == 1 for field in snapshot.fields.values())
+    return plan.stored_bytes >= LEAST_PAGE_BYTES * leaves * len(plan.fragments) and all(
+        not fragment.deletion_file
+        and not keeps_symbols(fragment)  # as the name of its copy would not say
+        and all(0 < (file.file_size_bytes or 0) <= most for file in fragment.files)
+        for fragment in map(snapshot.fragments.__getitem__, plan.fragments)
+    )
+
+
+def may_copy_pages(plan: RewritePlan) -> bool:
+    """Whether rows keep their order, and each fragment is one file with all columns in order."""
+    if plan.sort_order.parts or plan.settings.compaction_mode == "reencode":
+        return False
     snapshot, blobs = plan.snapshot, Blobs(plan.snapshot)
     fields = snapshot.fields
     if (
@@ -67,18 +82,15 @@ def _are_plain(plan: RewritePlan) -> bool:
         return False
     leaves = [id_ for id_, field in fields.items() if len(field.family) == 1]
     in_schema_order = leaves, list(range(len(leaves)))
-    most = plan.request.memory_budget // _PAGES_IN_A_TASK
 
     def is_plain(fragment: FragmentMetadata) -> bool:
-        if fragment.deletion_file or len(fragment.files) != 1:
+        if len(fragment.files) != 1:
             return False
         (file,) = fragment.files
-        fits = 0 < (file.file_size_bytes or 0) <= most  # a page can be all of its file
         is_in_order = (file.fields, file.column_indices) == in_schema_order
-        return fits and is_in_order and file.base_id is None
+        return is_in_order and file.base_id is None
 
-    are_large = plan.stored_bytes >= _LEAST_PAGE_BYTES * len(leaves) * len(plan.fragments)
-    return are_large and all(is_plain(snapshot.fragments[id_]) for id_ in plan.fragments)
+    return all(is_plain(snapshot.fragments[id_]) for id_ in plan.fragments)
 
 
 def _groups(plan: RewritePlan, cpus: int) -> list[list[int]]:

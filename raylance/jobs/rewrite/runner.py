@@ -9,7 +9,7 @@ from itertools import groupby
 from pyroaring import FrozenBitMap
 
 from raylance.commit import metadata
-from raylance.commit.conflicts import DeletionReader, ReadSet
+from raylance.commit.conflicts import DeletionReader, ReadSet, may_have_removed_values
 from raylance.commit.rewrite import Rewrite, check_rows, publish
 from raylance.errors import (
     ROWS_RETURNED,
@@ -24,6 +24,7 @@ from raylance.jobs.attempts import stale_if_cleaned_up, until_not_stale
 from raylance.jobs.checkpoints import Workspace, digest, remove_void_workspaces, removed_if_hopeless
 from raylance.jobs.rewrite.binary_copy import copy_rows
 from raylance.jobs.rewrite.catch_up_columns import patch_columns
+from raylance.jobs.rewrite.filtered_copy import copy_live_rows
 from raylance.jobs.rewrite.planner import NoWork, RewritePlan, plan_rewrite
 from raylance.jobs.rewrite.remap_indices import IndexRemapper, merge_first, must_merge_first
 from raylance.jobs.rewrite.shuffle.runner import NewFragments, refuse_oversized_rows, shuffle_rows
@@ -120,7 +121,7 @@ class _Attempt:
         with self._reading(pinned, StaleRowsError):
             self.deletions.read(pinned, self.plan.fragments)  # before a cleanup can remove them
             work = self.job, self.plan, self.workspace
-            return copy_rows(*work) or shuffle_rows(*work)
+            return copy_rows(*work) or copy_live_rows(*work) or shuffle_rows(*work)
 
     def commit(self, written: NewFragments) -> Rewrite:
         """Remap the indices and commit, catching up with columns that others add or rewrite."""
@@ -228,6 +229,9 @@ def _signature(plan: RewritePlan) -> str:
     request = plan.request
     settings = [request.memory_budget, request.shuffle_budget, request.target_rows_per_fragment]
     scope = [request.where, request.fragments is None, request.pools_buckets]
+    if removed := request.removed:
+        unused = [values.to_pylist() for values in removed.in_dictionaries.values()]
+        scope += [removed.are_in_blob_files, repr(unused)]
     return digest(asdict(plan.sort_order.run(0, 0, "")), settings, scope)
 
 
@@ -254,6 +258,8 @@ def _resume(plan: RewritePlan, wanted: FrozenBitMap) -> tuple[RewritePlan, Works
             continue
         if read_set.why_wasteful(latest) or not _is_of(read_set, pinned, plan):
             continue
+        if request.purge and may_have_removed_values(read_set.version, latest):
+            continue  # its copies would bring those values back into the table's files
         earlier = plan_rewrite(pinned, request)
         if isinstance(earlier, NoWork) or earlier.fragments != read_set.fragment_ids:
             continue

@@ -20,7 +20,7 @@ def copies(monkeypatch):
             found.append(len(fragments))
         return made
 
-    monkeypatch.setattr("raylance.jobs.rewrite.binary_copy._LEAST_PAGE_BYTES", 0)
+    monkeypatch.setattr("raylance.jobs.rewrite.binary_copy.LEAST_PAGE_BYTES", 0)
     monkeypatch.setattr(internals, "copy_pages", spy)
     return found
 

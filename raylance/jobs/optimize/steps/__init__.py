@@ -10,7 +10,7 @@ from raylance.jobs.optimize.steps.indexing import (
     Retrain,
 )
 from raylance.jobs.optimize.steps.partitions import Rebalance, Train
-from raylance.jobs.optimize.steps.reclaiming import JoinDataFiles, RemoveDroppedColumns
+from raylance.jobs.optimize.steps.reclaiming import JoinDataFiles, Purge, RemoveDroppedColumns
 from raylance.jobs.optimize.steps.sorting import Adopt, MergeRuns, Sort
 from raylance.jobs.optimize.steps.tuning import MeasureRecall, MergeForColdReaders, Tune
 
@@ -26,6 +26,7 @@ STEPS: tuple[type[Step], ...] = (
     MergeRuns,
     Compact,
     RemoveDroppedColumns,
+    Purge,
     JoinDataFiles,
     MergeAllSegments,
     RemoveDeadEntries,

@@ -13,8 +13,12 @@ from raylance.jobs.optimize.steps.base import (
 )
 from raylance.jobs.optimize.steps.compaction import with_later_fragments
 from raylance.kernels.arrays import union_of
-from raylance.table.dropped_columns import dropped_shares
+from raylance.table.dropped_columns import dropped_bytes
+from raylance.table.file_sizes import fragment_sizes
 from raylance.table.properties import MIXED
+from raylance.units import format_bytes
+
+_LEAST_FREED_BYTES = 64 << 10  # less would not make up for the manifests of a rewrite
 
 
 class _Reclaim(RewriteStep):
@@ -28,6 +32,7 @@ class _Reclaim(RewriteStep):
             rewrites = (kind.due(state) for kind in earlier if issubclass(kind, RewriteStep))
             wanted -= union_of(step.fragments for steps in rewrites for step in steps)
         pooled = state.unsorted | union_of(state.runs_by_bucket.get(MIXED, ()))
+        pooled = wanted if state.has_value_buckets else pooled
         for pools_buckets, ids in ((True, wanted & pooled), (False, wanted - pooled)):
             if ids:
                 reason = f"{len(ids):,} fragment(s) hold {what}"
@@ -40,11 +45,13 @@ class RemoveDroppedColumns(_Reclaim):
 
     @classmethod
     def due(cls, state: TableState) -> Iterator[Self]:
-        shares = dropped_shares(state.snapshot, state.fragments)
-        much = FrozenBitMap(id_ for id_, share in shares.items() if share >= DELETION_THRESHOLD)
-        if state.is_worth_a_step(much):
-            share = min(shares[id_] for id_ in much)
-            what = f"dropped or replaced columns, in {share:.0%} of their bytes or more"
+        snapshot, dropped = state.snapshot, dropped_bytes(state.snapshot, state.fragments)
+        sizes = fragment_sizes(snapshot, [snapshot.fragments[id_] for id_ in dropped], False)
+        pairs = zip(dropped, sizes, strict=True)
+        much = FrozenBitMap(id_ for id_, size in pairs if dropped[id_] >= DELETION_THRESHOLD * size)
+        freed = int(sum(dropped[id_] for id_ in much))
+        if freed >= _LEAST_FREED_BYTES and state.is_worth_a_step(much):
+            what = f"about {format_bytes(freed)} of dropped or replaced columns"
             yield from cls._steps_for(state, much, what)
 
 
@@ -61,3 +68,12 @@ class JoinDataFiles(_Reclaim):
                 fragment.id for fragment in fragments if len(fragment.files) > most
             )
             yield from cls._steps_for(state, split, f"their columns in over {most:,} data file(s)")
+
+
+class Purge(_Reclaim):
+    kind = "purge"
+
+    @classmethod
+    def due(cls, state: TableState) -> Iterator[Self]:
+        if removed := state.options.removed:
+            yield from cls._steps_for(state, removed.fragments, "removed values")

@@ -57,7 +57,7 @@ class WrittenFile(NamedTuple):
 
 
 def write_fragment(
-    sort_order: SortOrder, shuffle: Shuffle, number: int, ranges: KeyRanges
+    sort_order: SortOrder, shuffle: Shuffle, number: int, ranges: KeyRanges, mode: str = "append"
 ) -> tuple[WrittenFragment, list[Location]]:
     """Write a fragment and its part of the row address map. Each attempt has files of its own."""
     scratch = shuffle.workspace.scratch
@@ -71,7 +71,7 @@ def write_fragment(
                 yield block
 
     with one_blas_thread():  # tasks fill the cores already
-        if (written := write_data_file(shuffle, blocks(), "append")) is None:
+        if (written := write_data_file(shuffle, blocks(), mode)) is None:
             raise InvariantError(f"New fragment {number} got no rows.")
     fragment, file, blob_files = written
     *lineage, keys = (np.concatenate(column) for column in zip(*trailing, strict=True))
@@ -164,6 +164,8 @@ def write_data_file(shuffle: Shuffle, blocks: Iterator[pa.Table], mode: str) -> 
     tables = (
         dictionaries.restored(_materialized(shuffle, block), schema, usual) for block in blocks
     )
+    unused = {} if snapshot.is_legacy else shuffle.removed.in_dictionaries  # 0.1 has just one
+    tables = (dictionaries.without(table, unused) for table in tables)
     batches = map(writable, chain.from_iterable(map(pa.Table.to_batches, tables)))
     if not (first := list(islice(batches, 1))):
         return None

@@ -28,6 +28,7 @@ from raylance.kernels.arrays import GONE, U64, stable_order
 from raylance.kernels.selection import Selection
 from raylance.runtime.memory import return_freed_memory
 from raylance.storage.location import Location, in_parallel
+from raylance.table.removed_values import RemovedValues
 from raylance.table.row_array import RowArray
 from raylance.table.row_ids import LINEAGE_COLUMNS
 from raylance.table.scans import scan
@@ -59,6 +60,7 @@ class Shuffle:
     largest_row: int
     task_memory: int
     memory_budget: int
+    removed: RemovedValues
 
     @staticmethod
     def of(source: ShuffleInput, ranks: RowArray, row_bits: int, keeps_order: bool) -> "Shuffle":
@@ -74,6 +76,7 @@ class Shuffle:
             largest_row=largest_row,
             task_memory=source.task_sizes.task_memory(largest_row, budget),
             memory_budget=budget,
+            removed=source.plan.request.removed or RemovedValues(),
         )
 
     def checkpoint(self, step: str, *inputs: object, kind: type[T]) -> Checkpoint[T]:

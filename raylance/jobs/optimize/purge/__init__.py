@@ -1,0 +1,1 @@
+"""Rids a table of every deleted or replaced value, and says what still holds one."""

@@ -1,0 +1,227 @@
+"""The part of a purge that replaces IVF models and index segments."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from pyroaring import FrozenBitMap
+
+from raylance.commit import metadata
+from raylance.commit.create_index import publish_merges, publish_retrained
+from raylance.commit.transaction import Operation, commit
+from raylance.errors import (
+    ConflictError,
+    InvalidInputError,
+    StaleIndexError,
+    UnsupportedTableError,
+)
+from raylance.indices.formats import build_upgraded, refused_indices
+from raylance.indices.ivf.files import vector_files
+from raylance.indices.ivf.index import VectorIndex
+from raylance.indices.lance_builder import SegmentBuilder
+from raylance.indices.removed_values import (
+    build_from_rows,
+    may_hold_removed,
+    model_has_deleted_vector,
+    unused_in_model,
+)
+from raylance.indices.segment_writer import segment_bytes
+from raylance.indices.untrained import is_untrained, why_not_trainable
+from raylance.jobs.attempts import until_not_stale
+from raylance.jobs.checkpoints import Workspace
+from raylance.jobs.optimize.purge.planner import PurgePlan
+from raylance.jobs.options import Options
+from raylance.jobs.train.runner import private_workspace, retrain
+from raylance.report import Action
+from raylance.runtime.engine import Job, OutOfTimeError
+from raylance.table import properties
+from raylance.table.segments import Segment, coverage_of
+from raylance.table.snapshot import Snapshot, Table
+from raylance.table.vectors import VectorColumn
+
+PURGE = "purge"
+_HAS_DELETED_VECTOR = -1
+"""In place of a model's checksum, since the vector that showed it may be gone by the next call."""
+
+
+@dataclass
+class IndexPurge:
+    """What one call has checked and replaced. It travels to each flow, and back."""
+
+    plan: PurgePlan
+    options: Options
+    actions: list[Action] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
+    segments: dict[str, int] = field(default_factory=dict)
+    """The live rows of each segment that was found or made free of removed values."""
+    models: dict[str, int] = field(default_factory=dict)
+    """For each IVF model that was checked, what `unused_in_model` gave."""
+
+    def renew_models(self, job: Job) -> "IndexPurge":
+        """Train again where a model holds a removed vector, while deleted rows can show that."""
+        snapshot = self.plan.snapshot
+        refused = refused_indices(snapshot)
+        for name in (name for name in snapshot.indices if name not in refused):
+            with job.phase(PURGE):
+                stale = [id_ for id_, s in _by_model(snapshot, name) if self._is_stale(job, id_, s)]
+            reason = f"{name} is trained anew: a centroid or codeword stands for removed vectors"
+            size = segment_bytes(snapshot, name, snapshot.live_rows(snapshot.fragment_ids))
+            renew = partial(self._renew_model, job, name)
+            if stale and not self._perform(job, name, Action(PURGE, reason, size), renew):
+                self.models |= dict.fromkeys(stale, _HAS_DELETED_VECTOR)
+        return self
+
+    def rebuild_segments(self, job: Job) -> "IndexPurge":
+        """Index rows again where a segment may hold removed values, once the data holds none."""
+        snapshot = self.plan.snapshot.table.latest()
+        for name in snapshot.indices:
+            try:
+                attempt = partial(self._rebuild_in, job, name)
+                until_not_stale(job, attempt, {StaleIndexError: f"index {name}"})
+            except ConflictError as error:
+                self.errors.append(f"{PURGE}: index {name}: {error}")
+        latest = snapshot.table.latest()
+        for id_, segments in (model for n in latest.indices for model in _by_model(latest, n)):
+            if id_ not in self.models:  # trained since, and so on live rows
+                self.models[id_] = job.engine.run(unused_in_model, latest, segments)
+        return self
+
+    def preview_segments(self) -> list[Action]:
+        """The rebuilds that a call may need. Only the call itself reads the segments to tell."""
+        snapshot, removed = self.plan.snapshot, self.plan.removed
+        unchecked = {segment.uuid for segment in self.plan.unchecked_segments(snapshot)}
+        return [
+            _rebuild_action(snapshot, segment)
+            for segments in snapshot.indices.values()
+            for segment in segments
+            if segment.uuid in unchecked or (removed and segment.coverage & removed.fragments)
+        ]
+
+    def _is_stale(self, job: Job, id_: str, segments: list[Segment]) -> bool:
+        snapshot, known = self.plan.snapshot, self.plan.saved.models.get(id_)
+        if known == _HAS_DELETED_VECTOR:
+            return True
+        self.models[id_] = job.engine.run(unused_in_model, snapshot, segments)
+        if self.models[id_] not in (0, known):
+            return True
+        column = VectorColumn.of(snapshot, segments[0].fields[0])
+        deleted = (f.id for f in snapshot.fragments.values() if f.num_rows < f.physical_rows)
+        calls = ((column, segments[0], fragment) for fragment in deleted)
+        return bool(column) and sum(job.engine.map(model_has_deleted_vector, calls)) > 0
+
+    def _renew_model(self, job: Job, name: str) -> int:
+        table, budget = self.plan.snapshot.table, self.options.memory_budget
+        latest = table.latest()
+        if name not in latest.indices:
+            return 0
+        size = 0
+        if why_not_trainable(latest, name) or not latest.live_rows(
+            coverage_of(latest.indices[name])
+        ):
+            job.engine.commit(table.uri, _forget_model, table, name)
+        elif VectorIndex.find(latest, name):
+            size = retrain(job, table, name, budget, keeps_any=True).bytes_written
+        else:
+            size = self._train_by_lance(job, name)
+        if (key := properties.sort_order(latest)) and any(
+            latest.field_paths[field] in key.by for field in latest.indices[name][0].fields
+        ):
+            job.engine.commit(table.uri, metadata.forget_runs, table)  # so they are sorted anew
+        return size
+
+    def _train_by_lance(self, job: Job, name: str) -> int:
+        def attempt(_: bool) -> int:
+            snapshot = self.plan.snapshot.table.latest()
+            with private_workspace(job, snapshot) as workspace:
+                new = build_upgraded(self._builder(job, snapshot, workspace), name)
+                new = replace(new.with_files_listed(), built_at=snapshot.version)
+                job.engine.commit(snapshot.table.uri, publish_retrained, snapshot, new)
+            return new.size
+
+        return until_not_stale(job, attempt, {StaleIndexError: f"index {name}"})
+
+    def _rebuild_in(self, job: Job, name: str, _is_last: bool) -> None:
+        snapshot, removed = self.plan.snapshot.table.latest(), self.plan.removed
+        waiting = removed.fragments & snapshot.fragment_ids if removed else None
+        for segment in self.plan.unchecked_segments(snapshot):
+            if segment.name != name or segment.uuid in self.segments:
+                continue
+            if waiting and segment.coverage & waiting:  # whose rewrite will replace it
+                continue
+            if reason := refused_indices(snapshot).get(name):
+                self.errors.append(f"{PURGE}: index {name} is left as it is. {reason}")
+                return
+            with job.phase(PURGE):
+                is_due = segment.uuid in self.plan.being_merged or job.engine.run(
+                    may_hold_removed, snapshot, segment, self.options.memory_budget
+                )
+            if not is_due:
+                self.segments[segment.uuid] = snapshot.live_rows(segment.coverage)
+                continue
+            rebuild = partial(self._rebuild, job, segment)
+            if not self._perform(job, name, _rebuild_action(snapshot, segment), rebuild):
+                return
+
+    def _rebuild(self, job: Job, segment: Segment) -> int:
+        table = self.plan.snapshot.table
+        snapshot = table.latest()
+        listed = {listed.uuid: listed for listed in snapshot.segments}
+        if (old := listed.get(segment.uuid)) is None:
+            raise StaleIndexError("it was merged, remapped, replaced or dropped")
+        with private_workspace(job, snapshot) as workspace, job.phase(PURGE):
+            new = build_from_rows(self._builder(job, snapshot, workspace), old, workspace.scratch)
+            new = replace(new.with_files_listed(), built_at=snapshot.version)
+            for reason in job.engine.commit(table.uri, publish_merges, table, [new], True).values():
+                raise StaleIndexError(reason)
+        self.segments[new.uuid] = snapshot.live_rows(new.coverage)
+        return new.size
+
+    def _builder(self, job: Job, snapshot: Snapshot, workspace: Workspace) -> SegmentBuilder:
+        budget = self.options.memory_budget
+        return SegmentBuilder(job.engine, snapshot, lambda s: workspace.track([s.folder]), budget)
+
+    def _perform(self, job: Job, name: str, action: Action, work: Callable[[], int]) -> bool:
+        """Do the work, which returns the bytes that it wrote, if the call's limits allow."""
+        limit, spent = self.options.max_bytes, sum(done.bytes for done in self.actions)
+        try:
+            if limit is not None and spent + action.bytes > limit:
+                raise UnsupportedTableError(f"{action} is beyond max_bytes.")
+            if not self.options.dry_run:
+                replace(job, deadline=self.options.deadline).raise_if_out_of_time()
+                action = replace(action, bytes=work(), done=True)
+        except OutOfTimeError:
+            self.errors.append(f"{PURGE}: index {name} is left as it is: max_time is over.")
+        except (InvalidInputError, UnsupportedTableError) as error:
+            self.errors.append(f"{PURGE}: index {name} is left as it is. {error}")
+        else:
+            self.actions.append(action)
+            return True
+        return False
+
+
+def _forget_model(table: Table, name: str) -> None:
+    """Leave a vector index declared but untrained. Upkeep trains it once there are rows enough."""
+
+    def prepare(latest: Snapshot) -> Operation | None:
+        if name not in latest.indices or is_untrained(latest, name):
+            return None
+        old = list(latest.indices[name])
+        empty = replace(old[0].successor(table.root, FrozenBitMap()), built_at=latest.version)
+        return metadata.swap_segments([empty], old)
+
+    commit(table, prepare)
+
+
+def _by_model(snapshot: Snapshot, name: str) -> Iterator[tuple[str, list[Segment]]]:
+    """An index's segments for each IVF model, with a short id of that model."""
+    found: dict[str, list[Segment]] = {}
+    for segment in snapshot.indices[name]:
+        if files := vector_files(segment):
+            found.setdefault(files.model_id[:16], []).append(segment)
+    yield from found.items()
+
+
+def _rebuild_action(snapshot: Snapshot, segment: Segment) -> Action:
+    rows = snapshot.live_rows(segment.coverage)
+    reason = f"{segment.name} indexes {rows:,} rows again, as a segment may hold removed values"
+    return Action(PURGE, reason, segment_bytes(snapshot, segment.name, rows))
