@@ -39,7 +39,7 @@ _MOST_UNREADABLE_DOCUMENTS = 0.001
 """Dead documents whose effect on scores cannot be checked, as when their text is gone too."""
 _MOST_SCORE_ERROR = 0.005
 _PART_BUDGET, _MOST_PARTS = 64 << 20, 16
-_SOON_READ_BYTES = 4 << 20
+_SOON_READ_BYTES, _NEAR_BYTES = 4 << 20, 128 << 10
 _DEAD_SAMPLE, _LIVE_SAMPLE, _MOST_WORDS = 64, 256, 128
 _CHEAPLY_REBUILT, _LEAST_DEAD_WITH_A_WORD = 100_000, 3
 """Upkeep of a larger segment checks only words that so many deleted documents have. Otherwise
@@ -220,20 +220,8 @@ def _skews_scores(
     if len(deleted) < least:
         return False
     dataset, path = snapshot.dataset, snapshot.field_paths[segment.fields[0]]
-    sample = deleted[:: math.ceil(len(deleted) / _DEAD_SAMPLE)].tolist()
-
-    def text_at(address: int) -> Any:
-        row = dataset.scanner(
-            [path],
-            fragments=[dataset.get_fragment(address >> 32)],
-            offset=address & 0xFFFFFFFF,
-            limit=1,
-            with_row_id=True,
-            include_deleted_rows=True,
-        )
-        return row.to_table().column(0)[0].as_py()
-
-    in_dead = _document_frequencies(words_of, snapshot.table.root.ask_each(text_at, sample))
+    sample = deleted[:: math.ceil(len(deleted) / _DEAD_SAMPLE)]
+    in_dead = _document_frequencies(words_of, _deleted_texts(snapshot, segment, sample))
     live = dataset.head(_LIVE_SAMPLE, columns=[path]).column(0).to_pylist()
     in_live = _document_frequencies(words_of, live)
     suspects = [
@@ -253,6 +241,29 @@ def _skews_scores(
             if abs(skewed / _idf(rows, matches) - 1) > _MOST_SCORE_ERROR:
                 return True
     return False
+
+
+def _deleted_texts(snapshot: Snapshot, segment: Segment, addresses: U64) -> list[Any]:
+    """Read deleted documents. Only a scan can, so near ones share one."""
+    dataset, path = snapshot.dataset, snapshot.field_paths[segment.fields[0]]
+    # An index is about as large as its text.
+    near = _NEAR_BYTES * snapshot.live_rows(segment.coverage) // segment.size if segment.size else 0
+    addresses = np.sort(addresses)
+    groups = np.split(addresses, np.flatnonzero(np.diff(addresses) > min(near, 1 << 16)) + 1)
+
+    def texts_at(group: U64) -> list[Any]:
+        first, offsets = int(group[0]), group - group[0]
+        rows = dataset.scanner(
+            [path],
+            fragments=[dataset.get_fragment(first >> 32)],
+            offset=first & 0xFFFFFFFF,
+            limit=int(offsets[-1]) + 1,
+            with_row_id=True,
+            include_deleted_rows=True,
+        )
+        return list(rows.to_table().column(0).take(offsets).to_pylist())
+
+    return [text for texts in snapshot.table.root.ask_each(texts_at, groups) for text in texts]
 
 
 def _document_frequencies(words_of: _Tokenizer, documents: Iterable[Any]) -> Counter[str]:

@@ -2,7 +2,8 @@
 
 The table has a vector, a full-text and two scalar indices. Each round changes some rows and makes
 one call, which has read nothing before, as from cron. Figures are means over the rounds, since
-both tools compact only in some.
+both tools compact only in some. A first round is not counted: in it, both may split the partitions
+of the new index, and raylance stores what drift is measured against.
 """
 
 import argparse
@@ -74,7 +75,7 @@ def requests(args, base):
             root = Location(f"{uri}/t.lance", tuple(options.items()))
             files = filter(Path.is_file, path.rglob("*"))
             in_parallel(lambda f: (root / str(f.relative_to(path))).write(f.read_bytes()), files)
-            for round_ in range(args.rounds):
+            for round_ in range(1 + args.rounds):
                 dataset = lance.dataset(root.root, storage_options=options)
                 change(dataset, round_)
                 proxy.inject(None)
@@ -91,15 +92,13 @@ def seconds(args, base):
 
     def measure(path, change, tool):
         with harness.copy_of(path) as copy:
-            for round_ in range(args.rounds):
+            for round_ in range(1 + args.rounds):
                 # raylance keeps files by their path.
                 copy = shutil.move(copy, Path(copy).with_name(f"t{round_}.lance"))
                 change(dataset := lance.dataset(copy), round_)
                 spent, _ = harness.timed(tool, args, str(copy), None)
                 yield 1000 * spent, commits_since(dataset, copy, None)
 
-    for tool in sized((ours, stock), ()):  # imports
-        next(measure(base, partial(make_change, args, "upsert"), tool))
     compare(args, base, measure, "ms", "Commits")
 
 
@@ -159,7 +158,7 @@ def compare(args, base, measure, *units):
     rows = []
     for change, (has_key, path) in itertools.product(args.changes, tables.items()):
         theirs, own = (
-            np.mean([*measure(path, partial(make_change, args, change), tool)], axis=0)
+            np.mean([*measure(path, partial(make_change, args, change), tool)][1:], axis=0)
             for tool in (stock, ours)
         )
         cells = (f"{figure:,.1f}" for pair in zip(theirs, own, strict=True) for figure in pair)
