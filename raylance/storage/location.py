@@ -133,14 +133,20 @@ class Location:
             file.write(data)
 
     @contextmanager
-    def create(self) -> Iterator[pa.NativeFile]:
-        """Write a file that appears whole, or not at all."""
-        with self._staged() as staged, pa.OSFile(staged, "wb") as file:
+    def create(self, staged_in: "Location | None" = None) -> Iterator[pa.NativeFile]:
+        """Write a file that appears whole, or not at all.
+
+        A process that is killed leaves a local file's first part beside it, or in `staged_in`.
+        """
+        with (
+            self._staged(staged_in / self.name if staged_in else self) as staged,
+            pa.OSFile(staged, "wb") as file,
+        ):
             yield file
 
     @contextmanager
-    def _staged(self) -> Iterator[str]:
-        folder = Path(self._address).parent if self.is_local else Path(tempfile.gettempdir())
+    def _staged(self, beside: "Location") -> Iterator[str]:
+        folder = Path(beside._address).parent if self.is_local else Path(tempfile.gettempdir())
         folder.mkdir(parents=True, exist_ok=True)
         staged = folder / f".raylance-{uuid.uuid4().hex}"
         try:
@@ -160,7 +166,7 @@ class Location:
         is_one_store = is_one_store and options == source.current_options
         if is_one_store and s3.copy_object(options, source._address, self._address):
             return
-        with self._staged() as staged:
+        with self._staged(self) as staged:
             if source.is_local:
                 shutil.copyfile(source._address, staged)
             elif source._is_small:

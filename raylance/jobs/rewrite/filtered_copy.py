@@ -11,6 +11,7 @@ from functools import partial
 from uuid import uuid4
 
 import numpy as np
+import pyarrow as pa
 from lance.fragment import DataFile
 
 from raylance.errors import InvariantError
@@ -60,9 +61,15 @@ def _wide_columns(plan: RewritePlan) -> dict[int, str]:
     snapshot, least = plan.snapshot, LEAST_PAGE_BYTES * len(plan.fragments)
     leaves = [field.names for field in snapshot.fields.values() if len(field.family) == 1]
     sizes = {number: 0 for number, names in enumerate(leaves) if len(names) == 1}
-    form, total = _source(snapshot, plan.fragments.min()).form, 0
-    for file in (_source(snapshot, id_) for id_ in plan.fragments):
-        if not sizes or not form or file.form != form or len(file.columns) != len(leaves):
+    first = _location(snapshot, plan.fragments.min())
+    form, total = _opened(first).form, 0
+    for location in (_location(snapshot, id_) for id_ in plan.fragments):
+        file = _opened(location)
+        if not (sizes and form and file.form and file.form[1] == form[1]):
+            return {}
+        # A schema's metadata is stored in any order, so equal ones may differ in their bytes.
+        is_alike = file.form == form or _schema(location) == _schema(first)
+        if not is_alike or len(file.columns) != len(leaves):
             return {}
         total += file.size
         for number in list(sizes):
@@ -75,6 +82,10 @@ def _wide_columns(plan: RewritePlan) -> dict[int, str]:
     wide = wide[len(wide) == len(leaves) :]  # a rewrite needs some column to read
     is_worth_it = sum(sizes[number] for number in wide) >= _LEAST_WIDE_SHARE * total
     return {number: leaves[number][0] for number in sorted(wide)} if is_worth_it else {}
+
+
+def _schema(file: Location) -> pa.Schema:
+    return file.open_lance().metadata().schema
 
 
 def _location(snapshot: Snapshot, fragment: int) -> Location:
@@ -111,7 +122,10 @@ class _Writer:
         has_symbols = any(page.has_symbols for some in pages.values() for page, _ in some)
         file = snapshot.table.root / "data" / f"{uuid4().hex}{KEEPS_SYMBOLS * has_symbols}.lance"
         shuffle.workspace.track([file])
-        with file.create() as sink, ThreadPoolExecutor(1) as pool:
+        with (
+            file.create(staged_in=shuffle.workspace.scratch) as sink,
+            ThreadPoolExecutor(1) as pool,
+        ):
             writer = FileWriter(sink)
             copies = [
                 pool.submit(writer.filter_column, n, sources[0].columns[n], iter(pages[n]))

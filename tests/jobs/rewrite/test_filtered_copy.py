@@ -70,6 +70,16 @@ def test_every_kind_of_wide_column_reads_the_same(tmp_path, version, stable):
     assert_same(before, after)
 
 
+def test_files_of_separate_writes_are_joined_though_their_metadata_is_in_any_order(tmp_path):
+    data = wide_rows().select(["id", "plain"])
+    data = data.replace_schema_metadata({word: word for word in tables.WORDS})
+    for start in range(0, ROWS, 500):
+        before = lance.write_dataset(data[start : start + 500], tmp_path, mode="append")
+    before.delete("id % 7 = 0")
+    assert compact(tmp_path) == 1
+    assert_same(before, lance.dataset(tmp_path))
+
+
 def test_a_table_of_one_wide_column_is_decoded(tmp_path):
     (before := tables.write(tmp_path, wide_rows().select(["prose"]))).delete("length(prose) < 400")
     assert compact(tmp_path) == 0
