@@ -35,6 +35,8 @@ _TOLERANCE = 4
 """Lance splits a partition above this multiple of its target size, and joins it below a fourth."""
 _LEAST_SHARE = 0.01
 """Of all entries. A split writes the whole index, which one partition in thousands cannot repay."""
+_LEAST_ROWS = 1024
+"""A smaller partition takes a query next to no time, whatever its target."""
 _ENOUGH_CHANGE = 0.25
 
 
@@ -109,7 +111,8 @@ class PartitionSizes:
             index = VectorIndex.find(self.snapshot, self.reference.name)
             if not index or index.has_earlier_format or not len(self.outgrown):
                 return "Lance cannot, since the column is nested or its name needs quotes"
-        if 0 < self.outgrown.sum() < _LEAST_SHARE * self.sizes.sum():
+        worth_a_split = self.outgrown[self.outgrown >= _LEAST_ROWS].sum()
+        if len(self.outgrown) and worth_a_split < _LEAST_SHARE * self.sizes.sum():
             return "too few to repay writing the index, so far"
         last, now = last_rebalance(self.snapshot, self.reference.name), self.as_property
         tried = last.entries if last and last.model_id == now.model_id else 0
