@@ -1,4 +1,4 @@
-"""`optimize` beside stock upkeep: on a growing table, compacting, and with nothing to do."""
+"""`optimize` beside stock upkeep: growing, compacting, idle, and storage under tiny commits."""
 
 import itertools
 import os
@@ -11,7 +11,7 @@ import lance
 import numpy as np
 
 import raylance
-from bench import tables
+from bench import storage, tables
 from bench.harness import compact, copy_of, median_seconds, print_table, sized, timed, warm_up
 from raylance.cli.sample_table import mixture, query_cost, sample_queries
 
@@ -145,15 +145,18 @@ def idle(fragments):
 
 
 def add_arguments(parser):
-    parser.add_argument("part", choices=["growth", "compaction", "wide", "idle"])
+    parser.add_argument("part", choices=["growth", "compaction", "wide", "idle", "storage"])
     parser.add_argument("--appends", type=int, default=sized(100, 2))
     parser.add_argument("--queries", type=int, default=sized(10, 1))
     parser.add_argument("--fresh-every", type=int, default=10)
+    storage.add_arguments(parser.add_argument_group("storage"))
 
 
 def run(args):
     if args.part == "idle":
         idle(sized(10_000, 10))
+    elif args.part == "storage":
+        storage.compare(args)
     elif args.part == "growth":
         growth(tables.mixture(args.cache), args.appends, args.queries, args.fresh_every)
     else:
