@@ -36,6 +36,7 @@ from raylance.runtime.retry import with_retries
 from raylance.table.database import DatabaseLike, Patterns, Selection, parse_sources
 from raylance.table.resolve import TableLike, locate, open_latest
 from raylance.table.snapshot import Snapshot
+from raylance.units import parse_names
 
 _TABLE_KEYWORDS = ("storage_options", "namespace_client", "table_id", "commit_lock")
 _ENGINE_KEYWORDS = ("engine", "ray_remote_args", "on_progress", "max_concurrency", "commit_lock")
@@ -49,6 +50,7 @@ def recluster(
     within: str = "locality",
     where: str | None = None,
     recall: float | str | None = None,
+    columns: str | Sequence[str] | None = None,
     storage_options: Mapping[str, object] | None = None,
     namespace_client: Any = None,
     table_id: str | Sequence[str] | None = None,
@@ -76,6 +78,7 @@ def recluster(
         within: The order inside a partition: `"locality"` or `"insertion"`.
         where: Rewrite only the fragments that this filter touches, and store no key.
         recall: Have `tune` choose the index of a vector column that has none.
+        columns: Those that searches return, for `recall` and the dry run. By default, all.
         memory_budget: The working memory of one task.
         shuffle_budget: The bytes of rows in memory at once, across the cluster. A larger table
             goes through scratch files. By default half of Ray's object store, or 2 GiB on threads.
@@ -89,9 +92,13 @@ def recluster(
     request = RewriteRequest.of(options).sorting(by, bucket_by, within, where)
     has_options = any(value is not None for value in index_options.values())
     new_index = IndexOptions.parse(index_options)
-    call: Recluster = partial(recluster_job.recluster, new_index if has_options else None, forecast)
+    predict = partial(forecast, returned=parse_names(columns, "columns"))
+    has_options &= recall is None
+    call: Recluster = partial(recluster_job.recluster, new_index if has_options else None, predict)
     if recall is not None:
-        call = partial(tune_job.recluster_to_recall, call, parse_first_index(recall, index_options))
+        call = partial(
+            tune_job.recluster_to_recall, call, parse_first_index(recall, columns, index_options)
+        )
     with _opened(keywords) as snapshot:
         return after_upgrades(call, snapshot, request, dispatcher)
 
@@ -214,6 +221,7 @@ def maintain(
 def inspect(
     uri: TableLike | DatabaseLike | None = None,
     *,
+    columns: str | Sequence[str] | None = None,
     include: Patterns = None,
     exclude: Patterns = None,
     storage_options: Mapping[str, object] | None = None,
@@ -222,10 +230,12 @@ def inspect(
 ) -> Health | DatabaseHealth:
     """Return a table's layout, what queries cost on it, and what to run next. No row is read.
 
-    For a database, as `maintain` takes it, return a line for each table, worst first.
+    The costs are for queries that return `columns`, by default all. For a database, as
+    `maintain` takes it, return a line for each table, worst first.
     """
     named = None if uri is None else [uri]
-    return inspect_source(*parse_sources(named, locals(), Selection.parse(include, exclude)))
+    (source,) = parse_sources(named, locals(), Selection.parse(include, exclude))
+    return inspect_source(source, parse_names(columns, "columns"))
 
 
 def merge_indices(

@@ -27,7 +27,7 @@ _HELD_UNTIL = {
 
 @dataclass(frozen=True)
 class Cost:
-    """What stock Lance asks of object storage for one query that returns every column."""
+    """What stock Lance asks of object storage for one query."""
 
     reads: int
     bytes: int
@@ -103,17 +103,26 @@ class TopK:
     k: int
     now: Cost
     after: Cost
+    refine_factor: int = 0
+    is_cold: bool = False
+
+    @property
+    def label(self) -> str:
+        refine = f", refine {self.refine_factor}" if self.refine_factor else ""
+        return f"top {self.k:,}{refine}{', cold' if self.is_cold else ''}"
 
 
 @dataclass(frozen=True)
 class SearchForecast:
     column: str
     top_k: tuple[TopK, ...]
+    other_queries: tuple[TopK, ...] = ()
+    """One with a refine, and one of a cold reader."""
 
 
 @dataclass(frozen=True)
 class FilterForecast:
-    """Fetching what a filter matches, for a column that follows the present order of the rows."""
+    """Fetching what a filter matches, on a column that follows the row order, or on one value."""
 
     column: str
     rows: int
@@ -141,8 +150,8 @@ class Forecast:
 
     def lines(self) -> Iterator[tuple[str, str]]:
         for search in self.searches:
-            for top in search.top_k:
-                yield "search", f"{search.column}, top {top.k:,}: {top.now} -> {top.after}"
+            for top in (*search.top_k, *search.other_queries):
+                yield "search", f"{search.column}, {top.label}: {top.now} -> {top.after}"
         for range_ in self.filters:
             rows = f"{range_.rows:,} rows by {range_.column}"
             yield "loss" if range_.is_loss else "filter", f"{rows}: {range_.now} -> {range_.after}"

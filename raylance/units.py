@@ -1,6 +1,7 @@
-"""Sizes, counts and durations, as people type and read them."""
+"""Sizes, counts, names and durations, as people type and read them."""
 
 import re
+from collections.abc import Iterable
 from datetime import timedelta
 
 from raylance.errors import InvalidInputError
@@ -50,6 +51,16 @@ def parse_count(value: int | float | str, name: str) -> int:
     if count < 1 or count != int(count) or re.fullmatch(r"\d{1,3}\.000", str(value).strip()):
         raise InvalidInputError(f"{name}={value!r} must be a whole number above zero, like 500000.")
     return int(count)
+
+
+def parse_names(value: object, keyword: str) -> tuple[str, ...] | None:
+    """One name is the same as a list of it. None stays None."""
+    if value is None:
+        return None
+    names = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    if not all(isinstance(name, str) for name in names):
+        raise InvalidInputError(f"{keyword}={value!r} must be names.")
+    return tuple(map(str, names))
 
 
 def parse_duration(value: timedelta | int | float | str, name: str) -> timedelta:

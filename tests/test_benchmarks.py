@@ -23,7 +23,7 @@ ON_THREADS = {
     "btree queries": [8],
     "database local s3 scale": [5, 2],
     "fragments": [8],
-    "inspect": [6, 11, 7],
+    "inspect --table sentences mixture lancedb noise wide few year": [6, 17, 3, 7],
     "keys buckets": [4],
     "keys keys --keys v,w,price": [5],
     "remap": [5],
@@ -33,9 +33,11 @@ ON_THREADS = {
     "search reads": [1],
     "tenants": [5, 2],
     "train": [1, 1, 2],
+    "tune warm --time-stock": [6, 2],
     "upkeep compaction": [8],
     "upkeep growth": [2],
     "upkeep wide": [3],
+    "upkeep storage --stock": [2],
     "verify": [8],
     "wide splits fetching selection": [3, 6, 2, 4],
 }
@@ -143,6 +145,10 @@ def test_search_on_s3_is_slowed_by_the_delay(run, s3_endpoint):
 def test_small_changes_are_counted_and_timed(run, s3_endpoint):
     tables = run(f"small_changes requests seconds fresh --endpoint {s3_endpoint}")
     assert list(map(len, tables)) == [1, 1, 1]
+
+
+def test_cold_queries_are_counted_for_each_table_and_reader(run, s3_endpoint):
+    assert list(map(len, run(f"tune cold --endpoint {s3_endpoint}"))) == [8, 4]
 
 
 def test_before_after_draws_into_the_cache(run, cache):

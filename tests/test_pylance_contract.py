@@ -6,6 +6,7 @@ Stock pylance is always the judge. After an upgrade, each failure names what cha
 import errno
 import json
 import mmap
+import re
 import shutil
 import socket
 import time
@@ -29,7 +30,7 @@ from lance_namespace import errors as namespace_errors
 from old_releases import unpack
 from pyroaring import BitMap
 
-from raylance.format import data_files, faults, internals, manifests, protos
+from raylance.format import data_files, faults, internals, manifests, probing, protos
 from raylance.indices.codec import codec_for
 from raylance.indices.kinds import is_known, kind_of
 from raylance.indices.remap import holds_row_ids
@@ -760,3 +761,37 @@ class TestCommits:
         after = lance.LanceDataset.commit(table, lance.Transaction(1, operation, identity, {}))
         stored = after.read_transaction(after.version)
         assert (stored.uuid, type(stored.operation).__name__) == (identity, "Rewrite")
+
+
+@pytest.mark.parametrize("metric", ["l2", "cosine", "dot"])
+def test_a_query_without_nprobes_probes_the_centroids_within_a_margin(tmp_path, metric):
+    rng = np.random.default_rng(0)
+    centroids = rng.normal(size=(200, 8)).astype(np.float32)
+    centroids /= np.linalg.norm(centroids, axis=1, keepdims=True)
+    rows = pa.table({"v": tables.vector_array(np.repeat(centroids, 100, axis=0))})
+    dataset = lance.write_dataset(rows, tmp_path)
+    dataset.create_index(
+        "v", "IVF_FLAT", metric=metric, ivf_centroids=centroids, num_partitions=200
+    )
+    for k in 1, 10, 100:
+        for query in rng.normal(size=(4, 8)).astype(np.float32) * 3:
+            point = query / np.linalg.norm(query) if metric == "cosine" else query
+            apart = -centroids @ point if metric == "dot" else np.square(centroids - point).sum(1)
+            plan = dataset.scanner(nearest={"column": "v", "q": query, "k": k}).analyze_plan()
+            searched = int(re.search(r"partitions_searched=(\d+)", plan)[1])
+            assert searched == probing.default_probes(apart[None], metric, k)[0]
+
+
+@pins(Manifest="fields", SchemaField="metadata", MetadataEntry="key value")
+def test_new_data_files_follow_the_hints_in_a_handles_manifest(tmp_path):
+    rows = pa.table({"text": [f"{number // 20:0400d}" for number in range(2000)]})
+    dataset = lance.write_dataset(rows, tmp_path)
+    hinted = internals.with_encoding_hint(dataset, "lance-encoding:dict-divisor", "64")
+    for handle, has_dictionary in (dataset, True), (hinted, False):
+        (fragment,) = lance.fragment.write_fragments(rows, handle, mode="append")
+        file = LanceFileReader(str(tmp_path / "data" / fragment.files[0].path))
+        assert (
+            "dictionary: Some" in file.metadata().columns[0].pages[0].encoding
+        ) == has_dictionary
+        assert file.read_all().to_table()["text"] == rows["text"]
+    assert lance.dataset(tmp_path).schema.equals(rows.schema, check_metadata=True)

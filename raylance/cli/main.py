@@ -48,6 +48,7 @@ def recluster(
     recall: Annotated[
         str | None, option("SHARE", "Tune an index that is to be made, like 0.95.")
     ] = None,
+    columns: o.Columns = None,
     forget_key: Annotated[
         bool, typer.Option("--forget-key", help="In place of --by: stop keeping the table sorted.")
     ] = False,
@@ -94,10 +95,7 @@ def tune(
     ] = None,
     recall: Annotated[str, option("SHARE", "Of the true top k, like 0.95 or 95%.")] = "0.95",
     k: Annotated[str, option("COUNT", "The rows that a query asks for.", "--k", "-k")] = "10",
-    columns: Annotated[
-        list[str] | None,
-        option("COLUMN", "One that queries return; all by default. May be repeated.", "--columns"),
-    ] = None,
+    columns: o.Columns = None,
     readers: Annotated[
         str, option("warm|cold", "Cold readers open the table for each query.")
     ] = "warm",
@@ -125,8 +123,7 @@ def tune(
     """Choose the vector index and query settings that reach a recall at the least cost."""
 
     def call(on_progress: OnProgress) -> Report:
-        given = keywords(context, "html", "queries", "columns", "index_types")
-        given |= {"columns": columns or None, "index_types": index_types or None}
+        given = keywords(context, "html", "queries")
         _write_page(html, "")  # a page that cannot be written is refused before the work
         report = raylance.tune(
             **given, queries=queries and _read_queries(queries), on_progress=on_progress
@@ -217,6 +214,7 @@ def inspect(
     uri: Annotated[
         str, typer.Argument(metavar="URI", help="A table, or a folder or prefix with tables.")
     ],
+    columns: o.Columns = None,
     include: o.Include = None,
     exclude: o.Exclude = None,
     html: Annotated[Path | None, option("FILE", "Also write the findings as one page.")] = None,

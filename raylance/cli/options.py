@@ -21,6 +21,10 @@ Exclude = Annotated[
     list[str] | None, option("PATTERN", "Not the tables or folders named so. May be repeated.")
 ]
 Names = Annotated[list[str] | None, option("INDEX", "Only this index. May be repeated.", "--name")]
+Columns = Annotated[
+    list[str] | None,
+    option("COLUMN", "One that searches return; all by default. May be repeated.", "--columns"),
+]
 Engine = Annotated[
     Literal["auto", "ray", "local"],
     typer.Option(help="Run tasks on Ray or on threads. auto takes Ray if it runs or would pay."),
@@ -65,7 +69,7 @@ def keywords(context: typer.Context, *others: str) -> dict[str, Any]:
     """The command's arguments as the API takes them, but for `others`."""
     given = {name: value for name, value in context.params.items() if name not in ("json", *others)}
     given["storage_options"] = parse_pairs(given["storage_options"], "--storage-option") or None
-    for name in given.keys() & {"names", "include", "exclude"}:
+    for name in given.keys() & {"names", "include", "exclude", "columns", "index_types"}:
         given[name] = list(given[name] or ()) or None
     return given
 

@@ -93,9 +93,9 @@ def query_cost(
         found = dataset.to_table(columns, nearest=nearest)
         return time.perf_counter() - start, found["_distance"].to_numpy()
 
-    # Reading a row of each fragment caches the files' metadata, as a serving process has.
+    # Reading a row of each page caches the files' metadata, as a serving process has.
     for fragment in dataset.get_fragments():
-        fragment.head(1)
+        fragment.take(list(range(0, fragment.count_rows(), 1_000)))
     dataset.io_stats_incremental()
     seconds, distances = zip(*map(search, queries), strict=True)
     stats = dataset.io_stats_incremental()

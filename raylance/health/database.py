@@ -1,7 +1,7 @@
 """Inspects every table of a database, and keeps a line for each."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 
@@ -84,7 +84,7 @@ def _cells(table: TableHealth) -> tuple[str, ...]:
     )
 
 
-def inspect_source(source: Source) -> Health | DatabaseHealth:
+def inspect_source(source: Source, columns: Sequence[str] | None = None) -> Health | DatabaseHealth:
     """Inspect a table in full, or each table of a database."""
     try:
         listing = source.look()
@@ -95,13 +95,15 @@ def inspect_source(source: Source) -> Health | DatabaseHealth:
     if listing.left_out and not listing.tables and not listing.errors:
         raise InvalidInputError(f"{source.label}: {NO_MATCH}")
     if listing.tables and not listing.names:
-        return _inspect_table(*listing.tables.values())
+        return _inspect_table(next(iter(listing.tables.values())), columns)
+    if columns is not None:
+        raise InvalidInputError(f"columns goes with one table, and {source.label} is a database.")
     return _inspect_database(source.label, listing)
 
 
-def _inspect_table(table: Table) -> Health:
+def _inspect_table(table: Table, columns: Sequence[str] | None = None) -> Health:
     with own_errors(table):
-        return with_retries(inspect, open_latest(table))
+        return with_retries(inspect, open_latest(table), columns)
 
 
 def _inspect_database(label: str, listing: Listing) -> DatabaseHealth:

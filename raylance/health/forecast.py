@@ -35,6 +35,7 @@ from raylance.kernels.quantiles import (
 )
 from raylance.report import Cost, FilterForecast, Forecast, SearchForecast
 from raylance.table.io_cost import Files, as_cost
+from raylance.table.resolve import find_paths
 from raylance.table.snapshot import Snapshot
 
 _RECENT_COMMITS = 20
@@ -100,8 +101,8 @@ class _ValueForecast:
     """Its cost if the column were the `bucket_by`."""
 
 
-def forecast(plan: RewritePlan) -> Forecast:
-    """Forecast the effect of sorting the whole table."""
+def forecast(plan: RewritePlan, returned: Sequence[str] | None = None) -> Forecast:
+    """Forecast the effect of sorting the whole table. Searches return the columns `returned`."""
     snapshot, sort_order, bucketing = plan.snapshot, plan.sort_order, plan.sort_order.bucketing
     files, rows = Files.of(snapshot), snapshot.live_rows(snapshot.fragment_ids)
     if files is None or rows < 2:
@@ -130,7 +131,7 @@ def forecast(plan: RewritePlan) -> Forecast:
     upserts = _partial_upserts(snapshot)
     upserted = sorted({id_ for fields in upserts for id_ in fields} & snapshot.fields.keys())
     return Forecast(
-        searches=tuple(_searches(snapshot, files, after)),
+        searches=tuple(_searches(snapshot, files, after, find_paths(snapshot, returned))),
         filters=tuple(listed[:_MOST_FILTERS]),
         bucket_by=None if bucketing else by_value or _suggested_bucket(snapshot, losing),
         partial_upserts=len(upserts),
@@ -139,13 +140,15 @@ def forecast(plan: RewritePlan) -> Forecast:
     )
 
 
-def _searches(snapshot: Snapshot, files: Files, after: BucketedOrder) -> Iterator[SearchForecast]:
+def _searches(
+    snapshot: Snapshot, files: Files, after: BucketedOrder, columns: Sequence[str] | None
+) -> Iterator[SearchForecast]:
     """Forecast searches on every vector index, since one outside the sort order may lose."""
     now = stored_order(snapshot)
     for name in snapshot.indices:
         if index := Partitions.of(snapshot, name, files.space):
-            top_k = predict_searches(index, files, now, after)
-            yield SearchForecast(snapshot.field_paths[index.field], top_k)
+            searches = predict_searches(index, files, now, after, columns)
+            yield SearchForecast(snapshot.field_paths[index.field], *searches)
 
 
 def _predict_values(

@@ -30,7 +30,7 @@ from raylance.table import properties
 from raylance.table.file_sizes import fragment_sizes
 from raylance.table.io_cost import Files
 from raylance.table.properties import SortOrderProperty
-from raylance.table.resolve import refuse_unknown_features
+from raylance.table.resolve import find_paths, refuse_unknown_features
 from raylance.table.segments import coverage_of
 from raylance.table.snapshot import Snapshot
 
@@ -38,9 +38,11 @@ _LEAST_GAIN, _LEAST_SAVED = 2, 50
 _BYTES_LIKE_A_READ = 256 << 10
 
 
-def inspect(snapshot: Snapshot) -> Health:
+def inspect(snapshot: Snapshot, columns: Sequence[str] | None = None) -> Health:
+    """Inspect the table. Its estimates are for queries that return `columns`."""
+    columns = find_paths(snapshot, columns)
     files, order = Files.of(snapshot), stored_order(snapshot)
-    indices = tuple(_index(snapshot, name, files, order) for name in snapshot.indices)
+    indices = tuple(_index(snapshot, name, files, order, columns) for name in snapshot.indices)
     fragments = snapshot.fragments.values()
     rows = snapshot.live_rows(snapshot.fragment_ids)
     stored_rows = sum(fragment.physical_rows for fragment in fragments)
@@ -84,7 +86,13 @@ def _run(snapshot: Snapshot, run: properties.Run) -> RunHealth:
     return RunHealth(len(fragments), snapshot.live_rows(fragments), run.bucket)
 
 
-def _index(snapshot: Snapshot, name: str, files: Files | None, order: BucketedOrder) -> IndexHealth:
+def _index(
+    snapshot: Snapshot,
+    name: str,
+    files: Files | None,
+    order: BucketedOrder,
+    columns: Sequence[str] | None,
+) -> IndexHealth:
     segments = snapshot.indices[name]
     index = Partitions.of(snapshot, name, files.space) if files else None
     return IndexHealth(
@@ -94,7 +102,7 @@ def _index(snapshot: Snapshot, name: str, files: Files | None, order: BucketedOr
         segments=len(segments),
         bytes=sum(in_parallel(size_of, segments)),
         unindexed_rows=snapshot.live_rows(snapshot.fragment_ids - coverage_of(segments)),
-        partitions=_partitions(index, files, order) if index and files else None,
+        partitions=_partitions(index, files, order, columns) if index and files else None,
         drift=tuple(signs_in_index(snapshot, name)) if index else (),
         tuning=_tuning(snapshot, name),
     )
@@ -109,13 +117,16 @@ def _tuning(snapshot: Snapshot, name: str) -> Tuning | None:
     return describe_tuning(IndexShape.of(index), index.column.path, stored)
 
 
-def _partitions(index: Partitions, files: Files, now: BucketedOrder) -> PartitionHealth:
+def _partitions(
+    index: Partitions, files: Files, now: BucketedOrder, columns: Sequence[str] | None
+) -> PartitionHealth:
     chosen = index.evenly_spaced(render.PICTURE_LINES * render.PARTITIONS_IN_A_LINE).tolist()
     samples = index.sample(chosen)
     drawn = [samples[partition] for partition in chosen]
     fragments = (np.searchsorted(files.space.starts, sample.rows, "right") for sample in drawn)
     ranges = statistics.fmean(sample.range_count for sample in drawn)
     after = _best_order(index, now, ranges)
+    top_k, others = predict_searches(index, files, now, after, columns) if after else ((), ())
     return PartitionHealth(
         count=len(index.sizes),
         empty=int(np.count_nonzero(index.sizes == 0)),
@@ -125,7 +136,8 @@ def _partitions(index: Partitions, files: Files, now: BucketedOrder) -> Partitio
         pieces=round(ranges, 1),
         fragments=round(statistics.fmean(len(np.unique(some)) for some in fragments), 1),
         picture=render.draw_picture([sample.rows for sample in drawn], files.space.size),
-        top_k=predict_searches(index, files, now, after) if after else (),
+        top_k=top_k,
+        other_queries=others,
         after_by=_paths(index.snapshot, after.fields if after else []),
     )
 

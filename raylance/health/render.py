@@ -15,8 +15,8 @@ from raylance.units import format_bytes
 _Facts = Iterator[tuple[str, str]]
 _MOST_LISTED_RUNS = 6
 _ASSUMPTIONS = (
-    "Reads are estimates for a stock query with nprobes=20 that returns every column, on object "
-    "storage, with the index cached."
+    "Reads are estimates for a stock query on object storage, with the index cached unless it is "
+    "cold. It has nprobes=20 and returns every column, unless columns or a tuning say otherwise."
 )
 PICTURE_LINES, _PICTURE_COLUMNS = 48, 72
 PARTITIONS_IN_A_LINE = 5
@@ -42,6 +42,7 @@ class PartitionHealth:
     """Partitions downwards and file position across. A digit tells the share of the line's rows in
     that cell, on a logarithmic scale from none (0) to all (9)."""
     top_k: tuple[TopK, ...]
+    other_queries: tuple[TopK, ...]
     after_by: tuple[str, ...]
     """The key that `TopK.after` is for: the table's own, with this column added."""
 
@@ -215,6 +216,8 @@ def _search_facts(found: PartitionHealth) -> _Facts:
         yield "query", f"{'now':<28}after reclustering by {', '.join(found.after_by)}"
     for top in found.top_k:
         yield f"top {top.k:,}", f"{top.now!s:<28}{top.after}"
+    for top in found.other_queries:
+        yield "cold" if top.is_cold else "with refine", f"{top.label}: {top.now} -> {top.after}"
 
 
 def draw_picture(partitions: list[Array], rows: int) -> tuple[str, ...]:

@@ -2,31 +2,37 @@
 
 A query is a row of the table. Another row's log-odds of being near it fall with the distance
 between their centroids, and differ between the halves, quarters and so on that a recluster cuts a
-partition into. The constants are fitted to the mixture and noise tables of the inspect benchmark,
-which checks them on other tables too.
+partition into. The constants are fitted to the sentences, words and mixture tables of the inspect
+benchmark, which checks them on other tables too.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 from pyroaring import AbstractBitMap
 
 from raylance.errors import InvalidInputError, UnsupportedTableError
 from raylance.health.partitions import Partitions, PartitionSample
+from raylance.indices.ivf.cost import IndexShape, Takes
+from raylance.indices.ivf.index import VectorIndex
 from raylance.jobs.rewrite.planner import FRAGMENT_ROWS
 from raylance.jobs.sort_order.spec import SortOrder, stored_sort_order
 from raylance.kernels.arrays import Array, spans_of
 from raylance.kernels.locality import hilbert_index, least_ordered_rows
-from raylance.report import TopK
+from raylance.report import Cost, TopK
+from raylance.table import properties
 from raylance.table.io_cost import Files, as_cost
 from raylance.table.segments import coverage_of
 from raylance.table.snapshot import Snapshot
 
 _PROBES = 20
-_DISTANCE_WEIGHT, _DISTANCE_POWER, _PARTITION_SPREAD, _HALF_SPREAD = 5.0, 0.65, 0.15, 0.5
+_DISTANCE_WEIGHT, _DISTANCE_POWER, _PARTITION_SPREAD, _HALF_SPREAD = 6.2, 0.65, 0.15, 1.4
 _FARTHEST = 30  # in squared radii; rows beyond it are found only when nearer ones run out
 _MOST_LEVELS = 12
-_KS = (100, 1_000, 10_000)
+_KS = (10, 100, 1_000, 10_000)
+_USUAL_REFINE = 10
 _QUERIES = 24
 _BATCH_ROWS = 8192  # stock Lance fetches its results this many at a time, nearest first
 
@@ -40,10 +46,12 @@ class _Neighbours:
     """From 0 to 1: where each would lie in its partition, in order of locality."""
 
 
-def _draw_neighbours(index: Partitions, home: int, k: int, rng: np.random.Generator) -> _Neighbours:
+def _draw_neighbours(
+    index: Partitions, home: int, k: int, nprobes: int, rng: np.random.Generator
+) -> _Neighbours:
     """Draw about `k` results of a query from partition `home`, or all probed rows if fewer."""
     distances = np.square(index.points - index.points[home], dtype=np.float64).sum(axis=1)
-    probed = np.lexsort((np.arange(len(distances)) != home, distances))[:_PROBES]
+    probed = np.lexsort((np.arange(len(distances)) != home, distances))[:nprobes]
     apart = np.minimum(distances[probed] / max(index.squared_radius, 1e-30), _FARTHEST)
     nearness = -_DISTANCE_WEIGHT * apart**_DISTANCE_POWER
     nearness *= rng.lognormal(0, _PARTITION_SPREAD, len(probed))
@@ -142,15 +150,31 @@ def stored_order(snapshot: Snapshot) -> BucketedOrder:
     return BucketedOrder(sort_order, len({run.bucket for run in sort_order.runs_in(snapshot)}) or 1)
 
 
+class Searches(NamedTuple):
+    top_k: tuple[TopK, ...]
+    other_queries: tuple[TopK, ...]
+
+
 def predict_searches(
-    index: Partitions, files: Files, now: BucketedOrder, after: BucketedOrder
-) -> tuple[TopK, ...]:
-    """Estimate the cost of top-k queries for several k, in the order `now` and `after`."""
-    rng = np.random.default_rng(0)
-    snapshot = index.snapshot
-    rows = snapshot.live_rows(snapshot.fragment_ids)
+    index: Partitions,
+    files: Files,
+    now: BucketedOrder,
+    after: BucketedOrder,
+    columns: Sequence[str] | None = None,
+) -> Searches:
+    """Estimate the cost of top-k queries, in the order `now` and `after`.
+
+    They return `columns`. By default, they return and probe as the index is tuned for.
+    """
+    rng, snapshot, name = np.random.default_rng(0), index.snapshot, index.inputs.reference.name
+    rows, tuned = snapshot.live_rows(snapshot.fragment_ids), properties.tuning(snapshot, name)
+    settings = tuned.query if tuned else {}
+    nprobes = min(settings.get("nprobes", _PROBES), len(index.sizes))
     ks = [k for k in _KS if k <= rows] or [rows]
-    queries = [_draw_neighbours(index, home, ks[-1], rng) for home in index.evenly_spaced(_QUERIES)]
+    queries = [
+        _draw_neighbours(index, home, ks[-1], nprobes, rng)
+        for home in index.evenly_spaced(_QUERIES)
+    ]
     samples = index.sample(np.unique(np.concatenate([q.partitions for q in queries])).tolist())
     by_locality = now.has_locality(index.field)
     current = [
@@ -159,18 +183,49 @@ def predict_searches(
     future = [
         (after.positions(index, neighbours, rng) * rows).astype(np.int64) for neighbours in queries
     ]
-    unindexed = snapshot.fragment_ids - coverage_of(snapshot.indices[index.inputs.reference.name])
-    vectors = files.only(snapshot.fields[index.field].family)
-    scan = vectors.scan(files.space.lengths[_is_among(index, unindexed)])
-    rewritten = files.rewritten(rows, FRAGMENT_ROWS)
-    return tuple(
-        TopK(
-            k,
-            as_cost(_mean_cost(files, current, k) + scan),
-            as_cost(_mean_cost(rewritten, future, k)),
+    unindexed = snapshot.fragment_ids - coverage_of(snapshot.indices[name])
+    vector = [snapshot.field_paths[index.field]]
+    scan = files.of_columns(snapshot, vector).scan(files.space.lengths[_is_among(index, unindexed)])
+    columns = tuned.target.columns if tuned and columns is None else columns
+    layouts = [
+        _Layout(some.of_columns(snapshot, columns), some.of_columns(snapshot, vector), found, more)
+        for some, found, more in (
+            (files, current, scan),
+            (files.rewritten(rows, FRAGMENT_ROWS), future, 0 * scan),
         )
-        for k in ks
+    ]
+    k, refine = tuned.target.k if tuned else ks[0], settings.get("refine_factor", 0)
+    shown = refine or _USUAL_REFINE
+    others = [TopK(k, layouts[0].warm(k, shown), layouts[1].warm(k, shown), shown)]
+    if whole := VectorIndex.find(snapshot, name):
+        shape, scanned = IndexShape.of(whole), nprobes * rows / len(index.sizes)
+        costs = (
+            each.cost(nprobes, scanned, layout.takes(k, refine), is_cold=True)
+            for each, layout in zip((shape, replace(shape, segments=1)), layouts, strict=True)
+        )
+        others.append(TopK(k, next(costs), next(costs), refine, is_cold=True))
+    return Searches(
+        tuple(TopK(k, layouts[0].warm(k), layouts[1].warm(k)) for k in ks), tuple(others)
     )
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """The files of the results and of the vectors, and the row numbers that queries find there."""
+
+    results: Files
+    vectors: Files
+    queries: list[Array]
+    scan: Array
+    """The reads and bytes of the unindexed rows."""
+
+    def warm(self, k: int, refine: int = 0) -> Cost:
+        refined = _mean_cost(self.vectors, self.queries, k * refine) if refine else 0
+        return as_cost(_mean_cost(self.results, self.queries, k) + refined + self.scan)
+
+    def takes(self, k: int, refine: int) -> Takes:
+        takes = Takes.of(self.results, self.vectors, self.queries, k, refine)
+        return takes._replace(metadata=takes.metadata + self.scan)
 
 
 def _mean_cost(files: Files, queries: list[Array], k: int) -> Array:

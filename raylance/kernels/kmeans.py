@@ -152,7 +152,7 @@ def _lloyd(points: Array, start: Array, iterations: int) -> tuple[Array, Array]:
 
 @lru_cache(maxsize=1)
 def _thread_pools(modules: int) -> ThreadpoolController:
-    """Find the loaded BLAS libraries. That takes a millisecond, and only an import adds one."""
+    """Find the loaded thread pools. That takes a millisecond, and only an import adds one."""
     return ThreadpoolController()
 
 
@@ -171,3 +171,12 @@ def one_blas_thread() -> Iterator[None]:
             _users -= 1
             if not _users:
                 _limit.close()
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """Train on this thread alone, where tasks fill the cores already."""
+    import sklearn.cluster  # noqa: F401  # only a library that is loaded can be limited
+
+    with one_blas_thread(), _thread_pools(len(sys.modules)).limit(limits=1, user_api="openmp"):
+        yield

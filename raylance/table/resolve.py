@@ -164,6 +164,14 @@ def find_field(snapshot: Snapshot, text: str, candidates: Sequence[str] | None =
     )
 
 
+def find_paths(snapshot: Snapshot, texts: Sequence[str] | None) -> list[str] | None:
+    """The field paths of the columns that a query returns. None stands for all."""
+    if texts is None:
+        return None
+    stored = (text for text in texts if text not in ("_distance", "_rowid", "_rowaddr"))
+    return [snapshot.field_paths[find_field(snapshot, text)] for text in stored]
+
+
 @dataclass(frozen=True)
 class _Source:
     address: str = field(repr=False)

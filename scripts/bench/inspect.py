@@ -5,6 +5,7 @@ python scripts/bench inspect --cache /tmp/bench --table mixture noise
 python scripts/bench inspect --cache /tmp/bench --table year   # buckets, several keys, filters
 """
 
+from functools import partial
 from unittest import mock
 
 import lance
@@ -13,8 +14,10 @@ import psutil
 import pyarrow as pa
 
 import raylance
-from bench import tables
+from bench import embeddings, tables
 from bench.harness import cached, copy_of, in_new_process, print_table, sized, timed
+from bench.search import warm
+from bench.tune import stock, with_default_index
 from raylance.cli.sample_table import mixture, query_cost, sample_queries, with_payload
 from raylance.storage.location import Location
 
@@ -93,8 +96,9 @@ def year(folder):
 
 
 TABLES = {
-    **tables.VECTOR_TABLES,
-    "real": lambda folder: tables.real_embeddings(folder, 100_000),
+    **{name: partial(with_default_index, name=name) for name in embeddings.EMBEDDINGS},
+    "mixture": tables.mixture,
+    "lancedb": tables.lancedb_defaults,
     "noise": noise,
     "wide": wide,
     "few": few_partitions,
@@ -160,11 +164,37 @@ def searches(name, path, count):
             yield name, f"{top.k:,}", *now, *after
 
 
+def other_queries(name, path, count):
+    """A top 10 of `id` and `text`: plain, with a refine, and cold."""
+    queries, columns = sample_queries(path, count), ["id", "text"]
+    predicted = raylance.inspect(path, columns=columns).indices[0].partitions
+
+    def measured(top, table):
+        settings, costs = {"nprobes": 20, "refine_factor": top.refine_factor or None}, []
+        cached = warm(table, block_size=65536)
+        for query in queries:
+            dataset = lance.dataset(table, block_size=65536) if top.is_cold else cached
+            dataset.io_stats_incremental()
+            stock(dataset, query, top.k, settings)
+            stats = dataset.io_stats_incremental()
+            costs.append((stats.read_iops, stats.read_bytes))
+        return np.mean(costs, axis=0)
+
+    with copy_of(path) as copy:
+        raylance.recluster(copy, "v", engine="local")
+        for top in (predicted.top_k[0], *predicted.other_queries):
+            now, after = (
+                beside(top.now, *measured(top, path)),
+                beside(top.after, *measured(top, copy)),
+            )
+            yield name, top.label, *now, *after
+
+
 def orders(path, count):
     queries = sample_queries(path, count)
     for order in ORDERS:
         forecast = raylance.recluster(path, dry_run=True, **order).forecast
-        top = next(search.top_k[1] for search in forecast.searches if search.column == "v")
+        top = next(search.top_k[2] for search in forecast.searches if search.column == "v")
         range_ = next(range_ for range_ in forecast.filters if range_.column == "id")
         if order is ORDERS[0]:
             yield (
@@ -203,6 +233,12 @@ def run(args):
             "Top-k queries, predicted / measured",
             ["Table", "k", "Reads now", "MB now", "Reads after", "MB after"],
             [row for name, path in paths.items() for row in searches(name, path, args.queries)],
+        )
+    if real := [name for name in paths if name in embeddings.EMBEDDINGS]:
+        print_table(
+            "Queries for id and text, predicted / measured",
+            ["Table", "Query", "Reads now", "MB now", "Reads after", "MB after"],
+            [row for name in real for row in other_queries(name, paths[name], args.queries)],
         )
     if "year" in args.table:
         print_table(

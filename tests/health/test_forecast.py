@@ -95,7 +95,7 @@ def test_the_costs_in_a_new_order_are_predicted_roughly(year, tmp_path, order):
 
     health = raylance.inspect(path)
     assert (list(health.key), health.bucket_by) == (order["by"], order.get("bucket_by"))
-    before, after = told.searches[0].top_k[1], health.indices[0].partitions.top_k[1]
+    before, after = told.searches[0].top_k[2], health.indices[0].partitions.top_k[2]
     cost = query_cost(path, queries, before.k)
     for predicted in (before.after, after.now, after.after):
         assert_near(predicted, cost.reads, cost.read_bytes, band=3)
@@ -104,7 +104,7 @@ def test_the_costs_in_a_new_order_are_predicted_roughly(year, tmp_path, order):
         lance.dataset(path).insert(lance.dataset(path).head(9))
         assert forecast_of(path, **order).filters == ()
     elif order == {"by": ["v"]}:
-        way_back = forecast_of(path, ["id"]).searches[0].top_k[1]
+        way_back = forecast_of(path, ["id"]).searches[0].top_k[2]
         assert way_back.after.bytes > 2 * way_back.now.bytes
 
 
@@ -112,7 +112,7 @@ def test_an_unindexed_tail_costs_its_scan(year, tmp_path):
     path = shutil.copytree(year, tmp_path / "copy", copy_function=os.link)
     dataset = lance.dataset(path)
     dataset.insert(dataset.head(9000))
-    top = raylance.inspect(path).indices[0].partitions.top_k[0]
+    top = raylance.inspect(path).indices[0].partitions.top_k[1]
     assert_search_costs(top.now, path, sample_queries(path, 6), top.k, band=1.5)
 
 
@@ -251,3 +251,28 @@ def test_only_a_column_that_names_groups_of_rows_is_suggested(tmp_path, values, 
     dataset = with_vectors(tmp_path, 2000, ts=times(2000, 1), **{"order by": values})
     dataset.create_scalar_index("`order by`", index)
     assert forecast_of(dataset, ["v"]).bucket_by.strip("`") == bucket
+
+
+def test_chosen_columns_a_refine_and_a_cold_reader_are_predicted(year):
+    queries, (search,) = sample_queries(year, 6), forecast_of(year, "v", columns="ID").searches
+    assert search.top_k == raylance.inspect(year, columns=["id"]).indices[0].partitions.top_k
+    refined, cold = search.other_queries
+    assert (refined.label, cold.label) == ("top 10, refine 10", "top 10, cold")
+
+    def cost(top, is_warm=True):
+        dataset = lance.dataset(year, block_size=65536)
+        settings = {"k": top.k, "nprobes": 20, "refine_factor": top.refine_factor or None}
+        for _ in range(1 + is_warm):
+            dataset.io_stats_incremental()
+            for query in queries[: 6 if is_warm else 1]:
+                dataset.to_table(
+                    ["id", "_distance"], nearest={"column": "v", "q": query, **settings}
+                )
+        stats, count = dataset.io_stats_incremental(), 6 if is_warm else 1
+        return stats.read_iops / count, stats.read_bytes / count
+
+    assert_near(search.top_k[1].now, *cost(search.top_k[1]), band=1.5)
+    assert_near(refined.now, *cost(refined), band=1.5)
+    assert_near(cold.now, *cost(cold, is_warm=False), band=1.5)
+    with pytest.raises(raylance.InvalidInputError, match="no column 'nope'"):
+        raylance.inspect(year, columns="nope")

@@ -18,6 +18,7 @@ _ROUND_TRIP_SECONDS, _REQUEST_SECONDS, _BYTES_PER_SECOND = 0.020, 0.001, 200e6
 _QUERIES_PER_LOAD = 10_000
 """A warm reader loads its whole index once in so many queries."""
 _READER_CORES, _REQUESTS_AT_ONCE, _TAIL_BYTES = 2, 64, 64 << 10
+_PAGE_BYTES, _FULL_ZIP_BYTES = 8 << 20, 256  # wider values are always full-zip
 _PROBE_SECONDS = 20e-6
 # To scan one byte of codes. Of an RQ code, Lance scans the signs, and the rest for few rows.
 _SCAN_SECONDS = {"FLAT": 0.04e-9, "SQ": 0.06e-9, "PQ": 0.5e-9, "RQ": 0.1e-9}
@@ -107,7 +108,6 @@ class IndexShape:
 
     def _loading(self, nprobes: float, scanned: float) -> tuple[int, float, float]:
         """Return the round trips, reads and bytes that open the table and load the partitions."""
-        steps = 2 if self.has_mini_blocks else 1  # page metadata comes first
         is_large = self._centroid_bytes > _TAIL_BYTES
         # Lance reads the tail of `index.idx` three times, and `auxiliary.idx` twice.
         trips, reads = 5 + is_large, 5.0 + is_large
@@ -116,11 +116,20 @@ class IndexShape:
             self.segments * (tails + is_large * self._centroid_bytes) + scanned * self._code_bytes
         )
         if self._is_rq:  # it loads all row ids and factors as it opens the index
-            trips, reads = trips + steps, reads + (9 if self.has_mini_blocks else 3)
+            trips, reads = (
+                trips + 1 + self.has_mini_blocks,
+                reads + (9 if self.has_mini_blocks else 3),
+            )
         size += (self.rows if self._is_rq else scanned) * self._other_bytes
         columns = 1 if self._is_rq and self.options.num_bits == 1 else 2
-        trips += steps * math.ceil(nprobes / _READER_CORES)
-        reads = self.segments * (reads + steps * columns * nprobes)
+        # The first probes of a mini-block page each load its metadata, before their entries.
+        in_blocks = self._other_bytes + self._code_bytes * (
+            self._code_bytes < _FULL_ZIP_BYTES or self._is_rq
+        )
+        pages = math.ceil(self.rows * in_blocks / _PAGE_BYTES) if self.has_mini_blocks else 0
+        loads = nprobes, min(nprobes, _READER_CORES * pages)
+        trips += sum(math.ceil(count / _READER_CORES) for count in loads)
+        reads = self.segments * (reads + columns * sum(loads))
         return 2 + trips, 2 + reads, size  # with the listing of versions, and the manifest
 
     @property

@@ -19,6 +19,7 @@ from raylance.table.scans import Span
 from raylance.table.vectors import VectorColumn
 
 _QUERIES_AT_ONCE, _QUERY = 64, "query_index"
+_MOST_ROUNDING, _MOST_BLURRED = 1e-3, 0.05
 _BATCH_BYTES, _MOST_TASK_BYTES = 4 << 20, 2 << 30
 
 
@@ -32,6 +33,8 @@ class Neighbours:
     distances: Array
     """Squared distances, or negated dot products. Infinite where there are too few rows."""
     addresses: U64
+    rounding: Array
+    """For each query, by how much its distances may be off."""
 
     @staticmethod
     def find(
@@ -40,26 +43,38 @@ class Neighbours:
         fragments: AbstractBitMap,
         queries: Array,
         metric: str,
+        k: int,
         depth: int,
         memory_budget: int,
     ) -> "Neighbours":
-        """Find each query's `depth` nearest rows, in one scan of the fragments."""
-        rows, nearest = column.snapshot.live_rows(fragments), Nearest(len(queries), depth)
+        """Find each query's `depth` nearest rows, in one scan of the fragments.
+
+        It takes a second, in float64, if float32 cannot tell the `k` nearest from the next.
+        """
+        rows, points = column.snapshot.live_rows(fragments), points_of(queries)
         size = min(-(-rows // engine.cpus), _MOST_TASK_BYTES // column.point_bytes)
-        settings = queries, metric, depth, memory_budget
-        for found in engine.map(
-            _search, ((column, span, *settings) for span in column.spans(fragments, size))
-        ):
-            nearest.add(*found)
-        return Neighbours(queries, metric, *nearest.result())
+        norms = squared_norms(points - (0 if metric == "dot" else points.mean(axis=0)))
+        for dtype in (np.float32, np.float64):
+            settings, nearest = (
+                (points.astype(dtype), metric, depth, memory_budget),
+                Nearest(len(queries), depth),
+            )
+            for found in engine.map(
+                _search, ((column, span, *settings) for span in column.spans(fragments, size))
+            ):
+                nearest.add(*found)
+            truth = Neighbours(queries, metric, *nearest.result(), 16 * np.finfo(dtype).eps * norms)
+            is_blurred = truth.rounding > _MOST_ROUNDING * np.abs(truth.distances[:, k - 1])
+            if is_blurred.mean() < _MOST_BLURRED:
+                break
+        return truth
 
     def __len__(self) -> int:
         return len(self.queries)
 
     def __getitem__(self, some: slice | Array) -> "Neighbours":
-        return Neighbours(
-            self.queries[some], self.metric, self.distances[some], self.addresses[some]
-        )
+        rows = self.distances[some], self.addresses[some], self.rounding[some]
+        return Neighbours(self.queries[some], self.metric, *rows)
 
     @property
     def by_dot(self) -> bool:
@@ -79,15 +94,13 @@ class Neighbours:
         is_inside = np.isin(self.addresses >> 32, list(fragments))
         nearest = Nearest(*self.distances.shape)
         nearest.add(np.where(is_inside, self.distances, np.inf), self.addresses)
-        return Neighbours(self.queries, self.metric, *nearest.result())
+        return Neighbours(self.queries, self.metric, *nearest.result(), self.rounding)
 
     def limits(self, k: int) -> Array:
         """Return the greatest distance at which a result is correct: ties are, and rounding."""
         found = self.distances[:, :k]
         limits = np.where(np.isfinite(found), found, -np.inf).max(axis=1)
-        centre = 0 if self.by_dot else self.points.mean(axis=0)
-        rounding: Array = 2e-6 * squared_norms(self.points - centre)
-        return np.asarray(limits + 1e-5 * np.abs(limits) + rounding)
+        return np.asarray(limits + 1e-5 * np.abs(limits) + self.rounding)
 
 
 def count_correct(
@@ -129,12 +142,12 @@ def _shares(engine: Engine, truth: Neighbours) -> list[slice]:
 
 
 def _search(
-    column: VectorColumn, span: Span, queries: Array, metric: str, depth: int, budget: int
+    column: VectorColumn, span: Span, points: Array, metric: str, depth: int, budget: int
 ) -> tuple[Array, U64]:
-    nearest, points = Nearest(len(queries), depth), points_of(queries)
+    nearest = Nearest(len(points), depth)
     # A batch's distances may be larger than its vectors.
     batch_bytes = min(_BATCH_BYTES, budget // 32) * column.point_bytes
-    batch_bytes //= max(column.point_bytes, 4 * len(queries))
+    batch_bytes //= max(column.point_bytes, points.itemsize * len(points))
     with one_blas_thread(), np.errstate(all="ignore"):
         for ids, vectors in column.read(span, max(batch_bytes, 1), metric):
             nearest.add(distances(points_of(vectors), points, metric == "dot").T, ids)

@@ -28,7 +28,7 @@ def compare_recall(
     if not len(queries):
         return 1, 1
     truth = Neighbours.find(
-        engine, column, old.coverage, queries, metric, NEIGHBOURS, memory_budget
+        engine, column, old.coverage, queries, metric, NEIGHBOURS, NEIGHBOURS, memory_budget
     )
     costs = [_costs(index, truth) for index in (old, new)]
     default_probes = min(int(_PROBED_SHARE * costs[0].shape[1]), _MOST_PROBES - 1)

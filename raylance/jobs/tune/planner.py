@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -25,10 +25,10 @@ from raylance.jobs.train.runner import check_trainable, vector_column
 from raylance.kernels.arrays import Array
 from raylance.table import properties
 from raylance.table.properties import ADOPTED, READERS, RecallTarget, TuningProperty
-from raylance.table.resolve import find_field, refuse_unknown_features
+from raylance.table.resolve import find_field, find_paths, refuse_unknown_features
 from raylance.table.snapshot import Snapshot
 from raylance.table.vectors import VectorColumn
-from raylance.units import format_bytes, parse_count
+from raylance.units import format_bytes, parse_count, parse_names
 
 LEAST_QUERIES = 100
 _MOST_K, _LEAST_ROWS, _ROWS_PER_K = 1000, 1000, 10
@@ -217,9 +217,6 @@ def plan_tune(snapshot: Snapshot, request: TuneRequest) -> TunePlan:
         )
     column = vector_column(snapshot, find_field(snapshot, request.column or vectors[0], vectors))
     _check_size(column, request)
-    columns = request.columns and [
-        snapshot.field_paths[find_field(snapshot, name)] for name in request.columns
-    ]
     digest = request.queries_digest
     if request.queries is not None:
         digest = hashlib.sha256(request.queries.tobytes()).hexdigest()[:16]
@@ -227,7 +224,7 @@ def plan_tune(snapshot: Snapshot, request: TuneRequest) -> TunePlan:
         column.field,
         request.recall,
         request.k,
-        None if columns is None else list(columns),
+        find_paths(snapshot, request.columns),
         "cold" if request.readers == "cold" else "warm",
         list(request.index_types) if request.index_types else None,
         digest,
@@ -237,12 +234,14 @@ def plan_tune(snapshot: Snapshot, request: TuneRequest) -> TunePlan:
     return plan
 
 
-def parse_first_index(recall: Any, index_options: Mapping[str, Any]) -> dict[str, Any]:
+def parse_first_index(
+    recall: Any, columns: Any, index_options: Mapping[str, Any]
+) -> dict[str, Any]:
     """Return the keywords of a tuning for `recluster`'s `recall` and options of a new index."""
     given = {name: value for name, value in index_options.items() if value is not None}
     for name in given.keys() - {"metric", "name", "index_type"}:
         raise InvalidInputError(f"With recall, {name} is chosen for you. Give one or the other.")
-    asked = {**given, "recall": recall, "index_types": given.get("index_type")}
+    asked = {**given, "recall": recall, "columns": columns, "index_types": given.get("index_type")}
     TuneRequest().asking(asked)  # refuses a bad one before any table is opened
     return asked
 
@@ -341,15 +340,8 @@ def _parse_readers(value: Any) -> str:
     return readers
 
 
-def _parse_names(value: Any, keyword: str) -> tuple[str, ...]:
-    names = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
-    if not all(isinstance(name, str) for name in names):
-        raise InvalidInputError(f"{keyword}={value!r} must be names.")
-    return names
-
-
 def _parse_types(value: Any) -> tuple[str, ...]:
-    names = (name for text in _parse_names(value, "index_types") for name in text.split(","))
+    names = (name for text in parse_names(value, "index_types") or () for name in text.split(","))
     kinds = {str(IndexOptions.parse({"index_type": name}).index_type) for name in names}
     if not kinds or not kinds <= {*_TYPES}:
         raise InvalidInputError(
@@ -369,7 +361,7 @@ _PARSERS: dict[str, Any] = {
     "column": _parse_column,
     "recall": _parse_recall,
     "k": _parse_k,
-    "columns": lambda value: _parse_names(value, "columns"),
+    "columns": lambda value: parse_names(value, "columns"),
     "readers": _parse_readers,
     "queries": lambda value: np.atleast_2d(parse_vectors(value, "queries")),
     "index_types": _parse_types,

@@ -48,7 +48,7 @@ class Queries:
                 engine.run(VectorColumn.sample, column, fragments, count, plan.metric, 1)
             )
         truth = Neighbours.find(
-            engine, column, fragments, vectors[:count], plan.metric, depth, budget
+            engine, column, fragments, vectors[:count], plan.metric, k, depth, budget
         )
         if len(truth) < LEAST_QUERIES // 2 or not np.isfinite(truth.distances[:, k - 1]).all():
             raise InvalidInputError(

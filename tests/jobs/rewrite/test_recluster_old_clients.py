@@ -9,6 +9,7 @@ import lance
 import pyarrow.feather
 import pytest
 import tables
+import tuning
 import uv
 
 import raylance
@@ -128,3 +129,24 @@ def test_old_lancedb_and_pylance_still_search_and_write(tmp_path, old_python, jo
     tables.assert_indices_cover_everything(after)
     assert after.data_storage_version == before.data_storage_version
     client("check")
+
+
+def test_pylance_12_searches_and_extends_a_table_that_is_tuned_for_cold_readers(
+    tmp_path, old_python
+):
+    tables.write(tmp_path, tuning.rows())
+    raylance.tune(tmp_path, readers="cold", index_types="IVF_RQ")
+    raylance.recluster(tmp_path, "v")
+    client = """
+import lance, sys
+dataset = lance.dataset(sys.argv[1])
+rows = dataset.head(50)
+for copies in 1, 2:
+    nearest = {"column": "v", "q": rows["v"][7].as_py(), "k": copies, "refine_factor": 5}
+    found = dataset.to_table(nearest=nearest, fast_search=True)
+    assert found.select(rows.column_names).to_pylist() == rows.take([7] * copies).to_pylist()
+    dataset.insert(rows)
+    dataset.optimize.optimize_indices()
+"""
+    subprocess.run([old_python, "-c", client, tmp_path], check=True)
+    assert raylance.verify(tmp_path).ok
