@@ -21,7 +21,7 @@ _READER_CORES, _REQUESTS_AT_ONCE, _TAIL_BYTES = 2, 64, 64 << 10
 _PAGE_BYTES, _FULL_ZIP_BYTES = 8 << 20, 256  # wider values are always full-zip
 _PROBE_SECONDS = 20e-6
 # To scan one byte of codes. Of an RQ code, Lance scans the signs, and the rest for few rows.
-_SCAN_SECONDS = {"FLAT": 0.04e-9, "SQ": 0.06e-9, "PQ": 0.5e-9, "RQ": 0.1e-9}
+_SCAN_SECONDS = {"FLAT": 0.08e-9, "SQ": 0.11e-9, "PQ": 0.7e-9, "RQ": 0.25e-9}
 
 
 class Takes(NamedTuple):
