@@ -135,7 +135,8 @@ def test_a_centroid_that_is_a_deleted_vector_goes_though_other_rows_have_it(tmp_
 
 
 def test_an_ordinary_delete_keeps_the_centroids_and_the_order(tmp_path):
-    tables.index_vectors(write(tmp_path))
+    # Fixed centroids: trained ones may make a partition so large that it spans two fragments.
+    tables.index_vectors(write(tmp_path), ivf_centroids=tables.vectors(tables.PARTITIONS, seed=1))
     raylance.recluster(tmp_path, "v", target_rows_per_fragment=200)
     delete(dataset := lance.dataset(tmp_path))
     centroids = dataset.centroids(index_name="v_idx")
