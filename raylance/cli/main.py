@@ -247,6 +247,15 @@ def verify(
     _run(lambda _: raylance.verify(**keywords(context)), json)
 
 
+@app.command("precompile")
+def run_precompile() -> None:
+    """Compile the kernels of large jobs for any CPU of this architecture, as in an image build."""
+    from raylance.cli import precompile  # it loads numba, which is slow
+
+    with _plain_errors():
+        print(f"The kernels are in {precompile.run()}")
+
+
 @app.command("demo")
 def run_demo(
     rows: Annotated[int, typer.Option(min=10_000, help="The table's size.")] = 400_000,

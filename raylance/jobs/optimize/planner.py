@@ -8,6 +8,7 @@ from pyroaring import FrozenBitMap
 
 from raylance.errors import InvalidInputError, UnsupportedTableError
 from raylance.indices.formats import refused_indices
+from raylance.jobs.optimize.batches import next_batch
 from raylance.jobs.optimize.detect_sorted import find_sorted
 from raylance.jobs.optimize.left_alone import why_left_alone
 from raylance.jobs.optimize.limits import within_limits
@@ -37,7 +38,10 @@ class UpkeepPlan:
 
     @cached_property
     def actions(self) -> tuple[Action, ...]:
-        return tuple(step.action(self.state.snapshot) for step in self.steps)
+        """In the order in which they run: a small rewrite goes ahead of the indexing."""
+        first = next_batch(list(self.steps), self.state) if self.steps else []
+        steps = sorted(self.steps, key=lambda step: step not in first)
+        return tuple(step.action(self.state.snapshot) for step in steps)
 
 
 def plan_optimize(snapshot: Snapshot, options: Options) -> UpkeepPlan:

@@ -114,11 +114,11 @@ def test_the_dry_run_gives_reasons_and_costs_and_writes_nothing(tmp_path):
     tables.append(clustered(tmp_path), 600)
     files, plan = tables.files(tmp_path), optimize(tmp_path, dry_run=True)
     assert tables.files(tmp_path) == files
-    assert kinds(plan) == ["index", "index", "index", "sort"]
-    assert "600 rows" in plan.actions[-1].reason
+    assert kinds(plan) == ["sort", "index", "index", "index"]  # a small rewrite goes first
+    assert "600 rows" in plan.actions[0].reason
     assert not any(action.done for action in plan.actions)
     report = optimize(tmp_path)
-    assert sorted(kinds(report)) == kinds(plan)  # a small rewrite goes first
+    assert kinds(report) == kinds(plan)
     assert 0.5 < plan.bytes_written / report.bytes_written < 2
 
 
