@@ -199,7 +199,9 @@ class _Handler(BaseHTTPRequestHandler):
     def _reply(self, status, headers, body):
         self.send_response_only(status)
         for name, value in headers:
-            if name.lower() != "connection":
+            if name.lower() == "transfer-encoding":  # the body has been read whole
+                self.send_header("Content-Length", len(body))
+            elif name.lower() != "connection":
                 self.send_header(name, value)
         self.end_headers()
         self.wfile.write(b"" if self.command == "HEAD" else body)
