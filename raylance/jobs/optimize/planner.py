@@ -57,7 +57,7 @@ def plan_optimize(snapshot: Snapshot, options: Options) -> UpkeepPlan:
         if name in rebalanced and not options.retrain:  # its partitions are about to change
             continue
         if options.retrain or (name in due and unindexed):
-            drifts.append(measure_drift(snapshot, name, unindexed))
+            drifts.append(measure_drift(snapshot, name, unindexed, not options.retrain))
         else:
             drifts.append(Drift(name, tuple(signs_in_index(snapshot, name))))
     if options.retrain and (drifted := [drift for drift in drifts if drift.degraded]):

@@ -5,6 +5,7 @@ exceed its limit by three standard errors.
 """
 
 from dataclasses import dataclass, replace
+from random import Random
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +22,8 @@ from raylance.table.properties import IndexProperty, InitialFit
 from raylance.table.snapshot import Snapshot, Table
 
 _RECENT_SHARE = 0.1
+_SCREENED_EVERY = 0.05
+"""Older rows are screened about once for each such share of the table that is written."""
 _UNEVEN = 2
 """Partitions are uneven at this multiple of the imbalance that was first measured."""
 _UNEVEN_UNMEASURED = 3
@@ -56,13 +59,23 @@ def signs_in_index(snapshot: Snapshot, name: str) -> list[str]:
     return [*index.stored.drift_signs, *_outgrown(index), *_uneven(index, _UNEVEN_UNMEASURED)]
 
 
-def measure_drift(snapshot: Snapshot, name: str, new_fragments: AbstractBitMap) -> Drift:
-    """Compare `new_fragments` with the others, and all rows with the index's initial fit."""
+def measure_drift(
+    snapshot: Snapshot, name: str, new_fragments: AbstractBitMap, is_routine: bool = False
+) -> Drift:
+    """Compare `new_fragments` with the others, and all rows with the index's initial fit.
+
+    Each older row takes a request, so a routine check after few new rows seldom screens them.
+    """
     index = VectorIndex.find(snapshot, name)
     if index is None:
         return Drift(name)
     stored, new = index.stored, snapshot.fragment_ids & BitMap(new_fragments)
-    signs = _Signs(stored.drift_signs, []) if stored.drift_signs else _find_signs(index, new)
+    chance = snapshot.live_rows(new) / (_SCREENED_EVERY * index.rows)
+    skips_older = is_routine and stored.initial_fit and Random(snapshot.version).random() > chance
+    if stored.drift_signs or (skips_older and not _lie_far_out(index, new)):
+        signs = _Signs(stored.drift_signs, [])
+    else:
+        signs = _find_signs(index, new)
     if not stored.initial_fit and not any(signs) and (recent := _recent_fragments(index, new)):
         # Another client may have indexed them, without checking for drift.
         signs = _find_signs(index, recent, are_new=False)
@@ -137,6 +150,15 @@ def _find_signs(index: VectorIndex, new: AbstractBitMap, are_new: bool = True) -
             return _Signs([], [])
         sample = _SampledFit.draw(index, new, *_CONFIRMING)
         return _Signs(sample.signs_in_new_rows(are_new), sample.signs_in_table())
+
+
+def _lie_far_out(index: VectorIndex, new: AbstractBitMap) -> bool:
+    """Screen the new rows alone, against the initial fit."""
+    with one_blas_thread(), np.errstate(all="ignore"):
+        fit, share = _fit(index, new, _SCREENING[0]), index.snapshot.live_rows(new) / index.rows
+        return bool(
+            _SampledFit(index, fit[:0], fit, fit[:0], share, _SCREENING[1]).distance_ratio()
+        )
 
 
 def _fit(index: VectorIndex, fragments: AbstractBitMap, rows: int) -> Fit:

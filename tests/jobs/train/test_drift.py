@@ -16,6 +16,7 @@ from raylance.jobs.dispatch import Dispatcher
 from raylance.jobs.train.drift import measure_drift, remember_drift, signs_in_index
 from raylance.jobs.train.runner import create_index, retrain
 from raylance.table.resolve import locate
+from raylance.table.vectors import VectorColumn
 
 PQ = {"index_type": "IVF_PQ", "num_partitions": 12, "num_sub_vectors": 8, "num_bits": 4}
 FLAT = {"index_type": "IVF_FLAT", "num_partitions": 12}
@@ -289,3 +290,21 @@ def test_training_and_retraining_on_ray_and_s3(ray_cluster, s3):
     assert outcome.kept
     assert raylance.verify(s3.uri, engine="local", **options).ok
     assert not [path for path in tables.files(s3.uri, **options) if path.startswith("_raylance")]
+
+
+def test_few_new_rows_are_screened_alone_and_still_show_their_drift(tmp_path, monkeypatch):
+    indexed(tmp_path, draw(10_000, 0), **FLAT)
+    look(tmp_path, ingest(tmp_path, draw(60, 1)))
+    sampled, sample = [], VectorColumn.sample
+
+    def noting_fragments(column, fragments, *args):
+        sampled.append(len(fragments))
+        return sample(column, fragments, *args)
+
+    monkeypatch.setattr(VectorColumn, "sample", noting_fragments)
+    for seed in range(2, 12):
+        new = ingest(tmp_path, draw(60, seed))
+        assert not measure_drift(locate(tmp_path, None).latest(), "v_idx", new, True).degraded
+    assert sum(count > 1 for count in sampled) <= 4
+    new = ingest(tmp_path, draw(80, 12, world=1))
+    assert measure_drift(locate(tmp_path, None).latest(), "v_idx", new, True).degraded
