@@ -72,10 +72,10 @@ def may_copy_pages(plan: RewritePlan) -> bool:
     if plan.sort_order.parts or plan.settings.compaction_mode == "reencode":
         return False
     snapshot, blobs = plan.snapshot, Blobs(plan.snapshot)
-    fields = snapshot.fields
+    fields, version = snapshot.fields, snapshot.dataset.data_storage_version
     if (
-        snapshot.dataset.data_storage_version in ("0.1", "2.0")
-        or snapshot.dataset.data_storage_version != file_version(snapshot)
+        version in ("0.1", "2.0")
+        or version != file_version(snapshot)
         or any(pa.types.is_dictionary(field.arrow.type) for field in fields.values())
         or any(map(blobs.are_in, snapshot.dataset.schema))
     ):
@@ -88,7 +88,8 @@ def may_copy_pages(plan: RewritePlan) -> bool:
             return False
         (file,) = fragment.files
         is_in_order = (file.fields, file.column_indices) == in_schema_order
-        return is_in_order and file.base_id is None
+        is_of_version = f"{file.file_major_version}.{file.file_minor_version}" == version
+        return is_in_order and is_of_version and file.base_id is None
 
     return all(is_plain(snapshot.fragments[id_]) for id_ in plan.fragments)
 

@@ -63,14 +63,16 @@ def _wide_columns(plan: RewritePlan) -> dict[int, str]:
     sizes = {number: 0 for number, names in enumerate(leaves) if len(names) == 1}
     first = _location(snapshot, plan.fragments.min())
     form, total = _opened(first).form, 0
-    for location in (_location(snapshot, id_) for id_ in plan.fragments):
-        file = _opened(location)
+    for id_ in plan.fragments:
+        file = _opened(location := _location(snapshot, id_))
         if not (sizes and form and file.form and file.form[1] == form[1]):
             return {}
         # A schema's metadata is stored in any order, so equal ones may differ in their bytes.
         is_alike = file.form == form or _schema(location) == _schema(first)
         if not is_alike or len(file.columns) != len(leaves):
             return {}
+        if _row_counts(file) != {snapshot.fragments[id_].physical_rows}:
+            return {}  # below a fixed-size list of structs, pages count items
         total += file.size
         for number in list(sizes):
             pages = [ZippedPage.of(file, page) for page in file.columns[number].pages]
@@ -82,6 +84,10 @@ def _wide_columns(plan: RewritePlan) -> dict[int, str]:
     wide = wide[len(wide) == len(leaves) :]  # a rewrite needs some column to read
     is_worth_it = sum(sizes[number] for number in wide) >= _LEAST_WIDE_SHARE * total
     return {number: leaves[number][0] for number in sorted(wide)} if is_worth_it else {}
+
+
+def _row_counts(file: SourceFile) -> set[int]:
+    return {sum(page.rows for page in column.pages) for column in file.columns}
 
 
 def _schema(file: Location) -> pa.Schema:
@@ -161,11 +167,8 @@ def _pages(
 ) -> Iterator[tuple[ZippedPage, Mask]]:
     """A column's pages, each with a mask of its rows that are in the slice, and live."""
     start = 0
-    for id_, file in zip(rows.fragments, files, strict=True):
-        pages = file.columns[column].pages
-        if sum(page.rows for page in pages) != rows.snapshot.fragments[id_].physical_rows:
-            raise InvariantError(f"{file.path} does not have as many rows as its fragment.")
-        for page in pages:
+    for file in files:
+        for page in file.columns[column].pages:
             first, stop = max(start, rows.rows.start), min(start + page.rows, rows.rows.stop)
             if first < stop and (zipped := ZippedPage.of(file, page)):
                 kept, shift = np.zeros(page.rows, bool), rows.rows.start
@@ -177,8 +180,7 @@ def _pages(
 def _check(file: Location, rows: RowSlice, narrow_rows: int) -> None:
     """Raise unless each column has the slice's rows, and some of them read as in their source."""
     snapshot, live = rows.snapshot, np.flatnonzero(rows.is_live) + rows.rows.start
-    counts = {sum(page.rows for page in column.pages) for column in _opened(file).columns}
-    if counts | {narrow_rows} != {len(live)}:
+    if _row_counts(_opened(file)) | {narrow_rows} != {len(live)}:
         raise InvariantError(
             "The columns of a new fragment do not all have one value for each row."
         )
