@@ -14,7 +14,7 @@ from raylance.errors import ROWS_RETURNED, StaleIndexError
 from raylance.format.internals import data_file_names, last_updated_text
 from raylance.indices.kinds import kind_of
 from raylance.indices.remap import holds_row_ids
-from raylance.kernels.arrays import spans_of
+from raylance.kernels.arrays import spans_of, union_of
 from raylance.storage.location import REQUESTS_AT_ONCE, in_parallel
 from raylance.table.deletions import deleted_offsets, deletion_file
 from raylance.table.segments import Segment, coverage_of, one_covers
@@ -279,6 +279,14 @@ def may_have_removed_values(after: int, latest: Snapshot) -> bool:
             if not _keeps_every_value(latest.table, version, name, after):
                 return True
     return False
+
+
+def appended_after(after: int, latest: Snapshot) -> FrozenBitMap:
+    """The fragments that later versions appended."""
+    table, versions = latest.table, range(after + 1, latest.version + 1)
+    appends = (v for v in versions if _operation(table, v) == "Append")
+    added = (table.at(v).fragment_ids - table.at(v - 1).fragment_ids for v in appends)
+    return union_of(added)
 
 
 def _keeps_every_value(table: Table, version: int, operation: str | None, after: int) -> bool:

@@ -190,6 +190,11 @@ def _check(file: Location, rows: RowSlice, narrow_rows: int) -> None:
         slots, old = spans_holding(starts, range(live[new], live[new] + 1))
         source = _location(snapshot, rows.fragments[slots.start]).open_lance()
         was, is_ = (r.take_rows([at]).to_table() for r, at in ((source, old), (reader, new)))
-        # Arrow holds NaN unequal to itself, but its text is equal.
-        if was != is_ and repr(was.to_pylist()) != repr(is_.to_pylist()):
+        if not all(map(_are_same, was.columns, is_.columns)):
             raise InvariantError("A copied row differs from its source. Nothing was committed.")
+
+
+def _are_same(one: pa.ChunkedArray, other: pa.ChunkedArray) -> bool:
+    """Arrow holds NaN unequal to itself, but its text is equal. Python cannot hold every time."""
+    text = partial(pa.ChunkedArray.to_string, window=1 << 24, container_window=1 << 24)
+    return bool(one == other or ("nan" in text(one) and text(one) == text(other)))

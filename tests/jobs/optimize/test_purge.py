@@ -173,9 +173,7 @@ def test_a_column_that_was_replaced_in_place_goes(tmp_path):
 
 @pytest.mark.parametrize("remove", [delete, delete_and_compact])
 def test_a_dictionary_loses_the_value_in_every_fragment(tmp_path, remove):
-    data = with_secret().select(["id", "label"])
-    labels = data["label"].combine_chunks().dictionary_encode()
-    remove(write(tmp_path, data.set_column(1, "label", labels)))
+    remove(write(tmp_path, with_categories()))
     purge(tmp_path)
 
 
@@ -340,6 +338,42 @@ def test_a_row_that_is_deleted_meanwhile_is_left_for_the_next_call(tmp_path):
     report = raylance.optimize(tmp_path, purge=True, retention=0, on_progress=meanwhile)
     assert report.ok
     assert [holder.kind for holder in report.holders] == ["latest version"]
+    purge(tmp_path)
+
+
+def with_categories():
+    data = with_secret().select(["id", "label"])
+    return data.set_column(1, "label", data["label"].combine_chunks().dictionary_encode())
+
+
+def test_a_compaction_beside_a_purge_does_not_hide_the_values_that_it_copies(tmp_path):
+    def meanwhile(_):
+        dataset.optimize.compact_files()
+
+    delete(dataset := write(tmp_path, with_categories()))
+    report = raylance.optimize(tmp_path, purge=True, retention=0, on_progress=meanwhile)
+    assert "A compaction beside this call" in report.errors[0]
+    assert report.holders[0].kind == "latest version"
+    purge(tmp_path)
+
+
+def test_an_append_of_unused_categories_beside_a_purge_does_not_fail_it(tmp_path):
+    def meanwhile(progress):
+        if progress.phase == "reserve" and dataset.count_rows() == 599:
+            labels = pa.array(["amber", "never"]).dictionary_encode()
+            dataset.insert(pa.table({"id": [600], "label": labels[:1]}))
+
+    delete(dataset := write(tmp_path, with_categories()))
+    report = raylance.optimize(tmp_path, purge=True, retention=0, on_progress=meanwhile)
+    assert (report.errors, report.holders, dataset.count_rows()) == ((), (), 600)
+    assert files_holding(tmp_path, *MARKERS) == []
+
+
+def test_deleted_rows_that_a_compaction_commits_are_purged(tmp_path):
+    (dataset := write(tmp_path, tables.rows(30, 600))).insert(with_secret())
+    old = dataset.get_fragments()[-1]
+    group = lance.LanceOperation.RewriteGroup([old.metadata], [old.delete(f"id = {ID}")])
+    lance.LanceDataset.commit(dataset, lance.LanceOperation.Rewrite([group], []), dataset.version)
     purge(tmp_path)
 
 

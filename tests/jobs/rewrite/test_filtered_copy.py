@@ -86,6 +86,32 @@ def test_a_table_of_one_wide_column_is_decoded(tmp_path):
     assert_same(before, lance.dataset(tmp_path))
 
 
+def test_a_fixed_size_list_of_structs_is_decoded(tmp_path):
+    items = pa.StructArray.from_arrays([np.arange(2 * ROWS)], ["a"])
+    data = wide_rows().select(["id", "plain"])
+    data = data.append_column("pairs", pa.FixedSizeListArray.from_arrays(items, 2))
+    (before := tables.write(tmp_path, data)).delete("id % 7 = 0")
+    assert compact(tmp_path) == 0
+    assert_same(before, lance.dataset(tmp_path))
+
+
+def test_files_of_an_older_format_than_the_tables_are_decoded(tmp_path):
+    data = wide_rows().select(["id", "plain"])
+    lance.write_dataset(data[:1], tmp_path, data_storage_version="2.2")
+    before = lance.write_dataset(data, tmp_path, mode="append", data_storage_version="2.1")
+    before.delete("id % 7 = 0")
+    assert compact(tmp_path) == 0
+    assert_same(before, lance.dataset(tmp_path))
+
+
+def test_a_row_with_nan_and_a_time_that_python_cannot_hold_is_copied(tmp_path):
+    times = pa.array(np.full(ROWS, 1 << 62), pa.timestamp("us"))
+    data = wide_rows().select(["id", "plain"]).append_column("never", times)
+    (before := tables.write(tmp_path, data)).delete("id % 7 = 3")
+    assert compact(tmp_path) == 1
+    assert_same(before, lance.dataset(tmp_path))
+
+
 def test_a_wrong_copy_is_not_committed(tmp_path):
     (before := tables.write(tmp_path, wide_rows().select(["id", "plain"]))).delete("id % 7 = 0")
     copy = FileWriter.filter_column

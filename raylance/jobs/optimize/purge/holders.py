@@ -7,10 +7,10 @@ from datetime import UTC, datetime, timedelta
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raylance.commit.conflicts import may_have_removed_values
 from raylance.format import internals
 from raylance.jobs.checkpoints import FOLDER
 from raylance.jobs.optimize.cleanup import ORPHAN_AGE, owners_of
+from raylance.jobs.optimize.purge.planner import is_purged
 from raylance.report import Holder
 from raylance.storage.location import Location, in_parallel
 from raylance.table.blobs import managed_files
@@ -26,7 +26,7 @@ def find_holders(latest: Snapshot, retention: timedelta | None, deletes: bool) -
     With `deletes`, the transaction files of failed commits go first. They may quote a filter.
     """
     saved, dataset = read_purge_property(latest), latest.dataset
-    is_clean = not may_have_removed_values(saved.checked, latest)
+    is_clean = is_purged(saved, latest)
     if not is_clean:
         yield Holder("latest version", str(latest.version))
     if not (since := saved.since if is_clean else latest.version + 1):

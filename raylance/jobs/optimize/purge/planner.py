@@ -34,6 +34,15 @@ class PurgePlan:
         ]
 
 
+def is_purged(saved: PurgeProperty, snapshot: Snapshot) -> bool:
+    """Whether nothing was removed since the last purge.
+
+    A compaction that began before a delete can commit its copy of the rows later, marked deleted.
+    """
+    has_deleted_rows = any(fragment.deletion_file for fragment in snapshot.fragments.values())
+    return not (has_deleted_rows or may_have_removed_values(saved.checked, snapshot))
+
+
 def plan_purge(snapshot: Snapshot) -> PurgePlan:
     """Plan before any cleanup, which would remove the history that spares a purge its work.
 
@@ -41,7 +50,7 @@ def plan_purge(snapshot: Snapshot) -> PurgePlan:
     commit them. So whatever it works on is rewritten too.
     """
     saved = read_purge_property(snapshot)
-    if not may_have_removed_values(saved.checked, snapshot):
+    if is_purged(saved, snapshot):
         return PurgePlan(snapshot, saved)
     jobs = [job for job in Workspace.all_of(snapshot.table) if not job.is_void(snapshot)]
     read = (read_set.fragment_ids for job in jobs if (read_set := job.read_set()))

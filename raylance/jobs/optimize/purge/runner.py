@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from raylance.commit import metadata
-from raylance.commit.conflicts import may_have_removed_values
+from raylance.commit.conflicts import appended_after, may_have_removed_values
 from raylance.indices.formats import refused_indices
 from raylance.jobs.checkpoints import remove_void_workspaces
 from raylance.jobs.dispatch import Dispatcher
@@ -21,7 +21,7 @@ from raylance.runtime.engine import Job
 from raylance.runtime.retry import with_retries
 from raylance.table import properties
 from raylance.table.properties import PurgeProperty
-from raylance.table.removed_values import RemovedValues
+from raylance.table.removed_values import RemovedValues, find_removed_values
 from raylance.table.resolve import open_latest
 from raylance.table.segments import coverage_of
 from raylance.table.snapshot import Snapshot, Table
@@ -54,7 +54,8 @@ def purge(
     else:
         if snapshot.indices:
             done = on_engine(done.rebuild_segments, work_bytes)
-        done.errors += _why_data_stays(removed, latest := open_latest(table))
+        latest = open_latest(table)
+        done.errors += _why_data_stays(removed, latest) or with_retries(_why_copied, plan, latest)
         remove_void_workspaces(latest)
         version = _store(done, is_complete=not done.errors)
         report = replace(report, version_after=version, engine=report.engine or "local")
@@ -100,6 +101,20 @@ def _why_data_stays(removed: RemovedValues, latest: Snapshot) -> list[str]:
         why = " ".join(reasons) or f"Their rewrite was refused, or is beyond {limits}."
         return [f"{PURGE}: {len(left):,} fragment(s) still hold removed values. {why}"]
     return []
+
+
+def _why_copied(plan: PurgePlan, latest: Snapshot) -> list[str]:
+    """Another's compaction keeps dictionaries, blob files and compression tables as they are.
+
+    After a further delete, the next purge looks at every fragment anyway.
+    """
+    began = plan.snapshot.version
+    if latest.fragment_ids <= plan.snapshot.fragment_ids or may_have_removed_values(began, latest):
+        return []
+    if left := find_removed_values(latest).fragments:
+        left -= appended_after(began, latest)
+    why = "A compaction beside this call copied them. Run it again."
+    return [f"{PURGE}: {len(left):,} fragment(s) still hold removed values. {why}"] if left else []
 
 
 def _store(done: IndexPurge, is_complete: bool) -> int:
