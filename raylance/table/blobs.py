@@ -53,9 +53,13 @@ def _has_kind(described: pa.StructArray, *kinds: int) -> Mask:
 
 
 def _descriptions(file: Location) -> Iterator[pa.StructArray]:
-    """The descriptions of all blobs in a data file."""
+    """The descriptions of a data file's blobs. Before format 2.2 it has their bytes instead."""
+
+    def is_described(field: pa.Field) -> bool:
+        return is_blob(field) and not nested.is_bytes(field.type)
+
     stored = file.open_lance().metadata().schema
-    names = [field.name for field in stored if nested.holds(field, is_blob)]
+    names = [field.name for field in stored if nested.holds(field, is_described)]
     if not names:
         return
     reader = file.open_lance([internals.field_path([name]) for name in names])

@@ -67,6 +67,17 @@ def test_a_dropped_blob_column_is_reclaimed(tmp_path, managed):
     assert_reclaimed(tmp_path, share=0.1)
 
 
+@pytest.mark.parametrize("version", ["2.0", "2.1"])
+def test_a_blob_column_of_an_older_format_is_kept_or_reclaimed(tmp_path, version):
+    field = pa.field("blob", pa.large_binary(), metadata={"lance-encoding:blob": "true"})
+    blobs = [np.random.default_rng(n).bytes(70_000) for n in range(20)]
+    data = tables.rows(20).append_column(field, [pa.array(blobs, field.type)])
+    tables.write(tmp_path, data, 1, data_storage_version=version).drop_columns(["number"])
+    assert not raylance.optimize(tmp_path).actions
+    lance.dataset(tmp_path).drop_columns(["blob"])
+    assert_reclaimed(tmp_path, share=0.1)
+
+
 def test_a_small_dropped_column_is_not_worth_a_rewrite(tmp_path):
     tables.write(tmp_path, with_payload(), 1).drop_columns(["number"])
     assert not raylance.optimize(tmp_path).actions
