@@ -14,10 +14,13 @@ import lance
 import numpy as np
 
 from raylance.format.probing import default_probes
+from raylance.indices.ivf.index import VectorIndex
 from raylance.indices.ivf.model import points_of
 from raylance.kernels.arrays import Array
 from raylance.kernels.fit import distances
 from raylance.kernels.kmeans import directions
+from raylance.table.resolve import table_of
+from raylance.table.snapshot import Snapshot
 
 _AT_ONCE = 64
 """The requests that Lance keeps in flight."""
@@ -34,10 +37,17 @@ def centroids_of(dataset: lance.LanceDataset, name: str) -> Array | None:
         is_trained = (
             described and described[0].num_rows_indexed and "IVF" in described[0].index_type
         )
-        lists = dataset.centroids(index_name=name) if is_trained else None
-        values = None if lists is None else lists.flatten().to_numpy().reshape(len(lists), -1)
-        known[name] = dataset.version, values
+        known[name] = dataset.version, _read_centroids(dataset, name) if is_trained else None
     return known[name][1]
+
+
+def _read_centroids(dataset: lance.LanceDataset, name: str) -> Array | None:
+    try:
+        lists = dataset.centroids(index_name=name)
+    except RuntimeError:  # Lance looks a nested column up by its last name alone
+        index = VectorIndex.find(Snapshot(table_of(dataset), dataset), name)
+        return index.files.centroids if index else None
+    return None if lists is None else lists.flatten().to_numpy().reshape(len(lists), -1)
 
 
 @contextmanager
@@ -52,7 +62,7 @@ def opening_data_files(dataset: lance.LanceDataset) -> Iterator[None]:
 
 def load_partitions(dataset: lance.LanceDataset, nearest: Mapping[str, Any]) -> None:
     """Load the partitions that the query will probe, each through a query for its centroid."""
-    with suppress(OSError, ValueError):  # the query itself will say what is wrong
+    with suppress(Exception):  # the query itself will say what is wrong
         field = dataset.lance_schema.field(nearest["column"]).id()
         for index in dataset.describe_indices():
             if (

@@ -19,15 +19,13 @@ import pyarrow.compute as pc
 from lance.query import FullTextQuery
 
 from raylance.errors import InvalidInputError
-from raylance.format import internals
 from raylance.format.faults import is_offset_overflow, query_refusal
 from raylance.indices.ivf.files import centroids_digest
 from raylance.jobs.dispatch import own_errors
 from raylance.jobs.prefetch import centroids_of, load_partitions, opening_data_files
 from raylance.kernels.arrays import Array
 from raylance.kernels.nested import storage_type
-from raylance.runtime.redact import describe, remember_secrets
-from raylance.storage.location import Location
+from raylance.runtime.redact import describe
 from raylance.table.properties import SORT_ORDER_KEY, tunings
 from raylance.table.resolve import (
     LanceDBTable,
@@ -36,8 +34,9 @@ from raylance.table.resolve import (
     find_field,
     locate,
     open_latest,
+    table_of,
 )
-from raylance.table.snapshot import Snapshot, Table
+from raylance.table.snapshot import Snapshot
 from raylance.units import parse_count
 
 _STOCK_BATCH_ROWS = 8192
@@ -103,7 +102,7 @@ def search(
                 load_partitions(opened, nearest)
         return _run(opened, scan | {"nearest": nearest})
     except Exception as error:
-        table = _table(opened)
+        table = table_of(opened)
         with own_errors(table):
             reason = query_refusal(error, describe(error, table.storage_options))
             if reason is not None and not isinstance(error, InvalidInputError):
@@ -201,17 +200,11 @@ def _dataset_of_lancedb(table: Any) -> lance.LanceDataset:
     if kept is None or callable(table.version):  # an async table does not tell its version
         kept = dataset_of(table)
     else:
-        with own_errors(_table(kept)):
+        with own_errors(table_of(kept)):
             if (kept_branch, kept.version) != (branch, table.version):
                 kept = table.to_lance(session=kept.session())
     _datasets_of_lancedb[table] = branch, kept
     return kept
-
-
-def _table(dataset: lance.LanceDataset) -> Table:
-    for own in internals.base_store_params(dataset).values():
-        remember_secrets(own)
-    return Table(Location(dataset.uri, tuple(internals.storage_options(dataset).items())))
 
 
 def _field_path(dataset: lance.LanceDataset, column: str) -> str:
@@ -220,7 +213,7 @@ def _field_path(dataset: lance.LanceDataset, column: str) -> str:
         raise InvalidInputError("column must be the name of a vector column.")
     if dataset.lance_schema.field(column) is not None:
         return column
-    snapshot = Snapshot(_table(dataset), dataset)
+    snapshot = Snapshot(table_of(dataset), dataset)
     paths = snapshot.field_paths
     vectors = [
         paths[id_]

@@ -258,7 +258,7 @@ def rebalance_updates(snapshot: Snapshot, name: str, new: RebalanceProperty) -> 
     return {} if is_stored else {f"{_REBALANCE_PREFIX}{name}": _encode(new)}
 
 
-_Count = Annotated[int, Meta(ge=1, lt=1 << 31)]
+_Count = Annotated[int, Meta(ge=1, le=1 << 20)]
 _Share = Annotated[float, Meta(ge=0, le=1)]
 
 
@@ -289,7 +289,7 @@ class TuningProperty:
     cost: QueryCost
     rows_by_group: list[Annotated[int, Meta(ge=0, lt=1 << 53)]]
     """When the recall was last measured, the rows in each of a few groups of partitions."""
-    rows_lead: float = 0
+    rows_lead: Annotated[float, Meta(ge=-1, le=1)] = 0
     """By how much rows as queries had a higher recall than the user's own, which are not kept."""
 
     @property

@@ -21,7 +21,7 @@ from lance.commit import CommitLock
 
 from raylance.errors import InvalidInputError, NoTableError, StorageError, UnsupportedTableError
 from raylance.format import faults, internals, manifests
-from raylance.runtime.redact import describe
+from raylance.runtime.redact import describe, remember_secrets
 from raylance.runtime.retry import with_retries
 from raylance.storage import s3
 from raylance.storage.credentials import Fetch, renewable
@@ -220,6 +220,13 @@ def _resolve(
             "`namespace_client` and `table_id`."
         )
     return _Source(os.fspath(source))
+
+
+def table_of(dataset: lance.LanceDataset) -> Table:
+    """The table of an open dataset, for reading alone: nothing is checked or requested."""
+    for own in internals.base_store_params(dataset).values():
+        remember_secrets(own)
+    return Table(Location(dataset.uri, tuple(internals.storage_options(dataset).items())))
 
 
 def dataset_of(table: LanceDBTable) -> lance.LanceDataset:

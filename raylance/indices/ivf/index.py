@@ -73,6 +73,10 @@ class VectorIndex:
     def rows(self) -> int:
         return self.snapshot.live_rows(self.snapshot.fragment_ids)
 
+    @property
+    def indexed_share(self) -> float:
+        return self.snapshot.live_rows(self.coverage) / self.rows
+
     @cached_property
     def stored(self) -> IndexProperty:
         return read_index_property(self.snapshot, self.reference.name, self.files.stored_model[:16])

@@ -91,9 +91,11 @@ class Neighbours:
 
     def within(self, fragments: AbstractBitMap) -> "Neighbours":
         """Leave out the rows of other fragments."""
-        is_inside = np.isin(self.addresses >> 32, list(fragments))
+        return self.without(~np.isin(self.addresses >> 32, list(fragments)))
+
+    def without(self, is_left_out: Array) -> "Neighbours":
         nearest = Nearest(*self.distances.shape)
-        nearest.add(np.where(is_inside, self.distances, np.inf), self.addresses)
+        nearest.add(np.where(is_left_out, np.inf, self.distances), self.addresses)
         return Neighbours(self.queries, self.metric, *nearest.result(), self.rounding)
 
     def limits(self, k: int) -> Array:

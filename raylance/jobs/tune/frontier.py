@@ -21,7 +21,7 @@ from raylance.jobs.train.neighbours import stock_results
 from raylance.jobs.tune.planner import TunePlan
 from raylance.jobs.tune.queries import Queries, read_points
 from raylance.kernels import rabitq
-from raylance.kernels.arrays import GONE, Array, offsets_of
+from raylance.kernels.arrays import Array, offsets_of
 from raylance.kernels.fit import Estimate, distances
 from raylance.kernels.kmeans import (
     assign,
@@ -140,22 +140,15 @@ class Frontier:
             int(np.quantile(routing.ranks, 1 - (1 - plan.target.recall) / 10, method="higher")) + 1
         )
         depth = min(queries.truth.distances.shape[1], most_refine * queries.k)
-        settings = {"k": depth, "nprobes": nprobes}
+        settings = {"k": depth + int(queries.copies.max()), "nprobes": nprobes}
         found = stock_results(
             engine, index.column, queries.truth, settings, plan.request.memory_budget
         )
-        is_correct = [
-            # Where more rows tie than are known, any result may be one of them.
-            results != GONE if known.all() else np.isin(results, addresses[known])
-            for results, addresses, known in zip(
-                found, queries.truth.addresses, queries.is_correct, strict=True
-            )
-        ]
         # Those that the query did not probe go last, beside the results that it lacks.
         last = np.argsort(routing.ranks >= nprobes, axis=1, kind="stable")
         ranks = Ranks(
             np.take_along_axis(routing.ranks, last, 1),
-            result_ranks(np.array(is_correct), queries.k),
+            result_ranks(queries.judge(found)[:, :depth], queries.k),
         )
         return replace(self, queries=queries).rate(IndexShape.of(index), routing, ranks, depth)
 

@@ -24,7 +24,7 @@ from raylance.table.properties import TuningProperty
 _WORTH_REPLACING = 0.9
 """A new index must cost less than this share of what the present one does."""
 _RECALLS_SHOWN = (0.7, 0.8, 0.9, 0.95, 0.98, 0.99)
-_CORRECTIONS, _BUILDS = 4, 2
+_CORRECTIONS, _LEAST_INDEXED = 4, 0.5
 
 
 @dataclass(frozen=True)
@@ -87,6 +87,8 @@ class Tuner:
         return replace(report, notes=(*report.notes, *self._notes(simulated, allowed, present)))
 
     def _can_measure(self, index: VectorIndex) -> bool:
+        if index.indexed_share < _LEAST_INDEXED and self.plan.may_replace:
+            return False  # its recall on a few rows would say little of that on all
         return len(self.held_out.within(index.coverage).truth) >= LEAST_QUERIES // 4
 
     def _price(self, measured: _Measured | None) -> float:
@@ -108,7 +110,9 @@ class Tuner:
                 aim = setting.assured_recall + self.wanted - recall.value
             default = replace(candidate.default, recall=held_out.measure(engine, index, {}, budget))
         candidate, setting = replace(candidate, default=default), replace(setting, recall=recall)
-        return _Measured(index, candidate, setting, index.rows_by_group)
+        # Only the rows that were measured, so that upkeep measures again when it indexes others.
+        share = index.indexed_share
+        return _Measured(index, candidate, setting, [round(n * share) for n in index.rows_by_group])
 
     def _with_rows_lead(self, measured: _Measured) -> _Measured:
         """If the queries are the user's own, compare them with rows, which upkeep must use."""
@@ -121,13 +125,20 @@ class Tuner:
         return replace(measured, rows_lead=round(recall - measured.setting.recall.value, 4))
 
     def _build_best(self, candidates: list[Candidate], limit: float) -> _Measured | None:
-        """Build the best candidate. If it falls short, try the best one with finer codes."""
-        for _ in range(_BUILDS):
-            if not candidates:
-                break
-            if built := self._build(best := candidates[0], limit):
+        """Build the best candidate. If it falls short, try finer codes, and then other kinds.
+
+        Far from the origin, for one, Lance's float32 blurs IVF_RQ at any number of bits.
+        """
+        tried: list[IndexShape] = []
+        while candidates:
+            if built := self._build(candidates[0], limit):
                 return built
-            candidates = [c for c in candidates if c.shape.bytes > 1.25 * best.shape.bytes]
+            tried.append(candidates[0].shape)
+            if len(tried) == 1:
+                candidates = [c for c in candidates if c.shape.bytes > 1.25 * tried[0].bytes]
+            else:
+                kinds = {shape.options.index_type for shape in tried}
+                candidates = [c for c in candidates if c.shape.options.index_type not in kinds]
         return None
 
     def _build(self, candidate: Candidate, limit: float) -> _Measured | None:

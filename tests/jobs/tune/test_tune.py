@@ -124,6 +124,17 @@ def test_a_good_index_stays_and_gets_settings(tmp_path):
     assert recall(tmp_path, report.tuning.query) >= 0.88
 
 
+@pytest.mark.parametrize(("indexed", "is_kept"), [(300, False), (900, True)])
+def test_an_index_is_not_trusted_for_rows_that_it_lacks(tmp_path, indexed, is_kept):
+    dataset = tables.index_vectors(tables.write(tmp_path, tuning.rows(indexed)), kind="IVF_SQ")
+    dataset.insert(tuning.rows(1200 - indexed, indexed))
+    segments = segment_ids(tmp_path)
+    assert tune(tmp_path, recall=0.9, memory_budget="20mb").ok
+    assert (segment_ids(tmp_path) == segments) == is_kept
+    due = raylance.optimize(tmp_path, dry_run=True).actions
+    assert ("measure recall" in [action.kind for action in due]) == is_kept
+
+
 def test_a_target_out_of_reach_changes_no_index_and_says_so(tmp_path):
     rng = np.random.default_rng(0)
     vectors = rng.normal(size=(2000, 16)).astype(np.float32)
@@ -143,6 +154,28 @@ def test_equal_vectors_and_bit_vectors_count_by_their_distance(tmp_path):
     tables.write(tmp_path, tuning.rows(vectors=vectors))
     report = tune(tmp_path, recall=1)
     assert (report.ok, report.tuning.recall, report.tuning.query) == (True, 1, {"nprobes": 1})
+
+
+@pytest.mark.parametrize(("copies", "metric"), [(10, "l2"), (25, "cosine")])
+def test_rows_that_find_their_own_copies_do_not_overstate_the_recall(tmp_path, copies, metric):
+    vectors = np.stack(tuning.rows(2500 // copies)["v"].to_numpy()).repeat(copies, axis=0)
+    dataset = tables.write(tmp_path, tuning.rows(vectors=vectors))
+    report = tune(tmp_path, metric=metric, memory_budget="32mb")
+    nearest = {"column": "v", "q": QUERIES, "k": 10, "metric": metric}
+    true, found = (
+        tables.latest(dataset).to_table(["id", "_distance"], nearest=nearest | settings)
+        for settings in ({"use_index": False}, report.tuning.query)
+    )
+    same = true["id"].to_numpy() // copies == found["id"].to_numpy() // copies
+    assert same.mean() > 0.92
+
+
+def test_vectors_far_from_the_origin_get_a_kind_that_tells_them_apart(tmp_path):
+    vectors = np.stack(tuning.rows(1000)["v"].to_numpy()) + 1000
+    tables.write(tmp_path, tuning.rows(vectors=vectors))
+    report = tune(tmp_path, memory_budget="20mb")
+    assert report.ok
+    assert recall(tmp_path, report.tuning.query, queries=QUERIES + 1000.0) > 0.93
 
 
 def test_the_users_own_queries_decide(uri):

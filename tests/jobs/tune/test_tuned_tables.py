@@ -6,6 +6,7 @@ from pathlib import Path
 
 import lance
 import numpy as np
+import pyarrow as pa
 import pytest
 import stores
 import tables
@@ -78,6 +79,38 @@ def test_search_ignores_settings_of_another_index_or_that_it_cannot_read(uri, ch
     elif change == "drop":
         dataset.drop_index("v_idx")
     assert search(dataset, "v", QUERIES[0]).equals(stock(uri))
+
+
+def test_search_takes_a_nested_column_on_s3_with_and_without_settings(s3):
+    uri, options, data = f"{s3.uri}/t.lance", s3.storage_options, tuning.rows(1000)
+    data = pa.table({"id": data["id"], "s": data.select(["v"]).to_struct_array()})
+    dataset = lance.write_dataset(data, uri, storage_options=options)
+    tables.index_vectors(dataset, "s.v")
+    found = search(uri, "s.v", QUERIES[0], 200, storage_options=options)
+    assert found.equals(stock(dataset, 200, column="s.v"))
+    report = raylance.tune(uri, recall=0.5, memory_budget="20mb", storage_options=options)
+    found = search(uri, "s.v", QUERIES[0], storage_options=options)
+    assert found.equals(stock(tables.latest(dataset), column="s.v", **report.tuning.query))
+
+
+@pytest.mark.parametrize("change", [{"query": {"refine_factor": 1 << 30}}, {"rows_lead": np.nan}])
+def test_absurd_stored_values_count_as_absent(uri, change):
+    store(uri, **change)
+    assert raylance.inspect(uri).indices[0].tuning is None
+
+
+def test_upkeep_goes_on_when_too_few_vectors_are_left_to_measure(uri):
+    dataset, new = lance.dataset(uri), tuning.rows(2000, 5000)
+    dataset.insert(new.set_column(2, "v", pa.nulls(2000, new["v"].type)))
+    dataset.delete("id > 30 AND id < 5000")
+    assert "too few rows have a vector" in optimize(uri).actions[-1].reason
+    assert not optimize(uri).actions
+
+
+def test_the_recall_is_measured_once_the_new_rows_are_indexed(uri):
+    lance.dataset(uri).insert(tuning.rows(1000, 5000))
+    assert not optimize(uri, max_bytes="1kb").actions
+    assert optimize(uri, memory_budget="32mb").actions[-1].kind == "measure recall"
 
 
 def test_cold_readers_get_full_zip_entries_and_no_large_dictionary(template):

@@ -12,6 +12,7 @@ from raylance.indices.segment_writer import segment_bytes
 from raylance.jobs.optimize.steps.base import IndexStep, Step, StepResult, TableState
 from raylance.jobs.train.runner import note_retrain
 from raylance.jobs.tune.planner import TunePlan, has_rows_to_measure, plan_tune, stored_request
+from raylance.jobs.tune.queries import TooFewVectorsError
 from raylance.jobs.tune.runner import check_recall, tune_index
 from raylance.report import Action
 from raylance.runtime.engine import Job
@@ -20,6 +21,8 @@ from raylance.table import properties
 from raylance.table.properties import TuningProperty
 from raylance.table.segments import coverage_of
 from raylance.table.snapshot import Snapshot
+
+_LEAST_INDEXED = 0.9
 
 
 class Tune(IndexStep):
@@ -49,7 +52,10 @@ class Tune(IndexStep):
 
     def run(self, batch: list[Self], job: Job, state: TableState) -> StepResult:
         plan, table = _plan(state, self.index), state.snapshot.table
-        report = tune_index(job, plan)
+        try:
+            report = tune_index(job, plan)
+        except TooFewVectorsError:
+            return _unmeasured(self, job, plan)
         if report.bytes_written and plan.sort_order:
             job.engine.commit(table.uri, metadata.forget_runs, table)  # so they are sorted anew
         with_retries(note_retrain, job, table, self.index)
@@ -73,7 +79,13 @@ class MeasureRecall(Step):
         return other is self
 
     def run(self, batch: list[Self], job: Job, state: TableState) -> StepResult:
-        recall = check_recall(job, _plan(state, str(self.index)))
+        plan = _plan(state, str(self.index))
+        if plan.present and plan.present.indexed_share < _LEAST_INDEXED:
+            return StepResult()  # as under `max_bytes`: the figure would not last
+        try:
+            recall = check_recall(job, plan)
+        except TooFewVectorsError:
+            return _unmeasured(self, job, plan)
         action = self.action(state.snapshot)
         return StepResult([replace(action, reason=f"{self.reason}; now {recall:.3f}", done=True)])
 
@@ -100,6 +112,16 @@ def _tuned(state: TableState) -> Iterator[tuple[str, VectorIndex, TuningProperty
         is_large = stored and has_rows_to_measure(snapshot, stored.target.k)
         if stored and is_large and (index := VectorIndex.find(snapshot, name)):
             yield name, index, stored
+
+
+def _unmeasured(step: Step, job: Job, plan: TunePlan) -> StepResult:
+    """Note the rows, so that the next try waits until they have changed."""
+    if plan.stored and plan.present:
+        stored = replace(plan.stored, rows_by_group=plan.present.rows_by_group)
+        table = plan.snapshot.table
+        job.engine.commit(table.uri, metadata.store_tuning, table, plan.name, stored)
+    reason = f"{step.reason}; too few rows have a vector to measure it now"
+    return StepResult([Action(step.kind, reason, 0, done=True)])
 
 
 def _why_unmeasured(index: VectorIndex, stored: TuningProperty) -> str | None:
