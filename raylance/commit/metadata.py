@@ -21,7 +21,7 @@ def reserve_fragment_ids(table: Table, count: int) -> int:
         empty = replace(empty_fragment(latest, 0), files=_placeholder_files(latest))
         return LanceOperation.Append([empty] * count)
 
-    landed = commit(table, prepare, is_advice=True)
+    landed = commit(table, prepare)
     return landed.manifest.max_fragment_id - count + 1
 
 
@@ -66,7 +66,7 @@ def store_runs(
             latest, added | (properties.sort_order_updates(latest, key) if key else {})
         )
 
-    update_config(table, updates, is_advice=key is None)
+    update_config(table, updates)
 
 
 def store_sort_order(table: Table, key: properties.SortOrderProperty | None) -> None:
@@ -92,15 +92,13 @@ def store_tuning(table: Table, name: str, value: properties.TuningProperty) -> N
     update_config(table, lambda latest: properties.tuning_updates(latest, name, value))
 
 
-def update_config(
-    table: Table, updates: Callable[[Snapshot], properties.Updates], is_advice: bool = False
-) -> int:
+def update_config(table: Table, updates: Callable[[Snapshot], properties.Updates]) -> int:
     def prepare(latest: Snapshot) -> Operation | None:
         if changes := updates(latest):
             return LanceOperation.UpdateConfig(LanceOperation.UpdateMap(changes, False))
         return None
 
-    return commit(table, prepare, is_advice=is_advice).version
+    return commit(table, prepare).version
 
 
 def superseded_segments(latest: Snapshot) -> list[Segment]:

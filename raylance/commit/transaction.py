@@ -76,14 +76,12 @@ def commit(
     rehearse: bool = False,
     undo: Callable[[Snapshot, Snapshot], None] | None = None,
     corrects_count: bool = False,
-    is_advice: bool = False,
 ) -> Snapshot:
     """Commit what `prepare` makes of the latest version, and return the version that has it.
 
     Lance checks only the commits after that version, so `prepare` must check all before it. It
     returns None if there is nothing left to do, as when its own commit is there already. With
     `rehearse`, its slow first pass is outside the window in which another writer can get in first.
-    One that `is_advice`, and so changes no rows or indices, starts from the version last seen.
 
     No commit may change the number of live rows, unless it `corrects_count`. If Lance lands one
     that does, `undo` is given the versions before and after. By default, added fragments go.
@@ -97,11 +95,7 @@ def commit(
 
     try:
         read, landed = _until_landed(
-            table,
-            prepare if corrects_count else checked,
-            rehearse,
-            rehearse or is_advice,
-            unanswered,
+            table, prepare if corrects_count else checked, rehearse, unanswered
         )
         before = None if corrects_count or not read else with_retries(_version_before, read, landed)
         if not before or with_retries(_have_same_row_count, before, landed):
@@ -125,13 +119,15 @@ def _until_landed(
     table: Table,
     prepare: Callable[[Snapshot], Operation | None],
     rehearse: bool,
-    starts_from_recent: bool,
     unanswered: dict[str, int],
 ) -> tuple[Snapshot | None, Snapshot]:
     """Return the version that the commit was based on, if any was made, and the one that has it."""
     last_error: Exception | None = None
     for attempt in range(MOST_CONFLICTS):
-        latest = with_retries(table.recent if starts_from_recent and not attempt else table.latest)
+        # Only a rehearsal may use an outdated version. If the table was made anew since, Lance
+        # would see no conflict, and put the old table's manifest on top of the new one.
+        is_rehearsal = rehearse and not attempt
+        latest = with_retries(table.recent if is_rehearsal else table.latest)
         if landed := with_retries(_find_landed, table, unanswered, latest.version):
             return latest, landed
         try:
@@ -146,7 +142,7 @@ def _until_landed(
         if latest.needs_migration and prepare is not _migration:
             commit(table, _migration, corrects_count=True)
             continue
-        if rehearse and not attempt:
+        if is_rehearsal:
             continue
         identity = str(uuid.uuid4())
         try:

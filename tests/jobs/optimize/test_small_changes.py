@@ -120,6 +120,20 @@ def test_a_table_that_was_made_anew_is_not_taken_for_the_one_last_seen(tmp_path)
         assert seen.table.latest().dataset.count_rows() == 20
 
 
+@pytest.mark.parametrize("phase", ["write", "reserve", "indices", "commit"])
+def test_a_table_that_is_made_anew_in_mid_call_keeps_its_rows(tmp_path, phase):
+    indexed(uri := tmp_path / "t").delete("id % 3 = 0")
+    made = []
+
+    def make_anew(progress):
+        if progress.phase == phase and not made:
+            shutil.rmtree(uri)
+            made.append(tables.write(uri, tables.rows(50, start=7)))
+
+    assert raylance.optimize(uri, on_progress=make_anew).ok
+    tables.assert_same_rows(made[0], lance.dataset(uri))
+
+
 WITHOUT_NUMBA = """
 import sys, lance, raylance, tables
 
