@@ -203,7 +203,9 @@ class History:
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_rows_and_answers_stay_right_and_upkeep_settles(tmp_path, seed):
+def test_rows_and_answers_stay_right_and_upkeep_settles(tmp_path, seed, request):
+    if seed % 2:
+        request.getfixturevalue("large_work")
     history = History(tmp_path, seed)
     history.recluster()
     for _ in range(4):

@@ -8,6 +8,7 @@ import stores
 import tables
 from stores import AtCommit
 
+import raylance
 from raylance.errors import CommitFailedError, CommitOutcomeUnknownError
 
 JOBS = pytest.mark.parametrize("job", [others.recluster, others.merge])
@@ -83,6 +84,19 @@ def test_an_unknown_outcome_deletes_nothing_and_a_rerun_resolves_it(store, job, 
     new = set(tables.files(store.dataset.uri, store.direct)) - kept
     assert not [path for path in new if path.startswith(("data/", "_indices/"))]
     store.assert_committed_once(job)
+
+
+@pytest.mark.parametrize("fault", [stores.LOSE_REPLY, 503], ids=["landed", "did not land"])
+def test_small_work_with_an_unknown_outcome_deletes_nothing(store, fault):
+    store.dataset.optimize.optimize_indices()
+    store.dataset.delete("id % 3 = 0")
+    with pytest.raises(CommitOutcomeUnknownError):
+        store.run(raylance.optimize, AtCommit(fault, then=403))
+    assert "DELETE" not in [request.method for _, request, _ in store.proxy.requests()]
+    judges.assert_right(store.dataset)
+    store.proxy.inject(None)
+    assert store.run(raylance.optimize).ok
+    judges.assert_finished(store.dataset, orphans=fault == 503, storage_options=store.direct)
 
 
 @JOBS

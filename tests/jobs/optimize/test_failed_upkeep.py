@@ -14,6 +14,12 @@ import raylance
 from raylance.jobs.rewrite.remap_indices import IndexRemapper
 
 
+@pytest.fixture(autouse=True, params=["small", "large"])
+def work_of_either_size(request):
+    if request.param == "large":
+        request.getfixturevalue("large_work")
+
+
 def with_work_to_do(uri):
     dataset = tables.write(uri, fragments=8)
     dataset.create_scalar_index("number", "BTREE")
