@@ -140,7 +140,7 @@ def test_rows_in_a_damaged_scratch_file_are_sorted_again(live_templates, tmp_pat
     judges.assert_finished(table, orphans=True)
 
 
-def test_copies_that_are_grouped_anew_get_a_new_address_map(tmp_path, monkeypatch):
+def test_copies_that_are_grouped_anew_get_a_new_address_map(tmp_path, monkeypatch, large_work):
     monkeypatch.setattr("raylance.jobs.rewrite.binary_copy.LEAST_PAGE_BYTES", 0)
     table = tables.write(tmp_path, fragments=6)
     table.create_scalar_index("number", "BTREE")
