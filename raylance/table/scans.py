@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from raylance.errors import InvariantError
-from raylance.kernels.arrays import U64
+from raylance.kernels.arrays import U64, high_halves, low_halves, run_bounds, values_of
+from raylance.table.deletions import deleted_offsets
 from raylance.table.snapshot import Snapshot
 
 
@@ -40,6 +41,8 @@ def scan(
 
 def fetch(snapshot: Snapshot, addresses: U64, paths: Sequence[str], **options: Any) -> pa.Table:
     """Read some columns of the live rows at these ascending addresses."""
+    if snapshot.is_legacy:  # Lance cannot filter its files by address
+        return _take(snapshot, addresses, paths)
     rows = snapshot.dataset.to_table(
         columns=[*paths, "_rowaddr"],
         filter=f"_rowaddr IN ({','.join(map(str, addresses.tolist()))})",
@@ -49,3 +52,13 @@ def fetch(snapshot: Snapshot, addresses: U64, paths: Sequence[str], **options: A
     if not np.array_equal(rows["_rowaddr"], addresses):
         raise InvariantError("Lance did not return the rows that it was asked for, in their order.")
     return rows.select(range(len(paths)))
+
+
+def _take(snapshot: Snapshot, addresses: U64, paths: Sequence[str]) -> pa.Table:
+    parts = []
+    for some in np.split(addresses, run_bounds(high_halves(addresses))[1:-1]):
+        id_, offsets = int(high_halves(some)[0]), low_halves(some)
+        deleted = values_of(deleted_offsets(snapshot, id_))
+        live = offsets - np.searchsorted(deleted, offsets)
+        parts.append(snapshot.dataset.get_fragment(id_).take(live.tolist(), list(paths)))
+    return pa.concat_tables(parts)

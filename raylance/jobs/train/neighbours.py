@@ -154,10 +154,13 @@ def _search(
         for ids, vectors in column.read(span, max(batch_bytes, 1), metric):
             nearest.add(distances(points_of(vectors), points, metric == "dot").T, ids)
     found, ids = nearest.result()
+    return found, _as_addresses(column, ids, np.isfinite(found))
+
+
+def _as_addresses(column: VectorColumn, ids: U64, is_row: Array) -> U64:
     if column.snapshot.has_stable_row_ids:
-        is_row = np.isfinite(found)
         ids[is_row] = column.snapshot.dataset.get_row_addresses(pa.array(ids[is_row])).to_numpy()
-    return found, ids
+    return ids
 
 
 def _true_distances(
@@ -176,10 +179,11 @@ def _true_distances(
 def _addresses(
     column: VectorColumn, queries: Array, metric: str, settings: Mapping[str, int], budget: int
 ) -> U64:
-    addresses = np.full((len(queries), settings["k"]), GONE)
-    for number, rows in _run(column, queries, metric, settings, budget, "_rowaddr"):
-        addresses[number, : len(rows)] = rows
-    return addresses
+    ids = np.full((len(queries), settings["k"]), GONE)
+    # On format 0.1, a query cannot return addresses.
+    for number, rows in _run(column, queries, metric, settings, budget, "_rowid"):
+        ids[number, : len(rows)] = rows
+    return _as_addresses(column, ids, ids != GONE)
 
 
 def _run(
@@ -195,8 +199,11 @@ def _run(
     dataset = snapshot.table.open(snapshot.version, budget // 2)
     taken = settings["k"] * (settings.get("refine_factor") or int(wanted == column.path))
     at_once = int(np.clip(budget // (16 * column.point_bytes * taken + 1), 1, _QUERIES_AT_ONCE))
-    # Lance answers a batch with a column of this name, and refuses it if the table has one.
-    for span in spans_of(len(queries), 1 if _QUERY in dataset.schema.names else at_once):
+    # Lance refuses a batch if the table has the column that it adds, and fails on early indices.
+    is_early = any(s.fields == (column.field,) and not s.version for s in snapshot.segments)
+    for span in spans_of(
+        len(queries), 1 if is_early or _QUERY in dataset.schema.names else at_once
+    ):
         batch = queries[span.start : span.stop] if len(span) > 1 else queries[span.start]
         nearest: dict[str, Any] = {"column": column.path, "q": batch, "metric": metric, **settings}
         found = dataset.to_table([wanted, "_distance"], nearest=nearest, fast_search=True)

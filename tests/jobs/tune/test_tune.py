@@ -59,6 +59,7 @@ def test_a_sorted_table_gets_a_better_index_is_sorted_again_and_then_left_alone(
         ("cosine", 100, {"enable_stable_row_ids": True}, None),
         ("dot", 1, {"data_storage_version": "2.0"}, None),
         ("l2", 10, {}, "ivf-pq"),
+        ("l2", 10, {"data_storage_version": "0.1"}, None),
     ],
 )
 def test_a_first_index_reaches_the_target_and_moves_no_row(tmp_path, metric, k, options, kinds):
@@ -85,13 +86,14 @@ def test_an_older_file_format_gets_a_kind_that_its_clients_read_and_a_note(tmp_p
     assert "IVF_RQ" in tune(tmp_path, index_types=["IVF_RQ"], dry_run=True).tuning.index
 
 
-def test_an_index_of_an_early_layout_is_replaced_only_on_request(tmp_path):
-    uri = unpack(tmp_path, "0.30", "ivf_pq")
+@pytest.mark.parametrize("release", ["0.16", "0.30"])
+def test_an_index_of_an_early_layout_is_replaced_only_on_request(tmp_path, release):
+    uri = unpack(tmp_path, release, "ivf_pq")
     dataset = lance.dataset(uri)
     dataset.insert(dataset.to_table().take(np.arange(1000) % dataset.count_rows()))
-    assert raylance.merge_indices(uri).ok
+    assert release == "0.16" or raylance.merge_indices(uri).ok
     segments = segment_ids(uri)
-    assert tune(uri, recall=0.5).tuning.query
+    assert tune(uri, recall=0.5, memory_budget="20mb").tuning.query
     assert segment_ids(uri) == segments
 
 
