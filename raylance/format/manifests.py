@@ -19,7 +19,7 @@ _FIRST_READ_BYTES = 1 << 18
 # Feature flags by bit: deletion files, stable row ids, the v2 format, table config, base paths,
 # inline transactions, mixed file formats, managed blobs, and one that goes with stable row ids.
 _SAFE_BITS = (0, 1, 2, 3, 4, 5, 8, 14, 18)
-_MIXED_FORMATS_BIT = 8
+MIXED_FORMATS_BIT = 8
 _UNSAFE_FEATURES = {
     6: "data overlay files",
     7: "indices with covering fields",
@@ -66,7 +66,7 @@ def unsafe_features(manifest: Manifest) -> list[str]:
 
 def has_mixed_formats(manifest: Manifest) -> bool:
     """Whether some data files have another format version than the table's default."""
-    return bool((manifest.reader_flags | manifest.writer_flags) >> _MIXED_FORMATS_BIT & 1)
+    return bool((manifest.reader_flags | manifest.writer_flags) >> MIXED_FORMATS_BIT & 1)
 
 
 def needs_migration(manifest: Manifest) -> bool:

@@ -6,7 +6,9 @@ import lance
 from google.protobuf.message import Message
 from pyroaring import AbstractBitMap
 
+from raylance.format.data_files import version_name
 from raylance.format.internals import data_file_names
+from raylance.format.manifests import MIXED_FORMATS_BIT
 from raylance.format.protos import Int32, UInt32, UInt64, _field, _message
 
 
@@ -33,6 +35,8 @@ class ManifestFragments(Message):
     """A manifest again, since parsing its fragments takes time that `Manifest` need not spend."""
 
     fragments: list[Fragment] = _field(2)
+    reader_flags: UInt64 = _field(9)
+    writer_flags: UInt64 = _field(10)
 
 
 def manifest_after(
@@ -53,6 +57,10 @@ def manifest_after(
             )
             for name, file in zip(data_file_names(fragment), fragment.files, strict=True)
         ]
+        versions = {version_name(file.major_version, file.minor_version) for file in files}
+        if versions - {dataset.data_storage_version}:  # a commit would set the flag itself
+            whole.reader_flags |= 1 << MIXED_FORMATS_BIT
+            whole.writer_flags |= 1 << MIXED_FORMATS_BIT
         kept.append(Fragment(id=fragment.id, files=files, rows=fragment.physical_rows))
         if row_ids := cast(Any, fragment.row_id_meta):
             kept[-1].inline_row_ids = bytes(row_ids.asdict()["Inline"])

@@ -133,7 +133,8 @@ def file_versions(uri):
 @pytest.mark.parametrize(("table", "asked"), [("2.0", "2.2"), ("2.1", "2.2"), ("2.1", "2.0")])
 def test_rewrites_take_the_tables_file_format_unless_it_is_older(tmp_path, table, asked):
     dataset = tables.indexed(tmp_path, data_storage_version=table)
-    dataset.create_scalar_index("number", "BTREE")
+    for column, kind in {"number": "BTREE", "label": "BITMAP", "text": "INVERTED"}.items():
+        dataset.create_scalar_index(column, kind)
     configure(tmp_path, data_storage_version=asked)
     optimize(tmp_path)
     assert file_versions(tmp_path) == {max(table, asked)}
