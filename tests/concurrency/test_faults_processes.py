@@ -104,7 +104,7 @@ def test_every_task_and_commit_may_run_twice(live_table, job, monkeypatch):
 
 @pytest.mark.parametrize("phase", processes.PHASES["recluster"][:-1])
 def test_a_full_disk_stops_the_job_with_the_table_whole(dataset, phase, monkeypatch):
-    def full(location):
+    def full(location, beside):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     def on_progress(progress):
