@@ -66,6 +66,32 @@ def test_patterns_choose_among_the_tables_at_any_depth(folder):
     assert lance.dataset(folder / "docs.lance").version == 1
 
 
+@pytest.mark.parametrize("engine", ["local", "ray"])
+def test_a_retention_keeps_what_a_shallow_clone_reads(tmp_path, request, engine):
+    if engine == "ray":
+        request.getfixturevalue("ray_cluster")
+    db = lancedb.connect(tmp_path)
+    source = tables.write(tmp_path / "my source.lance", ROWS, 1)
+    source.create_scalar_index("id", "BTREE")
+    source.delete("id = 3")
+    cloned, rows = source.version, source.to_table()
+    db.clone_table("clone", source.uri)
+    for _ in range(2):
+        lance.write_dataset(ROWS, source.uri, mode="overwrite")
+
+    def versions_after_a_pass():
+        summary = raylance.maintain(tmp_path, retention=0, engine=engine)
+        assert summary.ok
+        return [version["version"] for version in lance.dataset(source.uri).versions()]
+
+    assert versions_after_a_pass() == versions_after_a_pass() == [cloned, cloned + 2]
+    clone = lance.dataset(tmp_path / "clone.lance")
+    assert clone.to_table().equals(rows)
+    tables.assert_filters_match_scan(clone, ["id < 7"])
+    db.drop_table("clone")
+    assert versions_after_a_pass() == [cloned + 2]
+
+
 def test_one_pass_plans_each_table_once_and_a_bad_one_stops_no_other(tmp_path, monkeypatch):
     def plan(snapshot, *arguments):
         if snapshot.version == 1:

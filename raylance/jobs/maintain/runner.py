@@ -10,12 +10,14 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 from raylance.errors import CancelledError, InvalidInputError
 from raylance.jobs.dispatch import Dispatcher, error_text
 from raylance.jobs.maintain.journal import Journal, Maintenance, Outcome, Skipped, log
 from raylance.jobs.maintain.turns import DeferredError, Turns
+from raylance.jobs.optimize.clones import ClonedFiles, Clones
 from raylance.jobs.options import Options
 from raylance.report import printable
 from raylance.runtime.cancel import Terminated, sigterm_raises, stop_request
@@ -82,6 +84,8 @@ class _Turn:
     table: Table
     is_named: bool
     """Whether the user named the table, so that it is an error if there is none."""
+    clones: Clones
+    """Those in the table's database."""
     owed: int = 0
     """The passes that have come by since this turn was queued."""
     began: float = 0
@@ -156,13 +160,16 @@ class _Schedule:
     def _start(self, turn: _Turn, is_deferred: bool) -> "Future[Any]":
         turn.began = time.monotonic()
         table = Table(turn.table.root, commit_lock=turn.table.commit_lock)  # with empty caches
-        future = self._pool.submit(self._take_turn, table, turn.is_named, is_deferred)
+        cloned = partial(turn.clones.files_of, table)
+        future = self._pool.submit(self._take_turn, table, cloned, turn.is_named, is_deferred)
         self._running[future] = turn
         return future
 
-    def _take_turn(self, table: Table, is_named: bool, is_deferred: bool) -> Outcome:
+    def _take_turn(
+        self, table: Table, cloned: ClonedFiles, is_named: bool, is_deferred: bool
+    ) -> Outcome:
         try:
-            return self._turns.run(table, is_deferred)
+            return self._turns.run(table, cloned, is_deferred)
         except CancelledError:
             raise
         except Exception as error:
@@ -183,9 +190,10 @@ class _Schedule:
         self._known |= now
         for uri, failure in listing.errors.items():
             self.journal.record(uri, error_text(failure, uri))
+        clones = Clones(listing.tables[uri] for uri in listing.names if uri in listing.tables)
         for uri, table in listing.tables.items():
             if uri in passes.known:
-                self._queue(_Turn(table, uri not in listing.names), passes.left)
+                self._queue(_Turn(table, uri not in listing.names, clones), passes.left)
         self._note_matches(passes, bool(listing.left_out and not now))
         self._are_local &= all(table.root.is_local for table in listing.tables.values())
         self._at_once = self._turns.at_once(self._are_local)
@@ -203,7 +211,7 @@ class _Schedule:
         if (earlier := self._unfinished.setdefault(turn.table.uri, turn)) is turn:
             self._waiting.append(turn)
         else:  # without an end, the turns that a slow table missed are not made up for
-            earlier.table = turn.table
+            earlier.table, earlier.clones = turn.table, turn.clones
             earlier.owed = 1 if passes_left == math.inf else earlier.owed + 1
 
     def _conclude(self, turn: _Turn, done: "Future[Outcome]") -> None:

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from raylance.jobs.dispatch import Dispatcher, own_errors
 from raylance.jobs.optimize import runner
+from raylance.jobs.optimize.clones import ClonedFiles
 from raylance.jobs.optimize.idle import recall_idle
 from raylance.jobs.options import Options
 from raylance.report import Report
@@ -75,23 +76,26 @@ class Turns:
             count = max(min(wanted, container.memory // _BYTES_PER_TURN), _MEDIUM_AT_ONCE)
         return min(count, limit or count)
 
-    def run(self, table: Table, is_deferred: bool) -> Report:
+    def run(self, table: Table, cloned: ClonedFiles, is_deferred: bool) -> Report:
         """Optimize the table. Raise `DeferredError` if its work must wait for other large work."""
         dispatcher, options = self._dispatcher, self._options
         # A task cannot call back, and a dry run starts none.
         is_for_a_task = not (is_deferred or options.dry_run or dispatcher.on_progress)
         with own_errors(table):
-            if dispatcher.engine == "ray" and is_for_a_task and (report := self._on_ray(table)):
+            on_ray = dispatcher.engine == "ray" and is_for_a_task
+            if on_ray and (report := self._on_ray(table, cloned)):
                 return report
             with _holding(self._large) if is_deferred else nullcontext():
                 admit = nullcontext if is_deferred else self._admit
                 admitting = _Admitting(**vars(dispatcher), admit=admit)
-                return _optimize(table, options, self._max_time, admitting)
+                return _optimize(table, options, cloned, self._max_time, admitting)
 
-    def _on_ray(self, table: Table) -> Report | None:
+    def _on_ray(self, table: Table, cloned: ClonedFiles) -> Report | None:
         if idle := recall_idle(open_latest(table), self._options):  # so it wakes no worker
             return idle
-        task = partial(_whole_job, table, self._options, self._max_time, _WHOLE_JOB_BYTES)
+        # Found here, or each task would open every table.
+        cloned = frozenset if self._options.retention is None else partial(frozenset, cloned())
+        task = partial(_whole_job, table, self._options, cloned, self._max_time, _WHOLE_JOB_BYTES)
         return self._dispatcher.run_as_task(task, table)
 
     @contextmanager
@@ -116,13 +120,20 @@ def _holding(slots: "threading.Semaphore | threading.Lock") -> Iterator[None]:
 
 
 def _optimize(
-    table: Table, options: Options, max_time: float | None, dispatcher: Dispatcher
+    table: Table,
+    options: Options,
+    cloned: ClonedFiles,
+    max_time: float | None,
+    dispatcher: Dispatcher,
 ) -> Report:
     deadline = None if max_time is None else time.time() + max_time
-    return runner.optimize(open_latest(table), replace(options, deadline=deadline), dispatcher)
+    options = replace(options, deadline=deadline)
+    return runner.optimize(open_latest(table), options, dispatcher, cloned)
 
 
-def _whole_job(table: Table, options: Options, max_time: float | None, limit: int) -> Report | None:
+def _whole_job(
+    table: Table, options: Options, cloned: ClonedFiles, max_time: float | None, limit: int
+) -> Report | None:
     """Optimize a table within one Ray task. Return None if it would write `limit` bytes."""
 
     def admit(work_bytes: int) -> AbstractContextManager[None]:
@@ -132,7 +143,7 @@ def _whole_job(table: Table, options: Options, max_time: float | None, limit: in
 
     here = _Admitting("local", max_concurrency=1, memory_budget=options.memory_budget, admit=admit)
     try:
-        report = _optimize(table, options, max_time, here)
+        report = _optimize(table, options, cloned, max_time, here)
     except DeferredError:
         return None
     return replace(report, engine=report.engine and "ray")

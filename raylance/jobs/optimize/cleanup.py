@@ -17,8 +17,10 @@ from cachetools import LRUCache, cached
 from raylance.commit.conflicts import ReadSet
 from raylance.format import internals, manifests
 from raylance.jobs.checkpoints import FOLDER, Workspace
+from raylance.jobs.optimize.clones import ClonedFiles, versions_with
 from raylance.runtime.retry import with_retries
 from raylance.table.blobs import managed_files
+from raylance.table.file_paths import owners_of, paths_of
 from raylance.table.file_sizes import blob_data_files
 from raylance.table.resolve import refuse_unknown_features
 from raylance.table.snapshot import Snapshot
@@ -49,7 +51,9 @@ class CleanupResult:
     """A listing that it made and did not outdate. Without a retention, it may be cut short."""
 
 
-def clean_up(snapshot: Snapshot, retention: timedelta | None, dry_run: bool) -> CleanupResult:
+def clean_up(
+    snapshot: Snapshot, retention: timedelta | None, dry_run: bool, cloned: ClonedFiles = frozenset
+) -> CleanupResult:
     """Remove the versions that were superseded `retention` ago, orphans and abandoned work.
 
     Lance goes by a version's own age, which would take a quiet table's last version from under its
@@ -59,7 +63,7 @@ def clean_up(snapshot: Snapshot, retention: timedelta | None, dry_run: bool) -> 
     if retention is None:
         return with_retries(_estimate, snapshot)
     refuse_unknown_features(snapshot)
-    return with_retries(_clean, snapshot, retention, dry_run)
+    return with_retries(_clean, snapshot, retention, dry_run, cloned)
 
 
 def _estimate(snapshot: Snapshot) -> CleanupResult:
@@ -84,26 +88,21 @@ def _estimate(snapshot: Snapshot) -> CleanupResult:
     return CleanupResult(bytes_freeable=unused, notes=(f"{note}.",), files=files)
 
 
-def owners_of(paths: pa.ChunkedArray) -> pa.ChunkedArray:
-    """The path by which a version knows each file: an index's folder, or a blob's data file."""
-    owners = pc.replace_substring_regex(paths, r"^(_indices/[^/]+)/.*", r"\1")
-    return pc.replace_substring_regex(owners, r"^(data/[^/]+)/[^/]+\.blob$", r"\1.lance")
-
-
 def _files_in_use(snapshot: Snapshot) -> Iterator[str]:
     yield from manifests.paths(snapshot.version)
     yield f"_transactions/{snapshot.manifest.transaction_file}"
-    yield from (segment.folder.path for segment in snapshot.segments)
-    for id_, fragment in snapshot.fragments.items():
-        yield from (f"data/{name}" for name in internals.data_file_names(fragment))
-        if fragment.deletion_file:
-            yield fragment.deletion_file.path(id_)
+    yield from paths_of(snapshot)
 
 
-def _clean(snapshot: Snapshot, retention: timedelta, dry_run: bool) -> CleanupResult:
+def _clean(
+    snapshot: Snapshot, retention: timedelta, dry_run: bool, cloned: ClonedFiles
+) -> CleanupResult:
     jobs, abandoned = _classify_jobs(snapshot, retention)
     of_jobs = _remove_workspaces(snapshot, abandoned, dry_run) if abandoned else 0
     versions, notes = _not_needed_by_jobs(_expired_versions(snapshot, retention), jobs)
+    if versions and (kept := versions_with(snapshot, cloned()).intersection(versions)):
+        versions = sorted(set(versions) - kept)
+        notes += [f"Version {version} stays for a shallow clone." for version in sorted(kept)]
     of_versions = removed = refused = 0
     files = None if versions or _has_long_job(jobs) else list_files(snapshot)
     if versions or (files and _may_have_orphans(snapshot, files)):

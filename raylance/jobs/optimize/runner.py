@@ -14,6 +14,7 @@ from raylance.jobs.dispatch import Dispatcher
 from raylance.jobs.merge_indices.planner import refused_outcomes
 from raylance.jobs.optimize.batches import are_small, next_batch
 from raylance.jobs.optimize.cleanup import CleanupResult, clean_up
+from raylance.jobs.optimize.clones import ClonedFiles
 from raylance.jobs.optimize.idle import forget_idle, recall_idle, remember_idle
 from raylance.jobs.optimize.planner import UpkeepPlan, plan_optimize, plan_upkeep
 from raylance.jobs.optimize.purge.planner import plan_purge
@@ -34,20 +35,24 @@ from raylance.table.segments import coverage_of
 from raylance.table.snapshot import Snapshot
 
 
-def optimize(snapshot: Snapshot, options: Options, dispatcher: Dispatcher) -> Report:
+def optimize(
+    snapshot: Snapshot, options: Options, dispatcher: Dispatcher, cloned: ClonedFiles = frozenset
+) -> Report:
     if idle := recall_idle(snapshot, options):
         return idle
     if options.purge and not options.dry_run:  # its remarks may name a bucket
         forget_idle(snapshot.table)
     with snapshot.reused():
-        report = _between_cleanups(snapshot, options, dispatcher)
+        report = _between_cleanups(snapshot, options, dispatcher, cloned)
         return with_holders(report, snapshot.table, options) if options.purge else report
 
 
-def _between_cleanups(snapshot: Snapshot, options: Options, dispatcher: Dispatcher) -> Report:
+def _between_cleanups(
+    snapshot: Snapshot, options: Options, dispatcher: Dispatcher, cloned: ClonedFiles
+) -> Report:
     """Run the steps between two cleanups. The first makes room for them, and they may fail."""
     table, began = snapshot.table, datetime.now(UTC)
-    clean = partial(clean_up, retention=options.retention, dry_run=options.dry_run)
+    clean = partial(clean_up, retention=options.retention, dry_run=options.dry_run, cloned=cloned)
     removes_versions = options.retention is not None and not options.dry_run
     first: CleanupResult | None = None
 

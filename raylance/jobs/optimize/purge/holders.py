@@ -9,11 +9,12 @@ import pyarrow.compute as pc
 
 from raylance.format import internals
 from raylance.jobs.checkpoints import FOLDER
-from raylance.jobs.optimize.cleanup import ORPHAN_AGE, owners_of
+from raylance.jobs.optimize.cleanup import ORPHAN_AGE
 from raylance.jobs.optimize.purge.planner import is_purged
 from raylance.report import Holder
 from raylance.storage.location import Location, in_parallel
 from raylance.table.blobs import managed_files
+from raylance.table.file_paths import owners_of
 from raylance.table.properties import read_purge_property
 from raylance.table.snapshot import Snapshot
 
