@@ -92,6 +92,30 @@ def test_a_retention_keeps_what_a_shallow_clone_reads(tmp_path, request, engine)
     assert versions_after_a_pass() == [cloned + 2]
 
 
+@pytest.mark.parametrize("address", [str, Path.as_uri])
+@pytest.mark.parametrize("name", ["link.lance", "a%41.lance"])
+def test_a_clone_may_know_its_source_by_another_address(tmp_path, name, address):
+    source = tables.write(tmp_path / "a%41.lance", ROWS, 1)
+    (tmp_path / "link.lance").symlink_to(source.uri)
+    lance.dataset(address(tmp_path / name)).shallow_clone(str(tmp_path / "clone.lance"), 1)
+    lance.write_dataset(ROWS, source.uri, mode="overwrite")
+    assert raylance.maintain(tmp_path, retention=0, engine="local").ok
+    assert lance.dataset(tmp_path / "clone.lance").to_table().equals(ROWS)
+
+
+def test_a_compacted_clone_keeps_the_managed_blobs_of_its_source(tmp_path):
+    blob, uri = b"x" * 100_000, tmp_path / "source.lance"
+    rows = pa.table({"blob": lance.blob_array([blob])}, metadata={"lance.blob.managed": "true"})
+    lance.write_dataset(rows, uri, data_storage_version="2.2")
+    source = lance.write_dataset(rows, uri, mode="append")
+    clone = source.shallow_clone(str(tmp_path / "clone.lance"), source.version)
+    clone.optimize.compact_files()
+    lance.write_dataset(ROWS, uri, mode="overwrite")
+    for _ in range(2):  # the first removes the clone's version with the source's data files
+        assert raylance.maintain(tmp_path, retention=0, engine="local").ok
+    assert [file.read() for file in clone.take_blobs("blob", indices=[0, 1])] == [blob, blob]
+
+
 def test_one_pass_plans_each_table_once_and_a_bad_one_stops_no_other(tmp_path, monkeypatch):
     def plan(snapshot, *arguments):
         if snapshot.version == 1:

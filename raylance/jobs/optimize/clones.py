@@ -1,9 +1,11 @@
 """Finds the files that shallow clones read in another table's folder. Lance's cleanup does not."""
 
+import os
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from functools import cached_property
+from pathlib import Path
 from threading import Lock
 from typing import TypeAlias
 from urllib.parse import unquote
@@ -12,9 +14,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raylance.errors import RaylanceError
+from raylance.format.data_files import has_managed_blobs
 from raylance.runtime.retry import with_retries
 from raylance.storage.location import in_parallel
+from raylance.table.blobs import managed_files
 from raylance.table.file_paths import owners_of, paths_of
+from raylance.table.file_sizes import blob_data_files
 from raylance.table.snapshot import Snapshot, Table
 
 ClonedFiles: TypeAlias = Callable[[], Collection[str]]
@@ -48,6 +53,8 @@ def versions_with(snapshot: Snapshot, paths: Collection[str]) -> set[int]:
         return chosen
     tracked = snapshot.dataset.tracked_files().read_all()
     left = pa.table({"version": tracked["version"], "path": owners_of(tracked["path"])})
+    if any(path.startswith("_blobs/") for path in paths):
+        left = pa.concat_tables([left, _tracked_blobs(snapshot, tracked).cast(left.schema)])
     left = left.filter(pc.field("path").isin(list(paths)))
     while len(left):
         counts = left.group_by("version").aggregate([("path", "count_distinct")])
@@ -56,6 +63,17 @@ def versions_with(snapshot: Snapshot, paths: Collection[str]) -> set[int]:
         kept = left.filter(pc.field("version") == best)["path"].combine_chunks()
         left = left.filter(~pc.field("path").isin(kept))
     return chosen
+
+
+def _tracked_blobs(snapshot: Snapshot, tracked: pa.Table) -> pa.Table:
+    """Each version's managed blobs. Lance does not list them, as only data files name them."""
+    files = tracked.select(["version", "base_uri", "path", "type"]).to_pylist()
+    home = {file["base_uri"] for file in files if file["type"] == "manifest"}
+    own = [file for file in files if file["type"] == "data file" and file["base_uri"] in home]
+    root, names = snapshot.table.root, list({file["path"] for file in own})
+    blobs = dict(zip(names, root.ask_each(managed_files, [root / n for n in names]), strict=True))
+    pairs = [(file["version"], blob) for file in own for blob in blobs[file["path"]]]
+    return pa.table({"version": [v for v, _ in pairs], "path": [blob for _, blob in pairs]})
 
 
 def _sources_and_files(table: Table) -> tuple[set[str], set[str]]:
@@ -73,13 +91,27 @@ def _files_of_all_versions(table: Table) -> set[str]:
     latest = table.latest()
     for version in (ref["version"] for ref in latest.dataset.version_refs()):
         try:
-            paths.update(paths_of(latest if version == latest.version else table.at(version)))
+            snapshot = latest if version == latest.version else table.at(version)
+            paths.update(_managed_blobs(snapshot, paths), paths_of(snapshot))
         except (OSError, ValueError, RaylanceError):
             if table.has_version(version):  # or else its own cleanup has just removed it
                 raise
     return paths
 
 
+def _managed_blobs(clone: Snapshot, seen: set[str]) -> set[str]:
+    """The blobs in the clone's own data files. After Lance's compaction, they are the source's."""
+    if not has_managed_blobs(clone.dataset.schema_metadata):
+        return set()
+    root = clone.table.root
+    files = [f for f in blob_data_files(clone) if f.root == root.root and f.path not in seen]
+    return set().union(*root.ask_each(managed_files, files))
+
+
 def _folder_name(uri: str) -> str:
     """One table has many addresses. They end alike, and its files' names are unique."""
-    return unquote(uri.partition("?")[0]).rstrip("/").rpartition("/")[2]
+    scheme, is_url, rest = uri.partition("://")
+    path = unquote(rest.partition("?")[0]) if is_url else uri
+    if not is_url or scheme.startswith("file"):  # a link may have another name
+        path = os.path.realpath(path)
+    return Path(path).name
