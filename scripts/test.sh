@@ -7,4 +7,5 @@ install_project ".[dev]"
 .venv/bin/ruff format --check .
 .venv/bin/mypy
 .venv/bin/lint-imports --no-cache
-exec .venv/bin/pytest --numprocesses=2 --dist=loadfile "$@"
+# A third process, since tests of clusters and stores mostly wait.
+exec .venv/bin/pytest --numprocesses=3 --dist=loadfile "$@"

@@ -77,12 +77,12 @@ def test_a_table_that_appears_later_is_taken_up_and_turns_keep_their_interval(tm
 
 
 def test_any_number_of_large_tables_leave_a_small_one_its_turns(tmp_path, monkeypatch):
-    def optimize(snapshot, options, dispatcher):
+    def optimize(snapshot, *arguments):
         if snapshot.table.uri == small.uri:
             started[small.uri] += 1
             if started[small.uri] == 3:
                 stop.set()
-        return real(snapshot, options, dispatcher)
+        return real(snapshot, *arguments)
 
     def run(dispatcher, flow, work_bytes, commits, table):
         if table.uri != small.uri:

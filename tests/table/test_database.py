@@ -103,6 +103,21 @@ def test_a_clone_may_know_its_source_by_another_address(tmp_path, name, address)
     assert lance.dataset(tmp_path / "clone.lance").to_table().equals(ROWS)
 
 
+@pytest.mark.parametrize("named", [("a.lance", "b.lance"), ("a.lance", ""), ("b.lance", "a.lance")])
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_a_clone_is_seen_however_the_tables_are_named(tmp_path, named, is_damaged):
+    source = tables.write(tmp_path / "a.lance", ROWS, 1)
+    source.shallow_clone(str(tmp_path / "b.lance"), 1)
+    [first] = (tmp_path / "b.lance/_versions").glob("*.manifest")
+    lance.dataset(tmp_path / "b.lance").update_config({"key": "value"})
+    if is_damaged:
+        first.write_bytes(b"no manifest")
+    latest = lance.write_dataset(ROWS, source.uri, mode="overwrite")
+    summary = raylance.maintain([tmp_path / name for name in named], retention=0, engine="local")
+    assert "shallow clone" in summary.reports[latest.uri].notes[0]
+    assert lance.dataset(tmp_path / "b.lance").to_table().equals(ROWS)
+
+
 def test_a_compacted_clone_keeps_the_managed_blobs_of_its_source(tmp_path):
     blob, uri = b"x" * 100_000, tmp_path / "source.lance"
     rows = pa.table({"blob": lance.blob_array([blob])}, metadata={"lance.blob.managed": "true"})

@@ -21,7 +21,7 @@ from raylance.jobs.optimize.clones import ClonedFiles, Clones
 from raylance.jobs.options import Options
 from raylance.report import printable
 from raylance.runtime.cancel import Terminated, sigterm_raises, stop_request
-from raylance.storage.location import REQUESTS_AT_ONCE
+from raylance.storage.location import REQUESTS_AT_ONCE, in_parallel
 from raylance.table.database import NO_MATCH, Listing, Source, why_no_table
 from raylance.table.snapshot import Table
 from raylance.units import format_bytes, parse_count, parse_duration
@@ -77,6 +77,15 @@ class _Passes:
     known: set[str] = field(default_factory=set)
     """What its last listing had, and no other source had first."""
     is_all_left_out: bool = False
+    listing: Listing | None = None
+    clones: Clones | None = None
+    """What its last pass knew of shallow clones."""
+
+    def tables(self) -> list[Table]:
+        """Those of its last listing. Another source's cleanup may ask before there is one."""
+        with suppress(Exception):  # its own pass reports the error
+            return list((self.listing or self.source.look()).tables.values())
+        return []
 
 
 @dataclass(eq=False)
@@ -85,7 +94,6 @@ class _Turn:
     is_named: bool
     """Whether the user named the table, so that it is an error if there is none."""
     clones: Clones
-    """Those in the table's database."""
     owed: int = 0
     """The passes that have come by since this turn was queued."""
     began: float = 0
@@ -99,6 +107,7 @@ class _Schedule:
         self._sources, self._seconds, self._turns = sources, seconds, turns
         self._resting = deque(sources)
         self._known: set[str] = set()
+        self._clones = Clones(self._all_tables)
         self._unfinished: dict[str, _Turn] = {}
         self._waiting: deque[_Turn] = deque()
         self._deferred: deque[_Turn] = deque()
@@ -190,15 +199,20 @@ class _Schedule:
         self._known |= now
         for uri, failure in listing.errors.items():
             self.journal.record(uri, error_text(failure, uri))
-        clones = Clones(listing.tables[uri] for uri in listing.names if uri in listing.tables)
+        if passes.clones is self._clones:  # a new pass, and all sources share one search
+            self._clones = Clones(self._all_tables)
+        passes.listing, passes.clones = listing, self._clones
         for uri, table in listing.tables.items():
             if uri in passes.known:
-                self._queue(_Turn(table, uri not in listing.names, clones), passes.left)
+                self._queue(_Turn(table, uri not in listing.names, self._clones), passes.left)
         self._note_matches(passes, bool(listing.left_out and not now))
         self._are_local &= all(table.root.is_local for table in listing.tables.values())
         self._at_once = self._turns.at_once(self._are_local)
         if passes.left:
             self._resting.append(passes)
+
+    def _all_tables(self) -> list[Table]:
+        return [table for some in in_parallel(_Passes.tables, self._sources) for table in some]
 
     def _note_matches(self, passes: _Passes, is_all_left_out: bool) -> None:
         """Patterns that leave nothing of any source are likely misspelt."""

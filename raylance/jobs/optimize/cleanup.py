@@ -102,7 +102,7 @@ def _clean(
     versions, notes = _not_needed_by_jobs(_expired_versions(snapshot, retention), jobs)
     if versions and (kept := versions_with(snapshot, cloned()).intersection(versions)):
         versions = sorted(set(versions) - kept)
-        notes += [f"Version {version} stays for a shallow clone." for version in sorted(kept)]
+        notes.append(f"{len(kept):,} version(s) from {min(kept)} on stay for a shallow clone.")
     of_versions = removed = refused = 0
     files = None if versions or _has_long_job(jobs) else list_files(snapshot)
     if versions or (files and _may_have_orphans(snapshot, files)):

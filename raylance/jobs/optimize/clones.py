@@ -24,13 +24,15 @@ from raylance.table.snapshot import Snapshot, Table
 
 ClonedFiles: TypeAlias = Callable[[], Collection[str]]
 """Returns the paths that a table's clones read. It is called only once a version has expired."""
+_ANY_FILE = "*"  # stands for the paths of a clone that could not be read
+_READ_ERRORS = OSError, ValueError, RaylanceError  # which a table's own turn reports
 
 
 class Clones:
     """The shallow clones among some tables, all of which are opened at the first question."""
 
-    def __init__(self, tables: Iterable[Table]) -> None:
-        self._tables, self._lock = list(tables), Lock()
+    def __init__(self, tables: Callable[[], Iterable[Table]]) -> None:
+        self._tables, self._lock = tables, Lock()
 
     def files_of(self, source: Table) -> frozenset[str]:
         """Return the paths that the clones of `source` read, and perhaps some of other tables."""
@@ -40,7 +42,7 @@ class Clones:
     @cached_property
     def _by_source(self) -> dict[str, set[str]]:
         found = defaultdict(set)
-        for sources, paths in in_parallel(_sources_and_files, self._tables):
+        for sources, paths in in_parallel(_sources_and_files, self._tables()):
             for source in sources:
                 found[source] |= paths
         return found
@@ -51,6 +53,8 @@ def versions_with(snapshot: Snapshot, paths: Collection[str]) -> set[int]:
     chosen: set[int] = set()
     if not paths:
         return chosen
+    if _ANY_FILE in paths:
+        return {ref["version"] for ref in snapshot.dataset.version_refs()}
     tracked = snapshot.dataset.tracked_files().read_all()
     left = pa.table({"version": tracked["version"], "path": owners_of(tracked["path"])})
     if any(path.startswith("_blobs/") for path in paths):
@@ -78,12 +82,13 @@ def _tracked_blobs(snapshot: Snapshot, tracked: pa.Table) -> pa.Table:
 
 def _sources_and_files(table: Table) -> tuple[set[str], set[str]]:
     """The tables that this is a clone of, and the files of all its versions."""
-    with suppress(OSError, ValueError, RaylanceError):  # its own turn reports the error
+    sources: set[str] = set()
+    with suppress(*_READ_ERRORS):
         latest = with_retries(table.latest)
         bases = latest.dataset.base_paths().values()
         if sources := {_folder_name(base.path) for base in bases if base.is_dataset_root}:
             return sources, with_retries(_files_of_all_versions, table)
-    return set(), set()
+    return sources, {_ANY_FILE}
 
 
 def _files_of_all_versions(table: Table) -> set[str]:
@@ -93,7 +98,7 @@ def _files_of_all_versions(table: Table) -> set[str]:
         try:
             snapshot = latest if version == latest.version else table.at(version)
             paths.update(_managed_blobs(snapshot, paths), paths_of(snapshot))
-        except (OSError, ValueError, RaylanceError):
+        except _READ_ERRORS:
             if table.has_version(version):  # or else its own cleanup has just removed it
                 raise
     return paths
