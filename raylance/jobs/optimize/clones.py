@@ -41,7 +41,7 @@ class Clones:
 
     @cached_property
     def _by_source(self) -> dict[str, set[str]]:
-        found = defaultdict(set)
+        found = defaultdict[str, set[str]](set)
         for sources, paths in in_parallel(_sources_and_files, self._tables()):
             for source in sources:
                 found[source] |= paths
