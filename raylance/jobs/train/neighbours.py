@@ -199,8 +199,12 @@ def _run(
     dataset = snapshot.table.open(snapshot.version, budget // 2)
     taken = settings["k"] * (settings.get("refine_factor") or int(wanted == column.path))
     at_once = int(np.clip(budget // (16 * column.point_bytes * taken + 1), 1, _QUERIES_AT_ONCE))
+    segments = [segment for segment in snapshot.segments if segment.fields == (column.field,)]
+    # Each query of a batch holds the partitions that it probes, unless they share the cached ones.
+    if sum(segment.size for segment in segments) > budget // 2:
+        at_once = 1
     # Lance refuses a batch if the table has the column that it adds, and fails on early indices.
-    is_early = any(s.fields == (column.field,) and not s.version for s in snapshot.segments)
+    is_early = any(not segment.version for segment in segments)
     for span in spans_of(
         len(queries), 1 if is_early or _QUERY in dataset.schema.names else at_once
     ):
