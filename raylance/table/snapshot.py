@@ -241,6 +241,10 @@ class Snapshot:
     def has_pending_remap(self) -> bool:
         return bool(self.pending_remaps)
 
+    def list_versions(self) -> list[int]:
+        """List the versions that the table has now, oldest first. No manifest is read."""
+        return sorted(ref["version"] for ref in self.dataset.version_refs())
+
     def folder(self, name: str, base_id: int | None) -> Location:
         """The folder for files of one kind. A clone or branch may keep them in another table."""
         if base_id is None:

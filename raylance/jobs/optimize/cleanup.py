@@ -134,10 +134,8 @@ def _clean_versions(snapshot: Snapshot, versions: list[int], dry_run: bool) -> A
 
 def _expired_versions(snapshot: Snapshot, retention: timedelta) -> list[int]:
     """Find the expired versions by bisection. Lance's cleanup reads every manifest, due or not."""
-    dataset, cutoff = snapshot.dataset, (datetime.now(UTC) - retention).timestamp()
-    versions = sorted(
-        v for ref in dataset.version_refs() if (v := ref["version"]) <= dataset.version
-    )
+    cutoff = (datetime.now(UTC) - retention).timestamp()
+    versions = [version for version in snapshot.list_versions() if version <= snapshot.version]
     committed = partial(_commit_time, snapshot)
     past = bisect_right(versions, cutoff, key=committed) if retention else len(versions)
     expired = versions[: max(past - 1, 0)]

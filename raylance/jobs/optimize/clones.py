@@ -54,7 +54,7 @@ def versions_with(snapshot: Snapshot, paths: Collection[str]) -> set[int]:
     if not paths:
         return chosen
     if _ANY_FILE in paths:
-        return {ref["version"] for ref in snapshot.dataset.version_refs()}
+        return set(snapshot.list_versions())
     tracked = snapshot.dataset.tracked_files().read_all()
     left = pa.table({"version": tracked["version"], "path": owners_of(tracked["path"])})
     if any(path.startswith("_blobs/") for path in paths):
@@ -94,7 +94,7 @@ def _sources_and_files(table: Table) -> tuple[set[str], set[str]]:
 def _files_of_all_versions(table: Table) -> set[str]:
     paths: set[str] = set()
     latest = table.latest()
-    for version in (ref["version"] for ref in latest.dataset.version_refs()):
+    for version in latest.list_versions():
         try:
             snapshot = latest if version == latest.version else table.at(version)
             paths.update(_managed_blobs(snapshot, paths), paths_of(snapshot))

@@ -36,7 +36,7 @@ def find_holders(latest: Snapshot, retention: timedelta | None, deletes: bool) -
     tags = {n: tag["version"] for n, tag in dataset.tags.list().items() if tag["branch"] == here}
     branches = dataset.branches.list().items()
     starts = {n: b["parent_version"] for n, b in branches if b["parent_branch"] == here}
-    versions = sorted(ref["version"] for ref in dataset.version_refs())
+    versions = latest.list_versions()
     purged_at = datetime.now(UTC)
     if is_clean:
         first_clean = dataset.checkout_version(min(v for v in versions if v >= since))
