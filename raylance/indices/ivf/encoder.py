@@ -122,7 +122,8 @@ def _encode(
     with one_blas_thread(), np.errstate(all="ignore"):
         for ids, vectors in column.read(span, min(_BATCH_BYTES, budget // 32), files.metric):
             rows = slice(count, count := count + len(ids))
-            partitions[rows], columns = model.encode(vectors)
+            partitions[rows] = model.assign(vectors)
+            columns = model.quantize(vectors, partitions[rows])
             for name in files.schema.names:
                 entries[name][rows] = ids if name == ROW_ID else columns[name]
     lengths = np.bincount(partitions[:count], minlength=len(files.centroids))

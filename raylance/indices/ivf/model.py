@@ -71,7 +71,15 @@ class VectorModel:
         return (bounds["start"], bounds["end"]) if bounds else None
 
     def partitions(self, points: Array) -> Array:
+        """The nearest centroid of each point, which a query for that point probes first."""
         return assign(points, self.centroids, self.by_dot)
+
+    def assign(self, vectors: Array) -> Array:
+        """The partition in which to index each vector, as uint32.
+
+        Any partition gives right answers, so this need not be the nearest, nor the same each time.
+        """
+        return self.partitions(points_of(vectors))
 
     @cached_property
     def _repays_numba(self) -> bool:
@@ -91,25 +99,22 @@ class VectorModel:
 
         return encode(quantized, codebook)
 
-    def encode(self, vectors: Array) -> tuple[Array, dict[str, Array]]:
-        """Each vector's partition, and the columns of its entry, with codes stored by row."""
+    def quantize(self, vectors: Array, partitions: Array) -> dict[str, Array]:
+        """The columns of the vectors' entries in these partitions, with codes stored by row."""
         points = points_of(vectors)
-        partitions = self.partitions(points)
         if self.codebook is not None:
             codes = self.codewords(points, partitions)
             is_packed = self.files.quantizer["nbits"] == 4
-            return partitions, {
-                PQ_CODE: codes[:, ::2] | codes[:, 1::2] << 4 if is_packed else codes
-            }
+            return {PQ_CODE: codes[:, ::2] | codes[:, 1::2] << 4 if is_packed else codes}
         if self.files.compression == "RQ":
-            return partitions, self._rq_columns(points, partitions)
+            return self._rq_columns(points, partitions)
         if self.bounds:
             low, high = self.bounds
             levels = np.subtract(vectors, low, dtype=np.float64)
             levels *= 255
             levels /= high - low or np.inf
-            return partitions, {"__sq_code": levels.clip(0, 255, out=levels).astype(np.uint8)}
-        return partitions, {"flat": vectors}
+            return {"__sq_code": levels.clip(0, 255, out=levels).astype(np.uint8)}
+        return {"flat": vectors}
 
     @cached_property
     def _rotated(self) -> tuple[Array, Array]:
