@@ -19,7 +19,8 @@ from raylance.kernels.arrays import GONE, U64, RowSet, bitmap_of, high_halves, l
 from raylance.runtime.engine import Engine
 from raylance.storage.location import Location
 from raylance.table.deletions import deleted_offsets
-from raylance.table.row_array import RowArray, RowSpace, Scattered, gather, save, scatter, shares_of
+from raylance.table.routing import Scattered, Share, gather, route, scatter
+from raylance.table.row_array import RowArray, RowSpace, save
 from raylance.table.row_ids import live_row_ids
 from raylance.table.segments import Segment
 from raylance.table.snapshot import Snapshot
@@ -28,7 +29,6 @@ BYTES_PER_ID = 96
 MOST_READS_OF_THE_MAP = 12
 """A join reads and writes about this many times the map's bytes."""
 _REWRITTEN = np.uint64(1 << 63)
-Shares = list[tuple[str, int, int]]
 
 
 def holds_row_ids(snapshot: Snapshot, segment: Segment) -> bool:
@@ -187,11 +187,12 @@ def _join(engine: Engine, work: Translation) -> list[str]:
     routed, unaffected = zip(
         *engine.map(_route_to_map, ((work, span) for span in work.entries.pieces)), strict=True
     )
-    pieces = enumerate(work.remapper.address_map.new_addresses.space.pieces)
-    calls = ((work, rows, shares_of(list(routed), piece)) for piece, rows in pieces)
-    remapped = [*unaffected, *engine.map(_remap_piece, calls)]
-    spans = enumerate(work.entries.pieces)
-    return list(engine.map(_collect, ((work, span, shares_of(remapped, n)) for n, span in spans)))
+    space = work.remapper.address_map.new_addresses.space
+    pieces = zip(space.pieces, route(engine, work.scratch, space, routed), strict=True)
+    remapped = [*unaffected, *engine.map(_remap_piece, ((work, *piece) for piece in pieces))]
+    shares = route(engine, work.scratch, work.entries, remapped)
+    spans = zip(work.entries.pieces, shares, strict=True)
+    return list(engine.map(_collect, ((work, *span) for span in spans)))
 
 
 class _RowNumbers(RowAddressMap):
@@ -219,7 +220,7 @@ def _route_to_map(work: Translation, entries: range) -> tuple[Scattered, Scatter
     )
 
 
-def _remap_piece(work: Translation, rows: range, shares: Shares) -> Scattered:
+def _remap_piece(work: Translation, rows: range, shares: list[Share]) -> Scattered:
     to = work.remapper.address_map
     assert to is not None
     entries, given = gather(work.scratch, rows, shares)
@@ -231,5 +232,5 @@ def _remap_piece(work: Translation, rows: range, shares: Shares) -> Scattered:
     return scatter(work.scratch, work.entries, entries[kept].view(np.int64), new_ids)
 
 
-def _collect(work: Translation, entries: range, shares: Shares) -> str:
+def _collect(work: Translation, entries: range, shares: list[Share]) -> str:
     return save(work.scratch, gather(work.scratch, entries, shares)[0])

@@ -1,15 +1,13 @@
 """One 64-bit value for each row of some fragments, kept in pieces that no process holds all of.
 
 Sort keys and the row address map are both such arrays. They are produced in some other
-order: each producer scatters its values by piece, and one task for each piece gathers them.
+order, and `routing` brings them to their pieces.
 """
 
 import uuid
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -17,7 +15,6 @@ from pyroaring import AbstractBitMap
 
 from raylance.errors import InvariantError
 from raylance.kernels.arrays import (
-    GONE,
     U64,
     Array,
     high_halves,
@@ -27,7 +24,7 @@ from raylance.kernels.arrays import (
     stable_order,
 )
 from raylance.runtime.memory import cached_by_bytes
-from raylance.storage.location import Location, in_parallel
+from raylance.storage.location import Location
 from raylance.table.snapshot import Snapshot
 
 PIECE_ROWS = 1 << 22
@@ -75,52 +72,6 @@ class RowSpace:
         return numbers
 
 
-class Scattered(NamedTuple):
-    """A file of (row number, value) pairs, grouped by piece."""
-
-    file: str
-    bounds: list[int]
-    """The pair at which each piece starts, and the number of pairs."""
-
-
-class Share(NamedTuple):
-    """The pairs of one piece in one scattered file."""
-
-    file: str
-    start: int
-    stop: int
-
-
-def scatter(folder: Location, space: RowSpace, numbers: Array, values: U64) -> Scattered:
-    """Write the values of these row numbers to one file, grouped by piece."""
-    piece = numbers // space.piece_rows
-    order = stable_order(piece)
-    pairs = np.empty((len(order), 2), np.uint64)
-    pairs[:, 0], pairs[:, 1] = numbers[order], values[order]
-    counts = np.bincount(piece, minlength=len(space.pieces))
-    return Scattered(save(folder, pairs), offsets_of(counts).tolist())
-
-
-def shares_of(scattered: list[Scattered], piece: int) -> list[Share]:
-    shares = (Share(name, bounds[piece], bounds[piece + 1]) for name, bounds in scattered)
-    return [share for share in shares if share.start < share.stop]
-
-
-def gather(
-    folder: Location, rows: range, shares: Sequence[tuple[str, int, int]]
-) -> tuple[U64, int]:
-    """Gather a piece's values, with GONE where none was given, and count those given."""
-    values = np.full(len(rows), GONE)
-
-    def fill(share: tuple[str, int, int]) -> None:
-        name, start, stop = share
-        pairs = _read(folder / name, 2 * start, 2 * stop).reshape(-1, 2)
-        values[pairs[:, 0].view(np.int64) - rows.start] = pairs[:, 1]
-
-    in_parallel(fill, shares)
-    return values, sum(stop - start for _, start, stop in shares)
-
-
 def save(folder: Location, values: U64) -> str:
     """Write values under a name of their own, so that a repeated task changes no file."""
     content = values.tobytes()
@@ -147,7 +98,7 @@ class RowArray:
     def read(self, rows: range) -> U64:
         size = self.space.piece_rows
         parts = [
-            _read(
+            read_values(
                 self.folder / self.files[piece],
                 max(rows.start - piece * size, 0),
                 min(rows.stop - piece * size, size),
@@ -170,7 +121,7 @@ class RowArray:
         return values
 
 
-def _read(file: Location, start: int, stop: int) -> U64:
+def read_values(file: Location, start: int, stop: int) -> U64:
     values = np.frombuffer(file.read(8 * start, 8 * (stop - start)), np.uint64)
     if len(values) != stop - start:
         raise InvariantError(f"The scratch file {file.path} is cut short.")

@@ -9,8 +9,10 @@ from raylance.kernels import code_layouts, sorted_runs
 from raylance.kernels.arrays import GONE, RowSet, pack
 from raylance.kernels.locality import as_points, order_points, rank_centroids
 from raylance.kernels.range_bounds import even_cuts
+from raylance.runtime.engine import LocalEngine
 from raylance.storage.location import Location
-from raylance.table.row_array import RowArray, RowSpace, gather, save, scatter, shares_of
+from raylance.table.routing import gather, route, scatter
+from raylance.table.row_array import RowArray, RowSpace, save
 
 SEEDS = range(12)
 ROW_BITS = 20
@@ -130,7 +132,8 @@ def test_a_row_array_in_pieces_agrees_with_a_dict(tmp_path, seed):
         scatter(folder, space, space.numbers(some), np.array([values[a] for a in some], np.uint64))
         for some in np.array_split(rng.permutation(np.array(list(values), np.uint64)), 3)
     ]
-    pieces = [gather(folder, rows, shares_of(scattered, n)) for n, rows in enumerate(space.pieces)]
+    shares = route(LocalEngine(), folder, space, scattered)
+    pieces = [gather(folder, *piece) for piece in zip(space.pieces, shares, strict=True)]
     array = RowArray(folder, space, [save(folder, piece) for piece, _ in pieces])
     expected = [values.get(address, GONE) for address in addresses]
     assert sum(given for _, given in pieces) == len(values)

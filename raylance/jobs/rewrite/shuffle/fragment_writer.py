@@ -26,7 +26,7 @@ from raylance.storage.location import Location, missing
 from raylance.table import properties
 from raylance.table.blobs import Blobs
 from raylance.table.compaction_settings import CompactionSettings, file_version
-from raylance.table.row_array import Scattered, scatter
+from raylance.table.routing import Scattered, scatter
 from raylance.table.row_ids import LINEAGE_COLUMNS, encode_lineage, with_lineage
 from raylance.table.scans import fetch
 from raylance.table.snapshot import Snapshot

@@ -24,17 +24,8 @@ from raylance.kernels.arrays import GONE, U64, Array, spans_of
 from raylance.kernels.quantiles import buckets_of, comparable, tally
 from raylance.runtime.engine import Engine
 from raylance.storage.location import Location
-from raylance.table.row_array import (
-    PIECE_ROWS,
-    RowArray,
-    RowSpace,
-    Scattered,
-    Share,
-    gather,
-    save,
-    scatter,
-    shares_of,
-)
+from raylance.table.routing import Scattered, Share, gather, route, scatter
+from raylance.table.row_array import PIECE_ROWS, RowArray, RowSpace, save
 from raylance.table.scans import scan
 from raylance.table.segments import Segment
 from raylance.table.snapshot import Snapshot
@@ -111,7 +102,7 @@ def _rank_rows(
     }
 
     def partitions_of(piece: int) -> dict[int, tuple[list[Share], U64]]:
-        return {id_: (shares_of(i.scattered, piece), i.ranks) for id_, i in indices.items()}
+        return {id_: (i.shares[piece], i.ranks) for id_, i in indices.items()}
 
     calls = (
         (columns, ranking, rows, partitions_of(piece), scratch, sample_rate)
@@ -232,7 +223,7 @@ def _merged(tallies: list[_Tally]) -> list[_Tally]:
 class _RowPartitions:
     """Each row's partition in a vector index, and each partition's rank."""
 
-    scattered: list[Scattered]
+    shares: list[list[Share]]
     ranks: U64
     prebuilt: list[Segment]
 
@@ -259,9 +250,9 @@ def _read_index(
         for segment, share in whole.shares.items()
         for entries in spans_of(int(known_files(segment.folder).bounds[-1]), batch)
     )
-    scattered = list(engine.map(_scatter_partitions, reads))
+    shares = route(engine, workspace.scratch, space, engine.map(_scatter_partitions, reads))
     prebuilt = [segment for segment in whole.shares if segment not in inputs.shares]
-    return _RowPartitions(scattered, engine.get(ranks), prebuilt)
+    return _RowPartitions(shares, engine.get(ranks), prebuilt)
 
 
 def _scatter_partitions(

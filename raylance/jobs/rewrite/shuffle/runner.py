@@ -30,7 +30,8 @@ from raylance.jobs.row_sizes.runner import RowSizer, RowSizes, measure_rows, ref
 from raylance.kernels.arrays import GONE
 from raylance.runtime.engine import Engine, Handle, Job
 from raylance.storage.location import Location, in_parallel
-from raylance.table.row_array import RowArray, RowSpace, Share, gather, save, shares_of
+from raylance.table.routing import Scattered, Share, gather, route
+from raylance.table.row_array import RowArray, RowSpace, save
 from raylance.table.segments import Segment
 
 T = TypeVar("T")
@@ -81,7 +82,7 @@ def shuffle_rows(
 
     scattered = [result.new_addresses for result in written]
     files = [part.file for part in scattered]
-    calls = ((keys.ranks, rows, shares_of(scattered, n)) for n, rows in enumerate(space.pieces))
+    calls = _address_calls(job.engine, keys.ranks, scattered)
     return NewFragments(
         fragments=[result.with_lineage() for result in written],
         buckets=shuffle_plan.buckets,
@@ -249,6 +250,15 @@ def map_addresses(
     with job.phase("addresses"):
         names = workspace.checkpoint("addresses", inputs, kind=list[str]).get(save_pieces)
     return RowArray(workspace.scratch, space, names)
+
+
+def _address_calls(
+    engine: Engine, ranks: RowArray, scattered: list[Scattered]
+) -> Iterator[tuple[RowArray, range, list[Share]]]:
+    """The calls of `_gather_addresses`. Nothing is routed until the first is asked for."""
+    shares = route(engine, ranks.folder, ranks.space, scattered)
+    for piece in zip(ranks.space.pieces, shares, strict=True):
+        yield ranks, *piece
 
 
 def _gather_addresses(ranks: RowArray, rows: range, shares: list[Share]) -> str:

@@ -1,0 +1,146 @@
+"""Brings (row number, value) pairs from any tasks to one task for each piece of a row space.
+
+Tasks `scatter` their pairs, the coordinator calls `route`, and each piece's task reads its shares.
+No file is cut into more than `FAN_OUT` shares, so requests grow with n log n and not with n².
+A row may have any number of values. A piece gets its pairs in the order in which they were given.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from raylance.errors import InvariantError
+from raylance.kernels.arrays import GONE, U64, Array, offsets_of, stable_order
+from raylance.runtime.engine import Engine
+from raylance.storage.location import Location, in_parallel
+from raylance.table.row_array import RowSpace, read_values, save
+
+FAN_OUT = 32
+
+
+class Scattered(NamedTuple):
+    """A file of pairs, grouped by spans of `step` rows."""
+
+    file: str
+    step: int
+    bounds: list[int]
+    """The pair at which each span starts, and the number of pairs."""
+
+
+class Share(NamedTuple):
+    """The pairs of one span of rows in one scattered file."""
+
+    file: str
+    start: int
+    stop: int
+
+
+def fan_out(count: int, most: int) -> int:
+    """Into how many parts to cut `count` items, to single them out in the fewest, even levels."""
+    levels = 1
+    while most**levels < count:
+        levels += 1
+    return next(parts for parts in range(1, most + 1) if parts**levels >= count)
+
+
+def scatter(folder: Location, space: RowSpace, numbers: Array, values: U64) -> Scattered:
+    """Write the values of these row numbers to one file, for `route`."""
+    return _scatter(folder, range(space.size), space.piece_rows, numbers, values)
+
+
+def route(
+    engine: Engine, folder: Location, space: RowSpace, scattered: Iterable[Scattered]
+) -> list[list[Share]]:
+    """The shares of each piece. Past `FAN_OUT` pieces, tasks scatter the pairs again, in levels."""
+    size = space.piece_rows
+    spans = _shares_by_span(range(space.size), size, scattered)
+    while wide := [rows for rows in spans if len(rows) > size]:
+        batches = {rows: list(in_batches(spans.pop(rows), size)) for rows in wide}
+        calls = ((folder, rows, size, batch) for rows in wide for batch in batches[rows])
+        files = engine.map(_scatter_again, calls)
+        for rows in wide:
+            spans |= _shares_by_span(rows, size, [next(files) for _ in batches[rows]])
+    return [spans[rows] for rows in space.pieces]
+
+
+def in_batches(shares: Iterable[Share], pairs: int) -> Iterator[list[Share]]:
+    """Cut shares into batches of this many pairs. A piece can have more pairs than rows."""
+    batch: list[Share] = []
+    room = pairs
+    for name, start, stop in shares:
+        while start < stop:
+            end = min(stop, start + room)
+            batch.append(Share(name, start, end))
+            start, room = end, room - (end - start)
+            if not room:
+                yield batch
+                batch, room = [], pairs
+    if batch:
+        yield batch
+
+
+def read_pairs(folder: Location, shares: Sequence[Share]) -> tuple[Array, U64]:
+    """The row numbers and the values in these shares."""
+    parts = in_parallel(lambda share: _read(folder, share), shares)
+    pairs = np.concatenate([np.empty((0, 2), np.uint64), *parts])
+    return pairs[:, 0].view(np.int64), pairs[:, 1]
+
+
+def gather(folder: Location, rows: range, shares: Sequence[Share]) -> tuple[U64, int]:
+    """One value for each row of a piece, with GONE where none was given, and the count of pairs."""
+    values = np.full(len(rows), GONE)
+
+    def fill(share: Share) -> None:
+        pairs = _read(folder, share)
+        values[pairs[:, 0].view(np.int64) - rows.start] = pairs[:, 1]
+
+    in_parallel(fill, shares)
+    return values, sum(stop - start for _, start, stop in shares)
+
+
+def _read(folder: Location, share: Share) -> U64:
+    return read_values(folder / share.file, 2 * share.start, 2 * share.stop).reshape(-1, 2)
+
+
+def _span_starts(rows: range, piece_rows: int) -> range:
+    """Where the next level cuts these rows, which start with a piece."""
+    pieces = max(-(-len(rows) // piece_rows), 1)
+    return rows[:: -(-pieces // fan_out(pieces, FAN_OUT)) * piece_rows]
+
+
+def _scatter(
+    folder: Location, rows: range, piece_rows: int, numbers: Array, values: U64
+) -> Scattered:
+    if len(numbers) and not rows.start <= numbers.min() <= numbers.max() < rows.stop:
+        raise InvariantError(f"A value was given for a row outside {rows}.")
+    starts = _span_starts(rows, piece_rows)
+    span = (numbers - rows.start) // starts.step
+    order = stable_order(span)
+    pairs = np.empty((len(order), 2), np.uint64)
+    pairs[:, 0], pairs[:, 1] = numbers[order], values[order]
+    counts = np.bincount(span, minlength=len(starts))
+    return Scattered(save(folder, pairs), starts.step, offsets_of(counts).tolist())
+
+
+def _scatter_again(
+    folder: Location, rows: range, piece_rows: int, shares: list[Share]
+) -> Scattered:
+    return _scatter(folder, rows, piece_rows, *read_pairs(folder, shares))
+
+
+def _shares_by_span(
+    rows: range, piece_rows: int, scattered: Iterable[Scattered]
+) -> dict[range, list[Share]]:
+    starts = _span_starts(rows, piece_rows)
+    spans: dict[range, list[Share]] = {
+        range(start, min(start + starts.step, rows.stop)): [] for start in starts
+    }
+    for name, step, bounds in scattered:
+        if step != starts.step:
+            raise InvariantError(f"The scratch file {name} was written for other pieces.")
+        for shares, (start, stop) in zip(spans.values(), pairwise(bounds), strict=True):
+            if start < stop:
+                shares.append(Share(name, start, stop))
+    return spans
