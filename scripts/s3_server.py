@@ -56,7 +56,7 @@ osd_pool_default_pg_autoscale_mode = off
 osd_crush_chooseleaf_type = 0
 paxos_propose_interval = 0.05
 rgw_data = {folder}
-rgw_frontends = beast endpoint={host}:{port} tcp_nodelay=1
+rgw_frontends = beast endpoint={gateway}:{port} tcp_nodelay=1
 rgw_thread_pool_size = 8
 # Checksums and logs, even those kept in memory, cost more than a small read does.
 ms_crc_data = false
@@ -67,8 +67,11 @@ debug_rgw = 0/0
 
 
 @contextlib.contextmanager
-def running(capacity=16 << 30):
-    """Yields the endpoint of a new server: one monitor, one storage daemon and the gateway."""
+def running(capacity=16 << 30, gateway=HOST):
+    """Yields the endpoint of a new server: one monitor, one storage daemon and the gateway.
+
+    Only the gateway can have another address than loopback, for a host of `stress/hosts.py`.
+    """
     if not all(map(shutil.which, ["ceph-mon", "ceph-osd", "radosgw"])):
         sys.exit("Ceph is missing: apt-get install radosgw ceph-mon ceph-osd")
     with contextlib.ExitStack() as stack:
@@ -76,7 +79,8 @@ def running(capacity=16 << 30):
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="s3", dir="/tmp")))
         fsid, monitor_port, port = str(uuid.uuid4()), _free_port(), _free_port()
         settings = {"fsid": fsid, "monitor_port": monitor_port, "port": port, "capacity": capacity}
-        (folder / "ceph.conf").write_text(_CONFIG.format(host=HOST, folder=folder, **settings))
+        settings |= {"host": HOST, "gateway": gateway, "folder": folder}
+        (folder / "ceph.conf").write_text(_CONFIG.format(**settings))
         (folder / "osd").mkdir()
         config = ["-c", folder / "ceph.conf"]
 
@@ -92,7 +96,7 @@ def running(capacity=16 << 30):
 
         run("ceph-mon", "--mkfs", "--id", "a", "--public-addr", f"{HOST}:{monitor_port}")
         start("ceph-mon", "--id", "a", "--public-addr", f"{HOST}:{monitor_port}")
-        _wait_for(monitor_port)
+        _wait_for(HOST, monitor_port)
         run("ceph", "osd", "new", osd := str(uuid.uuid4()))
         run("ceph-osd", "--id", "0", "--mkfs", "--osd-uuid", osd)
         start("ceph-osd", "--id", "0")
@@ -100,8 +104,8 @@ def running(capacity=16 << 30):
         user = ["--uid=raylance", "--display-name=raylance", f"--access-key={key}"]
         run("radosgw-admin", "user", "create", *user, f"--secret={secret}")
         start("radosgw")
-        _wait_for(port)
-        yield f"http://{HOST}:{port}"
+        _wait_for(gateway, port)
+        yield f"http://{gateway}:{port}"
 
 
 def client(endpoint):
@@ -189,8 +193,8 @@ def _free_port():
 
 
 @tenacity.retry(wait=tenacity.wait_fixed(0.1), stop=tenacity.stop_after_delay(120), reraise=True)
-def _wait_for(port):
-    socket.create_connection((HOST, port)).close()
+def _wait_for(host, port):
+    socket.create_connection((host, port)).close()
 
 
 def main():

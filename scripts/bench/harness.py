@@ -137,14 +137,14 @@ class PeakMemory:
         while True:
             for process in [driver, *driver.children(recursive=True)]:
                 with contextlib.suppress(psutil.NoSuchProcess):
-                    name = "driver" if process is driver else _role(process)
+                    name = "driver" if process is driver else role_of(process)
                     memory = process.memory_info()
                     self.peaks[name] = max(self.peaks.get(name, 0), memory.rss - memory.shared)
             if self._stop.wait(self._interval):
                 return
 
 
-def _role(process):
+def role_of(process):
     """Ray titles a worker `ray::IDLE`, `ray::task` or `ray::Actor.method`."""
     title = " ".join(process.cmdline()[:1])
     if not title.startswith("ray::"):
