@@ -47,6 +47,7 @@ ON_RAY = {
     "lance_ray --tables small": [2],
     "merge 'large-*-16-*' 'merge-LABEL_LIST-16-*-int' 'tail-*-16-*-string'": [3],
     "recluster": [3, 2, 6],
+    "scale --check --cores 2": [9, 12, 1],
     "sweep --shape wide": [7],
     "wide memory --shapes skewed": [1],
     "wide memory --shapes vectors documents nested blobs --jobs recluster": [4],
@@ -169,3 +170,9 @@ def test_every_case_of_revisions_works(command, cache):
     for table, (call, options) in revisions.CASES.values():
         with harness.copy_of(table(cache / "tiny")) as copy:
             assert getattr(raylance, call)(copy, engine="local", **options).ok
+
+
+def test_narrow_rows_are_timed_by_phase_and_their_memory_is_measured(run, ray_cluster):
+    seconds, memory = ([row[0][1] for row in table] for table in run("scale rows"))
+    assert {"write", "commit", "verify"} <= {*seconds}
+    assert {"recluster: worker", "verify: Coordinator"} <= {*memory}

@@ -113,6 +113,29 @@ class Engine(ABC):
         while pending:
             yield self.get(pending.popleft())
 
+    def side_by_side(
+        self,
+        work: Callable[[T], R],
+        items: Iterable[T],
+        at_once: int,
+        on_done: Callable[[], None] = lambda: None,
+    ) -> list[R]:
+        """Run `work`, which submits tasks, on a few items at once. An error cancels the job.
+
+        This is the only way for a job to use its engine from several threads.
+        """
+        results = []
+        with ThreadPoolExecutor(at_once) as pool:
+            try:
+                for result in pool.map(work, items):
+                    self.raise_if_cancelled()
+                    results.append(result)
+                    on_done()
+            except BaseException:
+                self.cancel()  # or leaving the pool would wait for all of them
+                raise
+        return results
+
 
 class LocalEngine(Engine):
     """Runs tasks on threads of this process."""
@@ -213,18 +236,12 @@ class Job:
 
     def for_each_index(self, work: Callable[[T], R], indices: Sequence[T]) -> list[R | Exception]:
         """Run `work` on a few indices at a time, and return each one's result or error."""
-        outcomes: list[R | Exception] = []
-        with (
-            self.phase("indices", len(indices)) as advance,
-            ThreadPoolExecutor(INDICES_AT_ONCE) as pool,
-        ):
+
+        def outcome(index: T) -> R | Exception:
             try:
-                for future in [pool.submit(work, index) for index in indices]:
-                    error = future.exception()
-                    self.engine.raise_if_cancelled()
-                    outcomes.append(error if isinstance(error, Exception) else future.result())
-                    advance()
-            except BaseException:
-                self.engine.cancel()  # or leaving the pool would wait for all of them
-                raise
-        return outcomes
+                return work(index)
+            except Exception as error:
+                return error
+
+        with self.phase("indices", len(indices)) as advance:
+            return self.engine.side_by_side(outcome, indices, INDICES_AT_ONCE, advance)

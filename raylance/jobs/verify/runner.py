@@ -1,8 +1,8 @@
 """Check a table's indices against its rows. Nothing is written."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from pyroaring import BitMap, FrozenBitMap
 
@@ -36,12 +36,8 @@ def verify(
     chosen = sorted(snapshot.indices if names is None else names)
     segments = [checked for name in chosen for checked in _segments_to_check(snapshot, name)]
     # Each thread only waits for its segment's tasks; several keep the engine busy with small ones.
-    with ThreadPoolExecutor(min(engine.cpus + 1, _MOST_SEGMENTS_AT_ONCE)) as pool:
-        try:
-            found = list(pool.map(lambda one: _check(engine, one, sample, memory_budget), segments))
-        except BaseException:
-            engine.cancel()  # or Ctrl-C would wait for the other threads' segments
-            raise
+    check = partial(_check, engine, sample=sample, memory_budget=memory_budget)
+    found = engine.side_by_side(check, segments, min(engine.cpus + 1, _MOST_SEGMENTS_AT_ONCE))
     checks: list[IndexCheck] = []
     problems: list[Problem] = []
     for name in chosen:
