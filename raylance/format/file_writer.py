@@ -1,19 +1,22 @@
-"""Puts a Lance file of format 2.1 or 2.2 together from the pages of others, with nothing decoded.
+"""Puts a Lance file together from the pages of others, with nothing decoded.
 
-A page of large values has the "full zip" layout: each row's bytes lie together, in the order of
-the rows, and need no other row's. So rows can be left out of it by leaving out their bytes.
+Only a column's metadata says where its pages lie, so they can be moved. From format 2.1 on, a page
+of large values has the "full zip" layout: each row's bytes lie together, in the order of the rows,
+and need no other row's. So rows can be left out of it by leaving out their bytes.
 """
 
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from operator import add
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from raylance.errors import InvariantError
 from raylance.format import data_files, protos
 from raylance.format.manifests import Read
 
@@ -46,6 +49,42 @@ class SourceFile:
             return None
         described = self.read(*_SPAN.unpack(self.read(table, _SPAN.size))).to_pybytes()
         return protos.FileDescriptor.FromString(described).schema, version
+
+
+@dataclass(frozen=True)
+class PageRun:
+    """All pages of a file whose columns are not nested, to be moved as one run of bytes."""
+
+    rows: int
+    size: int
+    """How many of the file's first bytes hold them. It keeps the pages of a next run aligned."""
+    columns: tuple[bytes, ...]
+    """Each column's metadata."""
+
+    @staticmethod
+    def of(file: SourceFile) -> "PageRun":
+        rows = {sum(page.rows for page in column.pages) for column in file.columns} or {0}
+        if len(rows) > 1 or any(column.buffer_offsets for column in file.columns):
+            raise InvariantError(f"The pages of {file.path} cannot be moved to another file.")
+        pages = (page for column in file.columns for page in column.pages)
+        ends = (end for page in pages for end in map(add, page.buffer_offsets, page.buffer_sizes))
+        size = max(ends, default=0)
+        columns = tuple(column.SerializeToString() for column in file.columns)
+        return PageRun(rows.pop(), size + -size % _ALIGNMENT, columns)
+
+
+def metadata_after(
+    runs: Sequence[PageRun], form: tuple[bytes, bytes], version: str, buffers: Iterable[bytes]
+) -> bytes:
+    """The end of a file that starts with the bytes of these runs, and has their rows in turn."""
+    sink = pa.BufferOutputStream()
+    writer = FileWriter(sink, sum(run.size for run in runs))
+    start = rows = 0
+    for run in runs:
+        writer.adopt_pages(run, start, rows if version in VERSIONS else 0)  # 2.0 numbers no rows
+        start, rows = start + run.size, rows + run.rows
+    writer.finish(form, rows, buffers)
+    return bytes(sink.getvalue())
 
 
 @dataclass(frozen=True)
@@ -95,9 +134,23 @@ class ZippedPage:
 class FileWriter:
     """Writes a local file: one column after another, in any order, and then the metadata."""
 
-    def __init__(self, sink: pa.NativeFile) -> None:
-        self._sink = sink
+    def __init__(self, sink: pa.NativeFile, start: int = 0) -> None:
+        """`start` is where in the file the sink's first byte will lie."""
+        self._sink, self._start = sink, start
         self._columns: dict[int, protos.Column] = {}
+
+    @property
+    def _position(self) -> int:
+        return self._start + int(self._sink.tell())
+
+    def adopt_pages(self, run: PageRun, start: int, first_row: int) -> None:
+        """Add to each column the pages that somebody else puts at `start` of the file."""
+        for number, source in enumerate(map(protos.Column.FromString, run.columns)):
+            for page in source.pages:
+                page.buffer_offsets[:] = [start + offset for offset in page.buffer_offsets]
+                page.first_row += first_row
+            if (column := self._columns.setdefault(number, source)) is not source:
+                column.pages.extend(source.pages)
 
     def copy_column(self, number: int, file: SourceFile, source: protos.Column) -> None:
         column = self._columns[number] = protos.Column.FromString(source.SerializeToString())
@@ -121,7 +174,7 @@ class FileWriter:
             rows = np.flatnonzero(kept)
             cuts = np.flatnonzero(np.diff(bounds[rows] // _PAGE_BYTES)) + 1
             for some in np.split(rows, cuts) if len(rows) else ():
-                is_full = self._sink.tell() - start >= _PAGE_BYTES // 2
+                is_full = self._position - start >= _PAGE_BYTES // 2
                 if first and (is_full or first.layout != page.layout):
                     self._end_page(column, first, start, np.concatenate(lengths))
                     first = None
@@ -149,7 +202,7 @@ class FileWriter:
     def _end_page(
         self, column: protos.Column, like: ZippedPage, start: int, lengths: NDArray[np.int64]
     ) -> None:
-        size = self._sink.tell() - start
+        size = self._position - start
         page = protos.Page(buffer_offsets=[start], buffer_sizes=[size], rows=len(lengths))
         page.first_row = column.pages[-1].first_row + column.pages[-1].rows if column.pages else 0
         if not like.layout.value_bits:
@@ -162,24 +215,25 @@ class FileWriter:
         page.encoding.direct.described.value = encoding.SerializeToString()
         column.pages.append(page)
 
-    def finish(self, form: tuple[bytes, bytes], rows: int) -> int:
-        """Write the metadata, with the `form` of a source, and return the file's size."""
+    def finish(self, form: tuple[bytes, bytes], rows: int, buffers: Iterable[bytes] = ()) -> int:
+        """Write global buffers and the metadata, with a source's `form`. Return the file's size."""
         schema, version = form
+        others = [_SPAN.pack(self._append(buffer), len(buffer)) for buffer in buffers]
         described = protos.FileDescriptor(schema=schema, rows=rows).SerializeToString()
-        schema_span, first = _SPAN.pack(self._append(described), len(described)), self._sink.tell()
-        spans = []
+        buffer_spans = [_SPAN.pack(self._append(described), len(described)), *others]
+        first, spans = self._position, []
         for number in range(len(self._columns)):
-            start = self._sink.tell()
+            start = self._position
             spans.append(
                 _SPAN.pack(start, self._sink.write(self._columns[number].SerializeToString()))
             )
-        table = self._sink.tell()
-        footer = _FOOTER.pack(first, table, table + _SPAN.size * len(spans), 1, len(spans), version)
-        self._sink.write(b"".join([*spans, schema_span, footer]))
-        return int(self._sink.tell())
+        tables = self._position, self._position + _SPAN.size * len(spans)
+        footer = _FOOTER.pack(first, *tables, len(buffer_spans), len(spans), version)
+        self._sink.write(b"".join([*spans, *buffer_spans, footer]))
+        return self._position
 
     def _append(self, buffer: bytes | pa.Buffer) -> int:
-        self._sink.write(bytes(-self._sink.tell() % _ALIGNMENT))
-        start: int = self._sink.tell()
+        self._sink.write(bytes(-self._position % _ALIGNMENT))
+        start = self._position
         self._sink.write(buffer)
         return start

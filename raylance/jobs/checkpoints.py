@@ -43,6 +43,7 @@ from raylance.runtime.engine import Job
 from raylance.runtime.redact import describe
 from raylance.runtime.retry import is_out_of_space, is_transient, with_retries
 from raylance.storage.location import Location, in_parallel
+from raylance.storage.uploads import abort_uploads
 from raylance.table.row_array import is_damaged
 from raylance.table.segments import Segment, one_covers
 from raylance.table.snapshot import Snapshot, Table
@@ -174,7 +175,7 @@ class Workspace:
         return _unused(latest, self._tracked_files(), self.read_set())
 
     def remove(self, latest: Snapshot) -> None:
-        """Delete the workspace and its unused files. If this fails, a later job does it.
+        """Delete the workspace, its unused files and open uploads. If this fails, a later job does.
 
         Call it only when no commit in flight can need those files.
         """
@@ -194,6 +195,7 @@ class Workspace:
                 self.scratch.delete_folder()
                 return
             latest = self.table.latest()
+        abort_uploads(self.table.root, [self.folder, *files])
         in_parallel(_delete, _unused(latest, files, read_set))
         self.folder.delete_folder()
 

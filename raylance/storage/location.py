@@ -71,6 +71,10 @@ class Location:
         return self.path.rpartition("/")[2]
 
     @property
+    def parent(self) -> "Location":
+        return replace(self, path=self.path.rpartition("/")[0], listed=None)
+
+    @property
     def is_local(self) -> bool:
         return "://" not in self.root
 
@@ -84,7 +88,7 @@ class Location:
         return {path: dict(_current(options, None)) for path, options in self.bases}
 
     @property
-    def _address(self) -> str:
+    def address(self) -> str:
         """The full path or URL, unescaped. It is not for Lance, which decodes escapes itself."""
         return f"{self.root if self.is_local else unquote(self.root)}/{self.path}"
 
@@ -113,7 +117,7 @@ class Location:
 
     def read(self, offset: int = 0, length: int | None = None) -> pa.Buffer:
         if self.is_local:
-            with pa.memory_map(self._address) as file:
+            with pa.memory_map(self.address) as file:
                 file.seek(offset)
                 return file.read_buffer(length)
         if self._is_small:
@@ -139,20 +143,21 @@ class Location:
         A process that is killed leaves a local file's first part beside it, or in `staged_in`.
         """
         with (
-            self._staged(staged_in / self.name if staged_in else self) as staged,
+            self.staged(staged_in / self.name if staged_in else self) as staged,
             pa.OSFile(staged, "wb") as file,
         ):
             yield file
 
     @contextmanager
-    def _staged(self, beside: "Location") -> Iterator[str]:
-        folder = Path(beside._address).parent if self.is_local else Path(tempfile.gettempdir())
+    def staged(self, beside: "Location") -> Iterator[str]:
+        """Yield the path of a local file to write, which then becomes this one."""
+        folder = Path(beside.address).parent if self.is_local else Path(tempfile.gettempdir())
         folder.mkdir(parents=True, exist_ok=True)
         staged = folder / f".raylance-{uuid.uuid4().hex}"
         try:
             yield str(staged)
             if self.is_local:
-                os.replace(staged, self._address)
+                os.replace(staged, self.address)
             else:
                 self._session.upload_file(staged, self.path)
                 if self._is_small:  # the next plan reads it
@@ -160,15 +165,17 @@ class Location:
         finally:
             staged.unlink(missing_ok=True)
 
+    def is_on_one_s3_with(self, other: "Location") -> bool:
+        is_s3 = s3.serves(self.root) and s3.serves(other.root)
+        return is_s3 and self.current_options == other.current_options
+
     def copy_from(self, source: "Location") -> None:
-        options = self.current_options
-        is_one_store = s3.serves(self.root) and s3.serves(source.root)
-        is_one_store = is_one_store and options == source.current_options
-        if is_one_store and s3.copy_object(options, source._address, self._address):
+        is_one_store = self.is_on_one_s3_with(source)
+        if is_one_store and s3.copy_object(self.current_options, source.address, self.address):
             return
-        with self._staged(self) as staged:
+        with self.staged(self) as staged:
             if source.is_local:
-                shutil.copyfile(source._address, staged)
+                shutil.copyfile(source.address, staged)
             elif source._is_small:
                 Path(staged).write_bytes(_small_file(source))
             else:
@@ -184,7 +191,7 @@ class Location:
 
     def delete_folder(self) -> None:
         if self.is_local:
-            shutil.rmtree(self._address, ignore_errors=True)
+            shutil.rmtree(self.address, ignore_errors=True)
         else:
             in_parallel(Location.delete, [self / name for name in self.with_files({}).files()])
 
@@ -236,8 +243,7 @@ def missing(files: list[Location]) -> list[Location]:
     """The files that are gone. One listing does for all those of a `listed` folder."""
     groups: dict[Location, list[Location]] = {}
     for file in files:
-        folder = replace(file, path=file.path.rpartition("/")[0], listed=None)
-        groups.setdefault(folder if file.listed else file, []).append(file)
+        groups.setdefault(file.parent if file.listed else file, []).append(file)
 
     def present(place: Location) -> list[Location]:
         if len(groups[place]) > 1 and place not in groups[place]:

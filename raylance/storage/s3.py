@@ -1,10 +1,10 @@
-"""S3 settings as Lance reads them, and server-side copies, which Lance has no call for.
+"""S3 settings as Lance reads them, and the requests that Lance has no call for.
 
 The driver merges the settings from the options, its environment and its profile. They travel with
 each task, so that every process is the same user at the same endpoint.
 
-A copy is one signed request to the very URL that Lance would upload to. It is not retried and
-follows no redirect, since the caller can always download and upload instead.
+A request is signed for the very URL that Lance would use, and follows no redirect. A copy is not
+retried, since the caller can always download and upload instead.
 """
 
 import logging
@@ -15,9 +15,11 @@ import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
-from urllib.parse import quote
-from urllib.request import Request, urlopen
+from http.client import HTTPException, HTTPMessage
+from typing import IO, Any
+from urllib.error import HTTPError
+from urllib.parse import quote, urlencode
+from urllib.request import HTTPRedirectHandler, Request, build_opener
 
 from raylance.errors import InvalidInputError, RaylanceError, StorageError
 from raylance.runtime.redact import describe
@@ -61,6 +63,7 @@ _ENCRYPTION_HEADERS = {
     "aws_sse_bucket_key_enabled": "x-amz-server-side-encryption-bucket-key-enabled",
 }
 _TIMEOUT_SECONDS = 30  # Lance's own
+_ERROR_CODE = re.compile(rb"<Error\b.*?<Code>([\w.]+)</Code>", re.DOTALL)
 
 
 def serves(root: str) -> bool:
@@ -195,12 +198,9 @@ _buckets: dict[str, _Bucket] = {}
 
 def copy_object(options: Options, source: str, target: str) -> bool:
     """Have the server copy an object, and say if it did. After a failure, a bucket is skipped."""
-    settings = dict(options)
-    name, _, key = target.removeprefix("s3://").partition("/")
-    if not settings.keys() <= _UNDERSTOOD or not (url := _bucket_url(settings, name)):
+    if not (url := bucket_url(options, target)):
         return False
-    bucket = _buckets.setdefault(url, _Bucket())
-    request = settings, source.removeprefix("s3://"), f"{url}/{quote(key)}"
+    bucket, request = _buckets.setdefault(url, _Bucket()), (options, source, target)
     with bucket.first_copy:  # the other threads wait for its outcome
         if bucket.copies is None:
             bucket.copies = _copy(*request)
@@ -211,8 +211,36 @@ def copy_object(options: Options, source: str, target: str) -> bool:
     return False
 
 
-def _bucket_url(settings: Mapping[str, str], bucket: str) -> str | None:
-    """The bucket's URL. None where only Lance knows it: in an unnamed region, or S3 Express."""
+def _copy(options: Options, source: str, target: str) -> bool:
+    try:
+        headers = encryption_headers(options) | copy_headers(source)
+        return b"<CopyObjectResult" in send(options, "PUT", target, headers=headers)[1]
+    except Exception as error:
+        reason = describe(error, dict(options))
+        logging.getLogger("raylance").info("The store made no server-side copy: %s", reason)
+        return False
+
+
+def encryption_headers(options: Options) -> dict[str, str]:
+    """The headers for a request that creates an object."""
+    return {_ENCRYPTION_HEADERS[n]: text for n, text in options if n in _ENCRYPTION_HEADERS}
+
+
+def copy_headers(source: str) -> dict[str, str]:
+    return {"x-amz-copy-source": quote(source.removeprefix("s3://"))}
+
+
+def split_address(address: str) -> tuple[str, str]:
+    """The bucket and the key."""
+    bucket, _, key = address.removeprefix("s3://").partition("/")
+    return bucket, key
+
+
+def bucket_url(options: Options, address: str) -> str | None:
+    """The bucket's URL. None where only Lance can ask: in an unnamed region, or S3 Express."""
+    settings, (bucket, _) = dict(options), split_address(address)
+    if not serves(address) or not settings.keys() <= _UNDERSTOOD:
+        return None
     is_virtual = _is_on(settings, "aws_virtual_hosted_style_request")
     if endpoint := _endpoint_of(settings):
         return endpoint.rstrip("/") + ("" if is_virtual else f"/{bucket}")
@@ -222,35 +250,78 @@ def _bucket_url(settings: Mapping[str, str], bucket: str) -> str | None:
     return f"https://{bucket}.{host}" if is_virtual else f"https://{host}/{bucket}"
 
 
-def _copy(settings: Mapping[str, str], source: str, url: str) -> bool:
+class RefusedError(OSError):
+    """The store answered with an error, or only Lance has the credentials to ask it."""
+
+    response: dict[str, Any]
+    """In botocore's form, which `fault_of` reads."""
+
+
+class _NoRedirects(HTTPRedirectHandler):
+    def redirect_request(self, *_: Any, **__: Any) -> None:
+        return None
+
+
+def send(
+    options: Options,
+    method: str,
+    address: str,
+    query: Mapping[str, str] | None = None,
+    headers: Mapping[str, str] | None = None,
+    body: bytes | IO[bytes] | None = None,
+) -> tuple[HTTPMessage, bytes]:
+    """Make one request, to a bucket that has a `bucket_url`, and return the reply."""
+    url = f"{bucket_url(options, address)}/{quote(split_address(address)[1])}"
+    url += f"?{urlencode(query, quote_via=quote)}" if query else ""
+    request = _signed(dict(options), method, url, dict(headers or {}), body)
     try:  # like Lance, urllib heeds SSL_CERT_FILE and the proxy variables
-        with urlopen(_signed(settings, source, url), timeout=_TIMEOUT_SECONDS) as reply:
-            return b"<CopyObjectResult" in reply.read()  # a failure may come with status 200
-    except Exception as error:
-        reason = describe(error, settings)
-        logging.getLogger("raylance").info("The store made no server-side copy: %s", reason)
-        return False
+        try:
+            reply = build_opener(_NoRedirects).open(request, timeout=_TIMEOUT_SECONDS)
+        except HTTPError as refusal:
+            reply = refusal
+        with reply:
+            content = reply.read()
+    except (OSError, HTTPException) as error:
+        raise ConnectionError(f"{method} {address} got no reply: {error}") from error
+    found = _ERROR_CODE.search(content)  # a failure may come with status 200
+    if reply.status < 300 and not found:
+        return reply.headers, content
+    code = found and found[1].decode()
+    failure = RefusedError(
+        f"The store answered {method} {address} with {reply.status} {code or ''}"
+    )
+    failure.response = {"ResponseMetadata": {"HTTPStatusCode": reply.status}}
+    failure.response["Error"] = {"Code": code}
+    raise failure
 
 
-def _signed(settings: Mapping[str, str], source: str, url: str) -> Request:
+def _signed(
+    settings: Mapping[str, str],
+    method: str,
+    url: str,
+    headers: dict[str, str],
+    body: bytes | IO[bytes] | None,
+) -> Request:
     from botocore.auth import S3SigV4Auth  # slow to import, and most jobs never get here
     from botocore.awsrequest import AWSRequest
     from botocore.credentials import Credentials
 
-    headers = {header: settings[n] for n, header in _ENCRYPTION_HEADERS.items() if n in settings}
-    headers["x-amz-copy-source"] = quote(source)
+    if body is not None:  # urllib would call it a form
+        headers["content-type"] = "application/octet-stream"
     if _is_on(settings, "aws_request_payer"):
         headers["x-amz-request-payer"] = "requester"
     keys = [settings.get(name) or None for name in KEYS]
     credentials = Credentials(*keys) if keys[0] else _machine_role()
     region = settings.get("aws_region") or settings.get("aws_default_region") or "us-east-1"
-    request = AWSRequest("PUT", url, headers)
+    request = AWSRequest(method, url, headers, body)
     S3SigV4Auth(credentials.get_frozen_credentials(), "s3", region).add_auth(request)
-    return Request(url, headers=dict(request.headers), method="PUT")
+    return Request(url, body, dict(request.headers), method=method)
 
 
 @cache
 def _machine_role() -> Any:
     import botocore.session
 
-    return botocore.session.Session().get_credentials()
+    if (credentials := botocore.session.Session().get_credentials()) is None:
+        raise RefusedError("No credentials were found to sign a request with.")
+    return credentials

@@ -28,6 +28,7 @@ from raylance.jobs.row_sizes.projection import Projection
 from raylance.jobs.sort_order.spec import SortOrder
 from raylance.kernels.arrays import Mask, offsets_of, spans_holding
 from raylance.runtime.engine import Job
+from raylance.storage.file_pieces import source_file
 from raylance.storage.location import Location
 from raylance.table.properties import has_cold_readers
 from raylance.table.removed_values import KEEPS_SYMBOLS
@@ -62,9 +63,9 @@ def _wide_columns(plan: RewritePlan) -> dict[int, str]:
     leaves = [field.names for field in snapshot.fields.values() if len(field.family) == 1]
     sizes = {number: 0 for number, names in enumerate(leaves) if len(names) == 1}
     first = _location(snapshot, plan.fragments.min())
-    form, total = _opened(first).form, 0
+    form, total = source_file(first).form, 0
     for id_ in plan.fragments:
-        file = _opened(location := _location(snapshot, id_))
+        file = source_file(location := _location(snapshot, id_))
         if not (sizes and form and file.form and file.form[1] == form[1]):
             return {}
         # A schema's metadata is stored in any order, so equal ones may differ in their bytes.
@@ -99,11 +100,7 @@ def _location(snapshot: Snapshot, fragment: int) -> Location:
 
 
 def _source(snapshot: Snapshot, fragment: int) -> SourceFile:
-    return _opened(_location(snapshot, fragment))
-
-
-def _opened(file: Location) -> SourceFile:
-    return SourceFile(file.path, file.size(), file.read)
+    return source_file(_location(snapshot, fragment))
 
 
 @dataclass(frozen=True)
@@ -142,7 +139,7 @@ class _Writer:
             )
             for copied in copies:
                 copied.result()
-            size = self._finish(writer, sources[0], _opened(narrow), int(rows.is_live.sum()))
+            size = self._finish(writer, sources[0], source_file(narrow), int(rows.is_live.sum()))
         narrow.delete()
         like = snapshot.fragments[rows.fragments[0]].files[0]
         version = like.file_major_version, like.file_minor_version
@@ -180,7 +177,7 @@ def _pages(
 def _check(file: Location, rows: RowSlice, narrow_rows: int) -> None:
     """Raise unless each column has the slice's rows, and some of them read as in their source."""
     snapshot, live = rows.snapshot, np.flatnonzero(rows.is_live) + rows.rows.start
-    if _row_counts(_opened(file)) | {narrow_rows} != {len(live)}:
+    if _row_counts(source_file(file)) | {narrow_rows} != {len(live)}:
         raise InvariantError(
             "The columns of a new fragment do not all have one value for each row."
         )

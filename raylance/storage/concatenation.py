@@ -1,0 +1,153 @@
+"""Writes one file from spans of others, in many tasks.
+
+On a disk they write at their positions, and on S3 each makes a part of one upload. Sources never
+change, so a task that runs twice or late writes the same bytes. The file appears only whole.
+"""
+
+import logging
+import tempfile
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import IO
+
+import pyarrow as pa
+
+from raylance.errors import InvariantError
+from raylance.kernels.arrays import offsets_of, spans_holding, spans_of
+from raylance.runtime.engine import Engine
+from raylance.runtime.redact import describe
+from raylance.runtime.retry import is_transient, with_retries
+from raylance.storage import s3, uploads
+from raylance.storage.location import Location
+from raylance.storage.uploads import Upload
+
+PART_BYTES = 64 << 20
+"""What one task writes, unless S3's limit on parts calls for more."""
+_BYTES_AT_ONCE = 8 << 20
+
+
+@dataclass(frozen=True)
+class FileSpan:
+    file: Location
+    bytes: range
+    is_scratch: bool = False
+    """Whether its file may be deleted once it has been copied."""
+
+
+def copy_file(engine: Engine, source: Location, size: int, target: Location) -> None:
+    """Copy a file of this size: in many tasks, if it is large and the store lets us."""
+    if size <= PART_BYTES or not concatenate(engine, [FileSpan(source, range(size))], target):
+        engine.run(Location.copy_from, target, source)
+
+
+def concatenate(engine: Engine, spans: Sequence[FileSpan], target: Location) -> bool:
+    """Write the spans in turn as the target. False if its store takes no file from many writers."""
+    if target.is_local:
+        _write_at_positions(engine, spans, target)
+    elif not uploads.takes_parts(target) or not _upload_in_parts(engine, spans, target):
+        return False
+    if with_retries(target.size) != sum(len(span.bytes) for span in spans):
+        raise InvariantError(f"The store did not put {target.path} together from all its parts.")
+    return True
+
+
+def _cut(spans: Sequence[FileSpan], cuts: Sequence[int]) -> Iterator[list[FileSpan]]:
+    """The spans that hold the bytes between each two positions."""
+    starts = offsets_of([len(span.bytes) for span in spans])
+    for start, stop in pairwise(cuts):
+        holders, _ = spans_holding(starts, range(start, stop))
+        yield [
+            FileSpan(span.file, span.bytes[max(start - first, 0) : stop - first])
+            for span, first in zip(spans[holders], starts[holders].tolist(), strict=True)
+        ]
+
+
+def _write_spans(spans: list[FileSpan], sink: IO[bytes]) -> None:
+    for span in spans:
+        for some in spans_of(len(span.bytes), _BYTES_AT_ONCE):
+            content: pa.Buffer = span.file.read(span.bytes.start + some.start, len(some))
+            if len(content) != len(some):
+                raise InvariantError(f"The file {span.file.path} is cut short.")
+            sink.write(content)
+
+
+def _write_at_positions(engine: Engine, spans: Sequence[FileSpan], target: Location) -> None:
+    """Cuts are aligned, since NFS clients that write to one block may undo each other's work."""
+    ends = offsets_of([len(span.bytes) for span in spans])[1:].tolist()
+    cuts = [*range(0, ends[-1], PART_BYTES), ends[-1]]
+    scratch = deque((end, s.file) for end, s in zip(ends, spans, strict=True) if s.is_scratch)
+    with target.staged(target) as staged:
+        Path(staged).touch()
+        calls = (
+            (staged, start, some) for start, some in zip(cuts, _cut(spans, cuts), strict=False)
+        )
+        for written, _ in zip(cuts[1:], engine.map(_write_at, calls), strict=True):
+            while scratch and scratch[0][0] <= written:  # or the disk would hold all twice
+                scratch.popleft()[1].delete()
+
+
+def _write_at(path: str, position: int, spans: list[FileSpan]) -> None:
+    with Path(path).open("r+b") as file:  # a late task must not create it again
+        file.seek(position)
+        _write_spans(spans, file)
+
+
+def part_cuts(sizes: Sequence[int]) -> list[int]:
+    """Where the parts of an upload start, and the last ends, for spans of these sizes.
+
+    The store itself can copy a part that lies within one span, so parts end where spans do.
+    """
+    least = max(uploads.LEAST_PART_BYTES, -(-sum(sizes) // (uploads.MOST_PARTS - 1)))
+    cuts = [0]
+    for start, stop in pairwise(offsets_of(sizes).tolist()):
+        if cuts[-1] < start and stop - cuts[-1] >= 2 * least:  # fill up what smaller spans left
+            cuts.append(cuts[-1] + least)
+        if (left := stop - (first := cuts[-1])) >= least:
+            parts = max(min(-(-left // PART_BYTES), left // least), 1)
+            cuts += [first + left * number // parts for number in range(1, parts + 1)]
+    return cuts if cuts[-1] == sum(sizes) else [*cuts, sum(sizes)]
+
+
+def _upload_in_parts(engine: Engine, spans: Sequence[FileSpan], target: Location) -> bool:
+    parts = _cut(spans, part_cuts([len(span.bytes) for span in spans]))
+    with _unless_refused(target), ExitStack() as unfinished:
+        upload = with_retries(Upload.start, target)
+        unfinished.callback(_try_to_abort, upload)
+        etags = list(engine.map(_write_part, ((upload, *part) for part in enumerate(parts))))
+        if all(etags):
+            with_retries(upload.complete, etags)
+            unfinished.pop_all()
+            return True
+    return False
+
+
+def _write_part(upload: Upload, number: int, spans: list[FileSpan]) -> str:
+    """Return the part's ETag, or nothing if the store refuses it."""
+    is_one_span = len(spans) == 1 and len(spans[0].bytes) >= uploads.LEAST_PART_BYTES
+    if is_one_span and spans[0].file.is_on_one_s3_with(upload.file):  # S3 copies from no less
+        with suppress(OSError):  # some stores cannot copy a part
+            return upload.copy_part(number, spans[0].file, spans[0].bytes)
+    with tempfile.TemporaryFile() as body, _unless_refused(upload.file):
+        _write_spans(spans, body)
+        return upload.send_part(number, body)
+    return ""
+
+
+def _try_to_abort(upload: Upload) -> None:
+    with suppress(OSError):  # the workspace's removal tries again
+        upload.abort()
+
+
+@contextmanager
+def _unless_refused(target: Location) -> Iterator[None]:
+    try:
+        yield
+    except s3.RefusedError as error:
+        if is_transient(error):
+            raise
+        reason = describe(error, dict(target.current_options))
+        logging.getLogger("raylance").info("The store took no upload in parts: %s", reason)

@@ -1,0 +1,112 @@
+"""Many writers for one Lance file.
+
+Each task writes its range of rows as a piece: a Lance file of its own, in scratch. The pieces'
+pages are then concatenated, and only their metadata passes through the coordinator.
+"""
+
+import uuid
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from raylance.errors import InvariantError
+from raylance.format.file_writer import PageRun, SourceFile, metadata_after
+from raylance.kernels.arrays import spans_of
+from raylance.kernels.range_bounds import task_size
+from raylance.runtime.engine import Engine
+from raylance.runtime.retry import with_retries
+from raylance.storage import uploads
+from raylance.storage.concatenation import FileSpan, concatenate
+from raylance.storage.location import Location
+
+LEAST_PIECE_BYTES, PIECE_BYTES = 8 << 20, 32 << 20
+"""The least is Lance's page size: a file of smaller pieces has more pages for a reader to open."""
+_STREAMED_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class FilePiece:
+    file: Location
+    pages: PageRun
+
+    @staticmethod
+    def new_file(scratch: Location) -> Location:
+        """A name that no other task, and no other run of this one, writes to."""
+        return scratch / f"{uuid.uuid4().hex}.lance"
+
+    @staticmethod
+    def of(file: Location) -> "FilePiece":
+        return FilePiece(file, PageRun.of(source_file(file)))
+
+    @property
+    def rows(self) -> int:
+        return self.pages.rows
+
+
+def source_file(file: Location) -> SourceFile:
+    return SourceFile(file.path, file.size(), file.read)
+
+
+def piece_bytes(engine: Engine, total: int) -> int:
+    """How much of a file one task is to write. All of it, if the file is small."""
+    if engine.local_scratch:
+        return max(total, 1)
+    most = max(PIECE_BYTES, 2 * total // uploads.MOST_PARTS)  # so that each can be copied as a part
+    return task_size(total, engine.cpus, most, LEAST_PIECE_BYTES)
+
+
+def join_pieces(
+    engine: Engine,
+    pieces: Iterable[FilePiece],
+    target: Location,
+    schema: pa.Schema,
+    version: str,
+    buffers: Sequence[bytes] = (),
+) -> None:
+    """Write the pieces' rows in turn as one file, with global buffers that count from 1.
+
+    The pieces must have this version and these fields, and are used up. The schema's metadata is
+    the file's, whatever theirs is.
+    """
+    pieces = [piece for piece in pieces if piece.rows]
+    spans = [FileSpan(piece.file, range(piece.pages.size), is_scratch=True) for piece in pieces]
+    if pieces:
+        spans.append(with_retries(_write_metadata, pieces, schema, version, buffers))
+    if not (pieces and concatenate(engine, spans, target)):
+        engine.run(_join_in_a_stream, pieces, target, schema, version, buffers)
+
+
+def _write_metadata(
+    pieces: list[FilePiece], schema: pa.Schema, version: str, buffers: Sequence[bytes]
+) -> FileSpan:
+    """Write what follows the pages. The schema's stored form is taken from a file without rows."""
+    empty, file = (FilePiece.new_file(pieces[0].file.parent) for _ in range(2))
+    empty.create_lance(schema, version).close()
+    form = source_file(empty).form
+    if form is None or {len(piece.pages.columns) for piece in pieces} != {len(schema)}:
+        raise InvariantError("Lance wrote the pieces of a file in a form that cannot be joined.")
+    empty.delete()
+    file.write(end := metadata_after([piece.pages for piece in pieces], form, version, buffers))
+    return FileSpan(file, range(len(end)), is_scratch=True)
+
+
+def _join_in_a_stream(
+    pieces: list[FilePiece],
+    target: Location,
+    schema: pa.Schema,
+    version: str,
+    buffers: Sequence[bytes],
+) -> None:
+    """Pass the rows through Lance's writer, which is its one way to upload without a local copy."""
+    with target.create_lance(schema, version) as writer:
+        for piece in pieces:
+            reader = piece.file.open_lance()
+            at_once = piece.rows * _STREAMED_BYTES // max(piece.pages.size, 1)
+            for rows in spans_of(piece.rows, at_once):
+                for batch in reader.read_range(
+                    rows.start, len(rows), batch_size=1 << 16
+                ).to_batches():
+                    writer.write_batch(pa.record_batch(batch.columns, schema=schema))
+        for buffer in buffers:
+            writer.add_global_buffer(buffer)

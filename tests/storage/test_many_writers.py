@@ -1,0 +1,135 @@
+"""One Lance file from the pieces of many tasks: on a disk, on S3, and where parts are refused."""
+
+from contextlib import closing
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import stores
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from uploads import open_uploads
+
+from raylance.runtime.engine import LocalEngine
+from raylance.storage import concatenation
+from raylance.storage.file_pieces import FilePiece, join_pieces
+from raylance.storage.location import Location
+from raylance.table.resolve import locate
+
+MB = 1 << 20
+BUFFERS = [b"first", b"second" * 100]
+
+
+@pytest.fixture(scope="module")
+def proxy(s3_endpoint):
+    with stores.proxy(s3_endpoint) as started:
+        yield started
+
+
+class Repeating(LocalEngine):
+    """Runs each task twice, and keeps it to be run late."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def submit(self, task, *args, **options):
+        self.calls.append((task, args))
+        task(*args)
+        return super().submit(task, *args, **options)
+
+
+def rows(count, width):
+    rng = np.random.default_rng(count)
+    columns = {
+        "id": np.arange(count),
+        "text": pa.array([f"row {i % 50}" for i in range(count)], mask=np.arange(count) < 40),
+        "codes": pa.FixedSizeListArray.from_arrays(
+            rng.integers(0, 256, count * width, "u1"), width
+        ),
+    }
+    return pa.table(columns, metadata={"known": "at the end"})
+
+
+def join_and_check(engine, root, table, cuts, version="2.1"):
+    pieces = []
+    for start, stop in pairwise([0, *cuts, len(table)]):
+        file = FilePiece.new_file(root / "scratch")
+        with file.create_lance(table.schema.remove_metadata(), version) as writer:
+            writer.write_batch(table[start:stop].replace_schema_metadata())
+        pieces.append(FilePiece.of(file))
+    join_pieces(engine, pieces, target := root / "index" / "file", table.schema, version, BUFFERS)
+    reader = target.open_lance()
+    assert reader.read_all().to_table().equals(table, check_metadata=True)
+    some = sorted({0, *cuts, *(cut - 1 for cut in cuts)})
+    assert reader.take_rows(some).to_table() == table.take(some)
+    assert [target.global_buffer(reader, number) for number in (1, 2)] == BUFFERS
+    assert target.lance_version() == version
+    return target
+
+
+@pytest.mark.parametrize("version", ["2.0", "2.1", "2.2"])
+def test_tasks_that_run_twice_or_late_write_one_local_file(tmp_path, monkeypatch, version):
+    monkeypatch.setattr(concatenation, "PART_BYTES", 1 << 16)
+    with closing(Repeating()) as engine:
+        root = Location(str(tmp_path))
+        join_and_check(engine, root, rows(3000, 300), [30, 31, 31, 900, 2999], version)
+    assert len(engine.calls) > 10
+    for task, args in engine.calls:
+        with pytest.raises(FileNotFoundError):
+            task(*args)
+    assert [len(list((tmp_path / name).iterdir())) for name in ("index", "scratch")] == [1, 1]
+
+
+class Refusing:
+    """Gives the first `times` requests of one kind a fault."""
+
+    def __init__(self, kind, fault, times=1000):
+        self.kind, self.fault, self.times = kind, fault, times
+
+    def __call__(self, request):
+        if kind_of(request) == self.kind and self.times:
+            self.times -= 1
+            return self.fault
+        return None
+
+
+def kind_of(request):
+    if "/index/" not in request.path or "urllib" not in request.headers["user-agent"]:
+        return None
+    if request.method == "PUT":
+        return "copy" if request.is_copy else "part"
+    return {"DELETE": "abort"}.get(request.method) or ("start", "end")["uploadId" in request.path]
+
+
+@pytest.mark.parametrize(
+    ("fault", "expected"),
+    [
+        (Refusing("end", stores.LOSE_REPLY, 1), "start copy copy part part end end"),
+        (Refusing("copy", 501), "start copy copy part part part part end"),
+        (Refusing("end", 403), "start part end abort"),
+        (Refusing("start", 403), "start"),
+    ],
+    ids=["a lost reply", "no copies", "no completion", "no uploads"],
+)
+def test_pieces_become_the_parts_of_one_upload(s3, proxy, fault, expected):
+    root = locate(f"{s3.uri}/a b+é", s3.storage_options | {"aws_endpoint": proxy.endpoint()}).root
+    proxy.inject(fault)
+    cuts = [5200, 5300] if "copy" in expected else [1]
+    with closing(LocalEngine()) as engine:
+        join_and_check(engine, root, rows(15_600 if cuts[1:] else 9, 1024), cuts)
+    kinds = filter(None, (kind_of(request) for _, request, _ in proxy.requests()))
+    assert sorted(kinds) == sorted(expected.split())
+    assert not open_uploads(s3)
+
+
+@settings(max_examples=50, deadline=None)
+@given(st.lists(st.integers(1, 20 * MB) | st.integers(1, 1 << 38), min_size=1, max_size=18))
+def test_parts_keep_to_the_limits_of_s3(sizes):
+    cuts = concatenation.part_cuts(sizes)
+    parts = np.diff(cuts)
+    assert (cuts[0], cuts[-1]) == (0, sum(sizes))
+    assert len(parts) <= 10_000
+    assert (parts[:-1] >= 5 * MB).all()
+    assert 0 < parts.min() <= parts.max() <= 5 << 30
