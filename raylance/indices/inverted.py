@@ -4,6 +4,7 @@ import inspect
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import lance
@@ -12,10 +13,11 @@ from pyroaring import BitMap
 
 from raylance.indices.codec import Codec, Entries, SegmentSpec, Written, file_names
 from raylance.indices.kinds import kind_of
-from raylance.indices.remap import RowRemapper
-from raylance.kernels.arrays import GONE, offsets_of
+from raylance.indices.remap import BYTES_PER_ID, RowRemapper, Translation, joined
+from raylance.kernels.arrays import GONE, U64, offsets_of
 from raylance.runtime.engine import Engine
 from raylance.storage.location import Location
+from raylance.table.row_array import RowArray
 from raylance.table.segments import Segment
 from raylance.table.snapshot import Snapshot
 
@@ -44,16 +46,19 @@ class InvertedCodec(Codec):
     def write(self, engine: Engine, spec: SegmentSpec) -> Written:
         (source,) = spec.sources
         folder, documents = source.segment.folder, _document_files(source.segment)
-        firsts = offsets_of([file.open_lance().num_rows() for file in documents]).tolist()
-        first_document = dict(zip((file.name for file in documents), firsts, strict=False))
-        have_tombstones = engine.map(
-            _remap_file,
-            (
-                (folder / name, spec.target / name, source.remapper, first_document.get(name))
-                for name in folder.files()
-            ),
+        counts = folder.ask_each(lambda file: file.open_lance().num_rows(), documents)
+        piece = spec.memory_budget // BYTES_PER_ID
+        translations = [
+            Translation.of(partial(_read_ids, file), count, piece, source.remapper, spec.scratch)
+            for file, count in zip(documents, counts, strict=True)
+        ]
+        numbered = zip(offsets_of(counts)[:-1].tolist(), joined(engine, translations), strict=True)
+        lists = dict(zip((file.name for file in documents), numbered, strict=True))
+        calls = (
+            (folder / name, spec.target / name, source.remapper, *lists.get(name, (None, None)))
+            for name in folder.files()
         )
-        return Written(entries=None, has_tombstones=sum(have_tombstones) > 0)
+        return Written(entries=None, has_tombstones=sum(engine.map(_remap_file, calls)) > 0)
 
     def count_entries(self, segment: Segment) -> int:
         return sum(file.open_lance().num_rows() for file in _document_files(segment))
@@ -116,8 +121,20 @@ def _retired_fragments(segment: Segment) -> BitMap:
     return BitMap.deserialize(reader.read_all().to_table()["deleted_fragments"][0].as_py())
 
 
+def _read_ids(file: Location, documents: range) -> U64:
+    read = file.open_lance(["_rowid"]).read_range(
+        documents.start, len(documents), batch_size=1 << 20
+    )
+    ids: U64 = read.to_table().column(0).to_numpy()
+    return ids
+
+
 def _remap_file(
-    source: Location, target: Location, remapper: RowRemapper, first: int | None
+    source: Location,
+    target: Location,
+    remapper: RowRemapper,
+    first: int | None,
+    new_ids: RowArray | None,
 ) -> bool:
     """Copy a file, or remap its documents, numbered from `first`. Return whether any are dead."""
     if first is None:
@@ -125,7 +142,10 @@ def _remap_file(
         return False
     reader = source.open_lance()
     schema, documents = reader.metadata().schema, reader.read_all(batch_size=1 << 20).to_table()
-    ids = remapper(documents["_rowid"].to_numpy())
+    if new_ids and len(documents):
+        ids = new_ids.read(range(len(documents)))
+    else:
+        ids = remapper(documents["_rowid"].to_numpy())
     with target.create_lance(schema, source.lance_version()) as writer:
         # Postings refer to documents by position, so none can be dropped.
         writer.write_batch(

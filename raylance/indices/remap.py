@@ -1,10 +1,11 @@
 """Remaps the row addresses in index entries, through a rewrite's row address map.
 
 An index lists rows in no useful order, so a task that looks its entries up reads the whole address
-map. Where that would take many tasks, entries travel to the map's pieces instead, and back.
+map, and the deletions of every other fragment. Where that would take many tasks, there is a join:
+entries travel to their rows' pieces instead, and back.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -13,14 +14,24 @@ import numpy as np
 import pyarrow as pa
 from pyroaring import BitMap, FrozenBitMap
 
-from raylance.errors import InvariantError
 from raylance.indices.kinds import is_known, kind_of
-from raylance.kernels.arrays import GONE, U64, RowSet, bitmap_of, high_halves, low_halves
+from raylance.kernels.arrays import (
+    GONE,
+    U64,
+    Array,
+    RowSet,
+    bitmap_of,
+    high_halves,
+    low_halves,
+    spans_holding,
+    union_of,
+    values_of,
+)
 from raylance.runtime.engine import Engine
 from raylance.storage.location import Location
 from raylance.table.deletions import deleted_offsets
-from raylance.table.routing import Scattered, Share, gather, route, scatter
-from raylance.table.row_array import RowArray, RowSpace, save
+from raylance.table.routing import Scattered, Share, gather, in_batches, read_pairs, route, scatter
+from raylance.table.row_array import PIECE_ROWS, RowArray, RowSpace, save
 from raylance.table.row_ids import live_row_ids
 from raylance.table.segments import Segment
 from raylance.table.snapshot import Snapshot
@@ -28,7 +39,8 @@ from raylance.table.snapshot import Snapshot
 BYTES_PER_ID = 96
 MOST_READS_OF_THE_MAP = 12
 """A join reads and writes about this many times the map's bytes."""
-_REWRITTEN = np.uint64(1 << 63)
+_DELETION_FLAGS_PER_ADDRESS = 8
+"""Loading the deletions of so many rows takes about as long as reading one row of the map."""
 
 
 def holds_row_ids(snapshot: Snapshot, segment: Segment) -> bool:
@@ -74,7 +86,7 @@ class RowRemapper:
     @cached_property
     def only_filters(self) -> bool:
         """Whether every entry either stays as it is or is dropped, as `live` says."""
-        return self.address_map is None and not self._has_pending_remap
+        return self.address_map is None and not self.has_pending_remap
 
     @cached_property
     def live(self) -> RowSet:
@@ -92,9 +104,24 @@ class RowRemapper:
 
     def __call__(self, ids: U64) -> U64:
         """The id that each entry has in the new segment, or GONE. May return `ids` itself."""
-        if self._has_pending_remap:
-            remapped = self.snapshot.dataset.remap_row_addrs(pa.array(ids))
-            ids = remapped.fill_null(pa.scalar(GONE)).to_numpy()
+        return self.moved(self._current(ids))
+
+    def own(self, addresses: U64) -> U64:
+        """Each entry's address in the snapshot, or GONE if that is not in one of `fragments`."""
+        addresses = self._current(addresses)
+        return np.where(self.own_rows.contains(addresses), addresses, GONE)
+
+    @cached_property
+    def own_rows(self) -> RowSet:
+        return RowSet(dict.fromkeys(self.fragments))
+
+    def only(self, fragments: Array) -> "RowRemapper":
+        """The remapper for some of `fragments`, which reads nothing about the others."""
+        some = FrozenBitMap(bitmap_of(fragments))
+        return self if some == self.fragments else replace(self, fragments=some)
+
+    def moved(self, ids: U64) -> U64:
+        """The new id, or GONE, of each row that has one of these ids in the snapshot."""
         if self.address_map is None:
             kept = self.live.contains(ids)
             return ids if kept.all() else np.where(kept, ids, GONE)
@@ -112,8 +139,44 @@ class RowRemapper:
         tombstones = np.uint64(self.address_map.tombstone << 32) | offsets
         return np.where(translated == GONE, tombstones, translated)
 
+    @property
+    def piece_rows(self) -> int:
+        return self.address_map.new_addresses.space.piece_rows if self.address_map else PIECE_ROWS
+
     @cached_property
-    def _has_pending_remap(self) -> bool:
+    def look_up_cost(self) -> int:
+        """What a task reads to look up rows from all of `fragments`, in rows of the map."""
+        if self.by_row_id:  # these cannot be joined, as only the manifest says where they are
+            return 0
+        old = self.fragments & self.address_map.old_fragments if self.address_map else BitMap()
+        others = map(self.snapshot.fragments.__getitem__, self.fragments - old)
+        cost = sum(f.physical_rows for f in others if f.deletion_file)
+        cost //= _DELETION_FLAGS_PER_ADDRESS
+        if self.address_map and old:
+            space = self.address_map.new_addresses.space
+            places = space.fragments.searchsorted(values_of(old))
+            pieces = len(np.unique(space.starts[places] // space.piece_rows))
+            cost += max(space.lengths[places].sum(), min(pieces * space.piece_rows, space.size))
+        return int(cost)
+
+    @property
+    def may_join(self) -> bool:
+        """Whether there are more than a few pieces to read, which cost little however many do."""
+        return self.look_up_cost > MOST_READS_OF_THE_MAP * self.piece_rows
+
+    def is_join_cheaper(self, cost: int, entries: int) -> bool:
+        """Whether to join so many entries, if looking them up has this `cost` in all."""
+        return self.may_join and cost > MOST_READS_OF_THE_MAP * entries
+
+    def _current(self, ids: U64) -> U64:
+        if not self.has_pending_remap:
+            return ids
+        remapped = self.snapshot.dataset.remap_row_addrs(pa.array(ids))
+        current: U64 = remapped.fill_null(pa.scalar(GONE)).to_numpy()
+        return current
+
+    @cached_property
+    def has_pending_remap(self) -> bool:
         return self.snapshot.has_pending_remap and not self.by_row_id
 
     @cached_property
@@ -135,11 +198,11 @@ class RowRemapper:
 
 @dataclass(frozen=True)
 class Translation:
-    """The work of remapping every id of one segment."""
+    """The work of remapping every id of one segment, or of one of its files."""
 
     read_ids: Callable[[range], U64]
     entries: RowSpace
-    """The segment's entries, in pieces for one task each."""
+    """The entries, in pieces for one task each."""
     remapper: RowRemapper
     scratch: Location
 
@@ -151,86 +214,120 @@ class Translation:
         remapper: RowRemapper,
         scratch: Location,
     ) -> "Translation":
-        entries = RowSpace(np.zeros(1, np.int64), np.array([count]), max(piece, 1))
-        return Translation(read_ids, entries, remapper, scratch)
-
-    @property
-    def needs_join(self) -> bool:
-        address_map = self.remapper.address_map
-        reads = len(self.entries.pieces), len(address_map.new_addresses.files) if address_map else 0
-        return min(reads) > MOST_READS_OF_THE_MAP
+        return Translation(read_ids, _entry_space(count, piece), remapper, scratch)
 
 
-def translate(
-    engine: Engine, translations: list[Translation], may_join: bool = True
-) -> list[RowArray]:
-    """The new id, or GONE, of each segment's entries. A join needs one entry a row at most."""
-    direct = [each for each in translations if not (may_join and each.needs_join)]
-    saved = engine.map(_look_up, ((each, span) for each in direct for span in each.entries.pieces))
-    files = {id(each): [next(saved) for _ in each.entries.pieces] for each in direct}
+def translate(engine: Engine, translations: list[Translation]) -> list[RowArray]:
+    """The new id, or GONE, of each entry. All are of one snapshot, and have the same map."""
+    pieces = [(each, span) for each in translations for span in each.entries.pieces]
+    saved = _join(engine, pieces) if _needs_join(translations) else engine.map(_look_up, pieces)
     return [
-        RowArray(
-            each.scratch,
-            each.entries,
-            files[id(each)] if id(each) in files else _join(engine, each),
-        )
+        RowArray(each.scratch, each.entries, [next(saved) for _ in each.entries.pieces])
         for each in translations
     ]
+
+
+def joined(engine: Engine, translations: list[Translation]) -> Sequence[RowArray | None]:
+    """What `translate` gives if it joins. Otherwise None for each: its own task can look it up."""
+    if _needs_join(translations):
+        return translate(engine, translations)
+    return [None] * len(translations)
+
+
+def translate_ahead(engine: Engine, translations: list[Translation]) -> list[RowArray]:
+    """What `translate` gives, or nothing if the caller's tasks had better look their ids up.
+
+    Those tasks are taken to have a piece of entries each, from all of the translations.
+    """
+    if not (entries := sum(each.entries.size for each in translations)):
+        return []
+    whole = united(each.remapper for each in translations)
+    tasks = -(-entries // max(each.entries.piece_rows for each in translations))
+    is_dear = whole.is_join_cheaper(tasks * whole.look_up_cost, entries)
+    return translate(engine, translations) if is_dear else []
+
+
+def united(remappers: Iterable[RowRemapper]) -> RowRemapper:
+    """One remapper for the fragments of several, which differ in nothing else."""
+    first, *others = remappers
+    return replace(first, fragments=union_of(each.fragments for each in (first, *others)))
+
+
+def _needs_join(translations: list[Translation]) -> bool:
+    """Whether a join is cheaper than a task for each piece that looks its ids up."""
+    if not (entries := sum(each.entries.size for each in translations)):
+        return False
+    cost = sum(len(each.entries.pieces) * each.remapper.look_up_cost for each in translations)
+    return united(each.remapper for each in translations).is_join_cheaper(cost, entries)
+
+
+def _entry_space(count: int, piece: int) -> RowSpace:
+    return RowSpace(np.zeros(1, np.int64), np.array([count]), max(piece, 1))
 
 
 def _look_up(work: Translation, entries: range) -> str:
     return save(work.scratch, work.remapper(work.read_ids(entries)))
 
 
-def _join(engine: Engine, work: Translation) -> list[str]:
-    assert work.remapper.address_map is not None
-    routed, unaffected = zip(
-        *engine.map(_route_to_map, ((work, span) for span in work.entries.pieces)), strict=True
+@dataclass(frozen=True)
+class _Join:
+    remapper: RowRemapper
+    """For the fragments of all entries."""
+    entries: RowSpace
+    """A piece for each piece of each translation, so that some numbers are unused."""
+    scratch: Location
+
+    @property
+    def rows(self) -> RowSpace:
+        space = RowSpace.of(self.remapper.snapshot, self.remapper.fragments)
+        return replace(space, piece_rows=self.remapper.piece_rows)
+
+
+def _join(engine: Engine, pieces: list[tuple[Translation, range]]) -> Iterator[str]:
+    """Send entries to their rows' pieces, and the new ids back. A row may have many entries."""
+    size, scratch = max(len(span) for _, span in pieces), pieces[0][0].scratch
+    remapper = united(each.remapper for each, _ in pieces)
+    join = _Join(remapper, _entry_space(size * len(pieces), size), scratch)
+    rows, numbered = join.rows, list(zip(pieces, join.entries.pieces, strict=True))
+    sent = engine.map(_send_to_rows, ((join, *piece, own.start) for piece, own in numbered))
+    calls = (
+        (join, span, batch)
+        for span, shares in zip(rows.pieces, route(engine, scratch, rows, sent), strict=True)
+        for batch in in_batches(shares, max(size, rows.piece_rows))
     )
-    space = work.remapper.address_map.new_addresses.space
-    pieces = zip(space.pieces, route(engine, work.scratch, space, routed), strict=True)
-    remapped = [*unaffected, *engine.map(_remap_piece, ((work, *piece) for piece in pieces))]
-    shares = route(engine, work.scratch, work.entries, remapped)
-    spans = zip(work.entries.pieces, shares, strict=True)
-    return list(engine.map(_collect, ((work, *span) for span in spans)))
+    answers = route(engine, scratch, join.entries, engine.map(_answer, calls))
+    spans = (own[: len(span)] for (_, span), own in numbered)
+    return engine.map(_collect, ((scratch, *piece) for piece in zip(spans, answers, strict=True)))
 
 
-class _RowNumbers(RowAddressMap):
-    """Flags the rewritten rows, and gives their position in the map without reading it."""
-
-    def __call__(self, addresses: U64) -> U64:
-        numbers: U64 = self.new_addresses.space.numbers(addresses).view(np.uint64) | _REWRITTEN
-        return numbers
-
-
-def _route_to_map(work: Translation, entries: range) -> tuple[Scattered, Scattered]:
-    """Scatter the entries of rewritten rows by old row, and the other rows' ids by entry."""
-    to = work.remapper.address_map
-    assert to is not None
-    numbering = _RowNumbers(to.new_addresses, to.first_fragment, to.tombstone)
-    ids = replace(work.remapper, address_map=numbering)(work.read_ids(entries))
-    rewritten = np.flatnonzero((ids >= _REWRITTEN) & (ids != GONE))
-    unaffected = np.flatnonzero(ids < _REWRITTEN)
-    rows = (ids[rewritten] ^ _REWRITTEN).view(np.int64)
-    return (
-        scatter(
-            work.scratch, to.new_addresses.space, rows, (rewritten + entries.start).view(np.uint64)
-        ),
-        scatter(work.scratch, work.entries, unaffected + entries.start, ids[unaffected]),
-    )
+def _send_to_rows(join: _Join, work: Translation, entries: range, first: int) -> Scattered:
+    """Scatter by row the numbers, from `first` on, of the entries that the source supplies."""
+    ids, rows = work.remapper.own(work.read_ids(entries)), join.rows
+    kept = np.flatnonzero(ids != GONE)
+    ids = ids[kept]
+    numbers = rows.numbers(ids)
+    # An offset past its fragment's end would be taken for a row of the next one.
+    ends = np.zeros(int(rows.fragments[-1]) + 1, np.int64)
+    ends[rows.fragments] = rows.starts[1:]
+    if not (exists := numbers < ends.take(high_halves(ids))).all():
+        numbers, kept = numbers[exists], kept[exists]
+    return scatter(join.scratch, rows, numbers, (kept + first).view(np.uint64))
 
 
-def _remap_piece(work: Translation, rows: range, shares: list[Share]) -> Scattered:
-    to = work.remapper.address_map
-    assert to is not None
-    entries, given = gather(work.scratch, rows, shares)
-    if given != np.count_nonzero(entries != GONE):
-        raise InvariantError("An index has a row twice. Run `raylance verify` to see where.")
-    new = to.new_addresses.read(rows)
-    kept = (entries != GONE) & (new != GONE)
-    new_ids = new[kept] + np.uint64(to.first_fragment << 32)
-    return scatter(work.scratch, work.entries, entries[kept].view(np.int64), new_ids)
+def _answer(join: _Join, span: range, shares: list[Share]) -> Scattered:
+    """Remap one piece's rows, and scatter by entry the new ids that were asked for."""
+    rows = join.rows
+    held, _ = spans_holding(rows.starts, span)
+    fragments, starts = rows.fragments[held], rows.starts[held]
+    counts = np.diff([span.start, *starts[1:], span.stop])
+    addresses = np.arange(span.start, span.stop) + np.repeat((fragments << 32) - starts, counts)
+    new_ids = join.remapper.only(fragments).moved(addresses.view(np.uint64))
+    del addresses
+    numbers, entries = read_pairs(join.scratch, shares)
+    new_ids = new_ids.take(numbers - span.start)
+    kept = new_ids != GONE
+    return scatter(join.scratch, join.entries, entries[kept].view(np.int64), new_ids[kept])
 
 
-def _collect(work: Translation, entries: range, shares: list[Share]) -> str:
-    return save(work.scratch, gather(work.scratch, entries, shares)[0])
+def _collect(scratch: Location, entries: range, shares: list[Share]) -> str:
+    return save(scratch, gather(scratch, entries, shares)[0])

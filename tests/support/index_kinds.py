@@ -110,7 +110,7 @@ def assert_right(before, after, kind):
         assert "ScalarIndexQuery" in after.scanner(filter=kind.filters[0]).explain_plan()
         tables.assert_filters_match_scan(after, kind.filters)
     else:
-        _assert_text_search_matches_scan(after)
+        assert_text_search_matches_scan(after)
 
 
 def _parameters(dataset, kind):
@@ -120,7 +120,7 @@ def _parameters(dataset, kind):
     return index.type_url, index.details, index.segments[0].index_version, shown
 
 
-def _assert_text_search_matches_scan(dataset):
+def assert_text_search_matches_scan(dataset):
     for text, query in (("amber", MatchQuery), ("birch cedar", PhraseQuery)):
         scanned = tables.ids(dataset, f"contains(text, '{text}')", use_scalar_index=False)
         found = dataset.to_table(["id", "_score"], full_text_query=query(text, "text"))

@@ -26,7 +26,7 @@ from raylance.indices.btree.files import (
 )
 from raylance.indices.btree.merge import in_order, merged_entries, task_bytes
 from raylance.indices.codec import Codec, Entries, SegmentSpec, Written, file_names, scan_unindexed
-from raylance.indices.remap import BYTES_PER_ID, RowRemapper, Translation, translate
+from raylance.indices.remap import BYTES_PER_ID, RowRemapper, Translation, translate_ahead
 from raylance.kernels.arrays import U64, pack, spans_of
 from raylance.kernels.range_bounds import task_size
 from raylance.runtime.engine import Engine
@@ -125,14 +125,13 @@ def _sort_fragments(
 def _ids_by_join(
     engine: Engine, spec: SegmentSpec, sources: list[tuple[Pages, RowRemapper]]
 ) -> dict[int, RowArray]:
-    """The new ids of the sources that are too large for merge tasks to look them up."""
+    """The new ids of each source, if there are too many for merge tasks to look them up."""
     piece = spec.memory_budget // BYTES_PER_ID
     each = (
         Translation.of(partial(_read_ids, pages.folder), pages.rows, piece, remapper, spec.scratch)
         for pages, remapper in sources
     )
-    large = {number: one for number, one in enumerate(each) if one.needs_join}
-    return dict(zip(large, translate(engine, list(large.values())), strict=True))
+    return dict(enumerate(translate_ahead(engine, list(each))))
 
 
 def _read_ids(folder: Location, rows: range) -> U64:

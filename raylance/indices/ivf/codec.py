@@ -53,7 +53,7 @@ class VectorCodec(Codec):
             for s, n in zip(spec.sources, counts, strict=True)
         ]
         has_one_vector = VectorColumn.of(spec.snapshot, spec.reference.fields[0]) is not None
-        new_ids = translate(engine, translations, may_join=has_one_vector)
+        new_ids = translate(engine, translations)
         count, has_tombstones = engine.run(_write_files, spec, new_ids)
         if count < sum(spec.snapshot.live_rows(s.remapper.fragments) for s in spec.sources):
             rows = ((s.segment, replace(s.remapper, address_map=None)) for s in spec.sources)

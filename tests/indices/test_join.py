@@ -1,0 +1,92 @@
+"""Every kind of index is joined to a row address map of many pieces. Stock Lance is the judge."""
+
+import shutil
+
+import index_kinds
+import judges
+import lance
+import numpy as np
+import pyarrow as pa
+import pytest
+import tables
+
+import raylance
+from raylance.indices import remap
+
+ROWS = 600
+FILTERS = (*index_kinds.NUMBERS, *index_kinds.LABELS, *index_kinds.TAGS, "flag", "NOT flag")
+SCALAR = {"number": "BTREE", "label": "BITMAP", "flag": "BITMAP", "tags": "LABEL_LIST"}
+
+
+@pytest.fixture
+def joins(large_work, monkeypatch):
+    """Shrinks pieces and levels. It lists the functions that have read ids for a join."""
+    readers, join = [], remap._join
+
+    def spy(engine, pieces):
+        readers.append(pieces[0][0].read_ids.func.__module__.removeprefix("raylance.indices."))
+        return join(engine, pieces)
+
+    monkeypatch.setattr("raylance.jobs.rewrite.shuffle.row_keys.PIECE_ROWS", 100)
+    monkeypatch.setattr("raylance.table.routing.FAN_OUT", 3)
+    monkeypatch.setattr(remap, "MOST_READS_OF_THE_MAP", 0)
+    monkeypatch.setattr(remap, "_join", spy)
+    return readers
+
+
+def rows(count, start):
+    """`tables.rows`, with one to three vectors in each `v`, and a `flag` that is mostly true."""
+    rng = np.random.default_rng(start)
+    ends = np.append(0, rng.integers(1, 4, count).cumsum())
+    bags = pa.ListArray.from_arrays(ends, tables.vector_array(tables.vectors(ends[-1], start)))
+    data = tables.rows(count, start).set_column(1, "v", bags)
+    return data.append_column("flag", [rng.random(count) < 0.9])
+
+
+def build(uri, **options):
+    """Indices of two segments each, and a fragment that none covers."""
+    dataset = tables.write(uri, rows(ROWS, 0), **options)
+    tables.index_vectors(dataset, metric="cosine", num_partitions=2)
+    for column, kind in SCALAR.items():
+        dataset.create_scalar_index(column, kind)
+    dataset.create_scalar_index("text", "INVERTED", **index_kinds.TOKENIZER)
+    index_kinds.append(dataset, rows(100, ROWS), indexed=True)
+    index_kinds.append(dataset, rows(100, ROWS + 100))
+    return dataset
+
+
+@pytest.fixture(scope="module")
+def template(tmp_path_factory):
+    return build(tmp_path_factory.mktemp("joined")).uri
+
+
+def assert_right(before):
+    after = tables.latest(before)
+    tables.assert_same_rows(before, after)
+    judges.assert_coverage_kept(before, after)
+    tables.assert_filters_match_scan(after, FILTERS)
+    index_kinds.assert_text_search_matches_scan(after)
+    options = {"queries": tables.vectors(2, seed=7)[:, None], "metric": "cosine"}
+    assert tables.recall(after, k=2 * ROWS, **options) == 1
+    assert tables.recall(after, k=5, **options) == 1
+
+
+@pytest.mark.parametrize("case", ["all rows", "some fragments", "a pending remap", "stable ids"])
+def test_each_kind_of_index_is_right_after_a_join(template, tmp_path, joins, case):
+    if case == "stable ids":
+        before = build(tmp_path, enable_stable_row_ids=True)
+    else:
+        before = lance.dataset(shutil.copytree(template, tmp_path / "table"))
+    if case == "a pending remap":
+        before.delete("id % 97 = 1")
+        before.optimize.compact_files(target_rows_per_fragment=300, defer_index_remap=True)
+    before.delete("id % 101 = 0")
+    where = "id >= 150 AND id < 450" if case == "some fragments" else None
+
+    options = {"memory_budget": "40kB", "target_rows_per_fragment": 250, "engine": "local"}
+    raylance.recluster(before.uri, "number", where=where, **options)
+
+    by_address = {"btree", "ivf", "inverted"}
+    expected = by_address - ({"ivf", "inverted"} if case == "stable ids" else set())
+    assert {reader.partition(".")[0] for reader in joins} == expected
+    assert_right(before)
