@@ -5,15 +5,18 @@ order, and `routing` brings them to their pieces.
 """
 
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import pairwise
+from typing import Any
 
+import msgspec
 import numpy as np
 import xxhash
 from pyroaring import AbstractBitMap
 
-from raylance.errors import InvariantError
+from raylance.errors import InvariantError, StaleRowsError
 from raylance.kernels.arrays import (
     U64,
     Array,
@@ -24,6 +27,7 @@ from raylance.kernels.arrays import (
     stable_order,
 )
 from raylance.runtime.memory import cached_by_bytes
+from raylance.runtime.retry import with_retries
 from raylance.storage.location import Location
 from raylance.table.snapshot import Snapshot
 
@@ -32,6 +36,8 @@ _PIECES_HELD = 4
 _HELD_BYTES = _PIECES_HELD * 8 * PIECE_ROWS + (1 << 20)  # with room for the cache's own
 _LEAST_HELD_BYTES = _HELD_BYTES // 16  # a small piece, too, keeps a deleted file mapped
 _SUFFIX = ".u64"
+MOST_SENT = 64
+"""With more fragments and pieces, a space or an array travels to tasks as the name of a file."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +48,18 @@ class RowSpace:
     """Fragment ids, ascending."""
     lengths: Array
     piece_rows: int = PIECE_ROWS
+    folder: Location | None = None
+    """A scratch folder for its listing. Give one if many tasks get this space."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.folder and len(self.fragments) > MOST_SENT:
+            return _Listed, (_listed_space, self._listing)
+        return RowSpace, (self.fragments, self.lengths, self.piece_rows, self.folder)
+
+    @cached_property
+    def _listing(self) -> tuple[Location, str]:
+        assert self.folder
+        return _save_listing(self.folder, self, [])
 
     @staticmethod
     def of(snapshot: Snapshot, fragments: AbstractBitMap) -> "RowSpace":
@@ -72,7 +90,7 @@ class RowSpace:
         return numbers
 
 
-def save(folder: Location, values: U64) -> str:
+def save(folder: Location, values: Array) -> str:
     """Write values under a name of their own, so that a repeated task changes no file."""
     content = values.tobytes()
     name = f"{uuid.uuid4().hex}{_ending(content)}"
@@ -94,6 +112,15 @@ class RowArray:
     folder: Location
     space: RowSpace
     files: list[str]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if len(self.files) + len(self.space.fragments) > MOST_SENT:
+            return _Listed, (_listed_array, self._listing)
+        return RowArray, (self.folder, self.space, self.files)
+
+    @cached_property
+    def _listing(self) -> tuple[Location, str]:
+        return _save_listing(self.folder, self.space, self.files)
 
     def read(self, rows: range) -> U64:
         size = self.space.piece_rows
@@ -119,6 +146,39 @@ class RowArray:
                 chosen = order[start:stop]
                 values[chosen] = _joined(self.folder, (self.files[piece],)).take(offsets[chosen])
         return values
+
+
+class _Listed:
+    """A space or an array in a task. It is read on first use, where errors are retried."""
+
+    def __init__(self, load: Callable[[Location, str], object], file: tuple[Location, str]) -> None:
+        self._load, self._file = load, file
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Listed, (self._load, self._file)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._load(*self._file), name)
+
+
+def _save_listing(folder: Location, space: RowSpace, files: list[str]) -> tuple[Location, str]:
+    listing = [space.fragments.tolist(), space.lengths.tolist(), int(space.piece_rows), files]
+    return folder, with_retries(save, folder, np.frombuffer(msgspec.json.encode(listing), np.uint8))
+
+
+@lru_cache(maxsize=16)
+def _listed_array(folder: Location, name: str) -> RowArray:
+    content = (folder / name).read().to_pybytes()
+    if not name.endswith(_ending(content)):
+        raise StaleRowsError("a scratch file was damaged")
+    fragments, lengths, piece_rows, files = msgspec.json.decode(content)
+    return RowArray(folder, RowSpace(np.array(fragments), np.array(lengths), piece_rows), files)
+
+
+def _listed_space(folder: Location, name: str) -> RowSpace:
+    return _listed_array(folder, name).space
 
 
 def read_values(file: Location, start: int, stop: int) -> U64:

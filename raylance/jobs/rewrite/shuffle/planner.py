@@ -8,7 +8,7 @@ import math
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -28,12 +28,21 @@ from raylance.kernels.arrays import GONE, U64, Array, offsets_of, pack, stable_o
 from raylance.kernels.range_bounds import even_cuts
 from raylance.runtime.engine import Engine
 from raylance.table.deletions import deleted_offsets
+from raylance.table.routing import fan_out
 from raylance.table.row_array import RowArray, RowSpace
 
 _RANGES_IN_A_TASK, _BLOCKS_IN_A_TASK = 4, 24
 _LEAST_TASK_BYTES = 32 << 20
 _MOST_TASK_BYTES = 1 << 30  # keeps every Arrow array well inside 32-bit offsets
-_MOST_ROUND_SPLITS = 512  # a round has up to the square of this many objects
+_MOST_ROUND_SPLITS = 512
+FEW_OBJECTS, MOST_OBJECTS = 1 << 10, 1 << 16
+"""How many the read tasks may always have in flight, and at most. The coordinator owns each."""
+_OBJECT_BYTES_PER_CORE = 32 << 10  # a core shuffles half of this while the coordinator tracks one
+_PASS_COST = 4  # high, since one disk or one link may have to carry the scratch files
+_LEAST_ROUND_SPLITS = 4  # fewer do not repay their trip through the object store
+LEAST_FAN_IN = 32
+_LEAST_LOCAL_READ, _LEAST_REMOTE_READ = 256 << 10, 2 << 20
+"""Smaller reads of scratch files cost more than another pass over the rows."""
 _LEAST_BLOCK_BYTES, _USUAL_BLOCK_BYTES, _MOST_BLOCK_BYTES = 1 << 20, 16 << 20, 128 << 20
 _BLOCK_BYTES_PER_FIELD = 128 << 10  # below this, an array costs more in overhead than in bytes
 _SAMPLES_PER_RANGE, _MOST_SAMPLES = 2048, 1 << 22
@@ -62,9 +71,11 @@ class TaskSizes:
     key_range: int
     fragment: int
     """In rows."""
-    splits_per_round: int | None
-    """None if the whole table fits one round."""
-    rounds_in_flight: int
+    budget: int
+    """For all rounds in flight."""
+    cpus: int
+    spills: bool
+    """Whether the rows pass through scratch files, since one round cannot take them all."""
 
     @staticmethod
     def choose(plan: RewritePlan, cpus: int, default_shuffle_budget: int) -> "TaskSizes":
@@ -91,13 +102,27 @@ class TaskSizes:
         block = min(_block_bytes(plan), task, max(budget // 2, 1))
         split = min(task, max(shuffled // (4 * cpus), _LEAST_TASK_BYTES))
         fragment = fragment_rows(plan, total, cpus)
-        if shuffled <= min(budget, split * _MOST_ROUND_SPLITS):
-            return TaskSizes(shuffled, block, split, task, fragment, None, 1)
-        # Two rounds at least are in flight, so that no core waits for the end of one.
+        fits = shuffled <= min(budget, split * _MOST_ROUND_SPLITS)
+        if fits and not _repays_spilling(shuffled / split * plan.rows / fragment, shuffled, cpus):
+            return TaskSizes(shuffled, block, split, task, fragment, budget, cpus, spills=False)
         split = max(min(split, max(budget // (2 * cpus), least)), block)
-        splits = min(max(budget // (2 * split), 1), _MOST_ROUND_SPLITS)
-        in_flight = max(budget // (split * splits), 1)
-        return TaskSizes(shuffled, block, split, task, fragment, splits, in_flight)
+        return TaskSizes(shuffled, block, split, task, fragment, budget, cpus, spills=True)
+
+    @property
+    def most_round_splits(self) -> int:
+        """Each split becomes this many objects, so more cores get smaller rounds, and more of them.
+
+        Each core has two splits in flight, in two rounds at least, so that none waits for an end.
+        """
+        in_flight = 2 * self.cpus
+        splits = _most_objects(in_flight * self.split, self.cpus) // in_flight
+        return min(splits, math.isqrt(MOST_OBJECTS // 2)) if splits >= _LEAST_ROUND_SPLITS else 1
+
+    @property
+    def splits_per_round(self) -> int | None:
+        """None if the whole table fits one round."""
+        splits = min(max(self.budget // (2 * self.split), 1), self.most_round_splits)
+        return splits if self.spills else None
 
     @property
     def round_count(self) -> int:
@@ -119,6 +144,16 @@ class TaskSizes:
         """The bytes that a task holds at most: a split or a key range, and a few blocks or rows."""
         held = _RANGES_IN_A_TASK // 2 * min(self.key_range, self.shuffled)
         return min(held + ROWS_IN_A_TASK * max(self.block, largest_row), memory_budget)
+
+
+def _most_objects(size: int, cpus: int) -> int:
+    """Into how many objects these bytes may be cut, if the coordinator is to keep up."""
+    return min(max(size // (cpus * _OBJECT_BYTES_PER_CORE), FEW_OBJECTS), MOST_OBJECTS)
+
+
+def _repays_spilling(objects: float, size: int, cpus: int) -> bool:
+    """Whether a pass over scratch files costs less than the objects of a single round."""
+    return objects > min(_PASS_COST * _most_objects(size, cpus), MOST_OBJECTS)
 
 
 def _block_bytes(plan: RewritePlan) -> int:
@@ -155,11 +190,25 @@ class ShuffleInput:
     task_sizes: TaskSizes
 
 
+class KeySpans(NamedTuple):
+    """Consecutive spans of key ranges."""
+
+    firsts: range
+    """The first key range of each span."""
+    cuts: U64
+    """The first key of each span but the first."""
+
+
 @dataclass(frozen=True)
 class ShufflePlan:
     rounds: list[list[Split]]
     spills: bool
-    rounds_in_flight: int
+    rounds_in_flight: int | None
+    """None if each round is one task, which spills its own split and needs no object store."""
+    span_widths: list[int]
+    """For each level of scratch files, the key ranges in one of its spans. The last is 1."""
+    merge_bytes: int
+    """What one task merges from one level into the next."""
     cuts: list[int]
     """The first key of each key range but the first."""
     fragment_bounds: list[int]
@@ -180,6 +229,10 @@ class ShufflePlan:
 
     def cuts_within(self, ranges: range) -> U64:
         return np.array(self.cuts[ranges.start : ranges.stop - 1], np.uint64)
+
+    def spans(self, ranges: range, width: int) -> KeySpans:
+        firsts = ranges[::width]
+        return KeySpans(firsts, np.array([self.cuts[first - 1] for first in firsts[1:]], np.uint64))
 
 
 def plan_shuffle(engine: Engine, source: ShuffleInput, keys: RowKeys) -> ShufflePlan:
@@ -222,11 +275,37 @@ def plan_key_ranges(
         starts += [first, *np.unique(cuts[cuts > first]).tolist()]
         bounds.append(len(starts))
     splits = [reads[s.start : s.stop] for s in pack([read.size for read in reads], sizes.split)]
-    count = min(sizes.round_count, len(splits))
+    objects = len(splits) * len(fragment_starts)  # with buckets, more than was estimated
+    if _repays_spilling(objects, sizes.shuffled, sizes.cpus):
+        sizes = replace(sizes, spills=True)
+    rounds, in_flight = _plan_rounds(sizes, splits)
+    range_bytes = sizes.shuffled // len(starts)
+    least_read = _LEAST_LOCAL_READ if source.workspace.scratch.is_local else _LEAST_REMOTE_READ
+    widths = _span_widths(len(rounds), len(starts), max(range_bytes // least_read, LEAST_FAN_IN))
+    merge_bytes = min(2 * max(range_bytes, sizes.split), sizes.key_range)
+    return ShufflePlan(rounds, sizes.spills, in_flight, widths, merge_bytes, starts[1:], bounds)
+
+
+def _plan_rounds(sizes: TaskSizes, splits: list[Split]) -> tuple[list[list[Split]], int | None]:
+    """The splits of each round, and how many rounds are in flight at once."""
+    if not (per_round := sizes.splits_per_round):
+        return [splits], 1
+    if sizes.most_round_splits == 1:
+        return [[split] for split in splits], None
+    count = min(max(sizes.round_count, -(-len(splits) // sizes.most_round_splits)), len(splits))
     # Dealt out in turn, so that each round spans all keys even if the table is sorted already.
     rounds = [splits[first::count] for first in range(count)]
-    spills = sizes.splits_per_round is not None
-    return ShufflePlan(rounds, spills, sizes.rounds_in_flight, starts[1:], bounds)
+    in_flight = min(sizes.budget // (sizes.split * per_round), MOST_OBJECTS // len(rounds[0]) ** 2)
+    return rounds, max(in_flight, 1)
+
+
+def _span_widths(rounds: int, ranges: int, most: int) -> list[int]:
+    """The levels that keep reads, rounds times key ranges without them, to `most` for each."""
+    count = min(rounds, ranges)
+    parts, widths = fan_out(count, most), [1]
+    while widths[0] * parts < count:
+        widths.insert(0, widths[0] * parts)
+    return widths
 
 
 def _keys_by_bytes(
@@ -271,7 +350,8 @@ def _find_direct_reads(
 ) -> list[Split] | None:
     """Each key range's parts of the `whole` input, or None if rounds are cheaper."""
     most_spans = _MOST_SPANS_IN_A_RANGE * (len(cuts) + 1) + len(ranks.files)
-    calls = ((ranks, rows, np.array(cuts, np.uint64)) for rows in ranks.space.pieces)
+    (keys,) = engine.submit(np.array, cuts, np.uint64)  # a result travels once to each node
+    calls = ((ranks, rows, keys) for rows in ranks.space.pieces)
     spans, first_row = [], 0
     for found, rows in engine.map(_spans, calls):
         spans.append(found + np.array([0, first_row, first_row]))

@@ -1,6 +1,5 @@
 """Runs a shuffle: from old fragments to new ones, and a map of each row's new address."""
 
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -11,25 +10,25 @@ import lance
 import numpy as np
 
 from raylance.errors import InvariantError
-from raylance.jobs.checkpoints import Checkpoint, Workspace
+from raylance.jobs.checkpoints import Workspace
 from raylance.jobs.rewrite.planner import RewritePlan, check_budgets, check_manifest_size
 from raylance.jobs.rewrite.shuffle import tasks
 from raylance.jobs.rewrite.shuffle.fragment_writer import WrittenFragment, write_fragment
 from raylance.jobs.rewrite.shuffle.planner import (
     ShuffleInput,
     ShufflePlan,
-    Split,
     TaskSizes,
     plan_shuffle,
     projection_of,
 )
+from raylance.jobs.rewrite.shuffle.rounds import load_each, read_splits, spill_rows
 from raylance.jobs.rewrite.shuffle.row_keys import find_row_keys, row_bits, row_space
-from raylance.jobs.rewrite.shuffle.tasks import Output, Shuffle, SpilledRange, SpillFile, Write
+from raylance.jobs.rewrite.shuffle.tasks import Output, Shuffle, Write
 from raylance.jobs.row_sizes.projection import Projection
 from raylance.jobs.row_sizes.runner import RowSizer, RowSizes, measure_rows, refuse_overflow, survey
 from raylance.kernels.arrays import GONE
-from raylance.runtime.engine import Engine, Handle, Job
-from raylance.storage.location import Location, in_parallel
+from raylance.runtime.engine import Engine, Job
+from raylance.storage.location import Location
 from raylance.table.routing import Scattered, Share, gather, route
 from raylance.table.row_array import RowArray, RowSpace, save
 from raylance.table.segments import Segment
@@ -142,11 +141,11 @@ def run_shuffle(
         shuffle.checkpoint("fragment", number, bounds[ranges.start], bounds[ranges.stop], kind=kind)
         for number, ranges in enumerate(fragments)
     ]
-    results, numbers = _load_each(checkpoints)
+    results, numbers = load_each(checkpoints)
     if not numbers:
         return list(results.values())
     todo = [(Output(number, write, checkpoints[number]), fragments[number]) for number in numbers]
-    spilled = _spill_rounds(job, shuffle, plan) if plan.spills else None
+    spilled = spill_rows(job, shuffle, plan) if plan.spills else None
     run = partial(job.engine.map, memory=shuffle.task_memory)
     with job.phase("write", len(todo)) as advance:
         if plan.reads:
@@ -158,10 +157,10 @@ def run_shuffle(
         elif spilled:
             written = run(
                 tasks.write_from_scratch,
-                ((shuffle, output, spilled[ranges.start : ranges.stop]) for output, ranges in todo),
+                ((shuffle, output, spilled.by_key_range(ranges)) for output, ranges in todo),
             )
         else:
-            rows = _read_splits(job.engine, shuffle, plan, plan.rounds[0], fragments)
+            rows, _ = read_splits(job.engine, shuffle, plan, plan.rounds[0], fragments)
             calls = (  # `pop` lets the object store free a fragment's rows once it is written
                 (shuffle, output, plan.cuts_within(ranges), *rows.pop(output.number))
                 for output, ranges in todo
@@ -171,66 +170,6 @@ def run_shuffle(
             results[number] = result
             advance()
     return [results[number] for number in range(len(fragments))]
-
-
-def _load_each(checkpoints: list[Checkpoint[T]]) -> tuple[dict[int, T], list[int]]:
-    """The saved results by number, and the numbers of the steps that are still to run."""
-    loaded = in_parallel(Checkpoint.load, checkpoints)
-    results = {number: result for number, result in enumerate(loaded) if result is not None}
-    return results, [number for number in range(len(loaded)) if number not in results]
-
-
-def _read_splits(
-    engine: Engine, shuffle: Shuffle, plan: ShufflePlan, splits: list[Split], groups: list[range]
-) -> dict[int, list[Handle]]:
-    """Start a read of each split, and return each group of key ranges' rows from all of them."""
-    cuts = np.array([plan.cuts[group.start - 1] for group in groups[1:]], np.uint64)
-    submit = partial(engine.submit, returns=len(groups) + 1, memory=shuffle.task_memory)
-    outputs = [submit(tasks.read_split, shuffle, split, cuts) for split in splits]
-    return {group: [output[group] for output in outputs] for group in range(len(groups))}
-
-
-def _spill_rounds(job: Job, shuffle: Shuffle, plan: ShufflePlan) -> list[list[SpilledRange]]:
-    """Sort each round into scratch files, and return where each key range's rows lie."""
-    checkpoints = [
-        shuffle.checkpoint("round", splits, plan.cuts, kind=list[SpillFile])
-        for splits in plan.rounds
-    ]
-    rounds, todo = _load_each(checkpoints)
-    with job.phase("shuffle", len(todo)) as advance:
-        for number, files in zip(todo, _run_rounds(job.engine, shuffle, plan, todo), strict=True):
-            checkpoints[number].save(files, [shuffle.workspace.scratch / f.name for f in files])
-            rounds[number] = files
-            advance()
-    spilled: list[list[SpilledRange]] = [[] for _ in range(plan.range_count)]
-    for number in sorted(rounds):
-        in_round = (part for file in rounds[number] for part in file.ranges())
-        for parts, part in zip(spilled, in_round, strict=True):
-            if part.length:
-                parts.append(part)
-    return spilled
-
-
-def _run_rounds(
-    engine: Engine, shuffle: Shuffle, plan: ShufflePlan, numbers: list[int]
-) -> Iterator[list[SpillFile]]:
-    def start(splits: list[Split]) -> list[Handle]:
-        parts = np.array_split(np.arange(plan.range_count), min(len(splits), plan.range_count))
-        groups = [range(part[0], part[-1] + 1) for part in parts]
-        inputs = _read_splits(engine, shuffle, plan, splits, groups)
-        submit = partial(engine.submit, memory=shuffle.task_memory)
-        return [
-            submit(tasks.spill, shuffle, plan.cuts_within(ranges), *inputs[group])[0]
-            for group, ranges in enumerate(groups)
-        ]
-
-    in_flight: deque[list[Handle]] = deque()
-    for number in numbers:
-        if len(in_flight) == plan.rounds_in_flight:
-            yield [engine.get(handle) for handle in in_flight.popleft()]
-        in_flight.append(start(plan.rounds[number]))
-    for handles in in_flight:
-        yield [engine.get(handle) for handle in handles]
 
 
 def map_addresses(

@@ -4,30 +4,27 @@ After the shuffled columns come any `LINEAGE_COLUMNS`; the row's old address, if
 late-materialized; its size; and its key.
 """
 
-import io
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import pairwise
-from typing import Any, Generic, NamedTuple, TypeVar
-from uuid import uuid4
+from typing import Generic, TypeVar
 
 import numpy as np
 import pyarrow as pa
-import xxhash
 
-from raylance.errors import InvariantError, StaleRowsError
+from raylance.errors import InvariantError
 from raylance.format import internals
-from raylance.jobs.checkpoints import Checkpoint, Workspace
-from raylance.jobs.rewrite.shuffle.planner import ShuffleInput, Split
+from raylance.jobs.checkpoints import Checkpoint, Workspace, digest
+from raylance.jobs.rewrite.shuffle.planner import KeySpans, ShuffleInput, Split
 from raylance.jobs.rewrite.shuffle.row_keys import row_keys
+from raylance.jobs.rewrite.shuffle.spill_files import Part, SpillFile, read_parts, write_spans
 from raylance.jobs.row_sizes.projection import Projection
 from raylance.jobs.row_sizes.runner import Read
 from raylance.kernels import dictionaries, sorted_runs
 from raylance.kernels.arrays import GONE, U64, stable_order
 from raylance.kernels.selection import Selection
 from raylance.runtime.memory import return_freed_memory
-from raylance.storage.location import Location, in_parallel
+from raylance.storage.location import Location
 from raylance.table.removed_values import RemovedValues
 from raylance.table.row_array import RowArray
 from raylance.table.row_ids import LINEAGE_COLUMNS
@@ -41,7 +38,6 @@ KeyRanges = Iterable[list[pa.Table]]
 """The rows of each key range of a fragment, in turn."""
 Write = Callable[["Shuffle", int, KeyRanges], tuple[T, list[Location]]]
 """Writes the fragment with some number, and returns a result with its files."""
-_CHECKSUM_BYTES = 8  # which keeps the next stream aligned
 
 
 @dataclass(frozen=True)
@@ -57,14 +53,18 @@ class Shuffle:
     keeps_order: bool
     """Whether all ranks are equal, so that rows may be written as they are read."""
     block_bytes: int
+    part_bytes: int
     largest_row: int
     task_memory: int
     memory_budget: int
     removed: RemovedValues
+    source: str
+    """A digest of the rows, columns and keys, which names the checkpoints."""
 
     @staticmethod
     def of(source: ShuffleInput, ranks: RowArray, row_bits: int, keeps_order: bool) -> "Shuffle":
         budget, largest_row = source.plan.request.memory_budget, source.row_sizes.largest
+        columns = source.projection.shuffled, source.projection.late_materialized
         return Shuffle(
             snapshot=source.plan.snapshot,
             projection=source.projection,
@@ -73,16 +73,16 @@ class Shuffle:
             row_bits=row_bits,
             keeps_order=keeps_order,
             block_bytes=source.task_sizes.block,
+            part_bytes=max(source.task_sizes.key_range // 2, 1),
             largest_row=largest_row,
             task_memory=source.task_sizes.task_memory(largest_row, budget),
             memory_budget=budget,
             removed=source.plan.request.removed or RemovedValues(),
+            source=digest(source.plan.snapshot.version, columns, ranks.files),
         )
 
     def checkpoint(self, step: str, *inputs: object, kind: type[T]) -> Checkpoint[T]:
-        columns = self.projection.shuffled, self.projection.late_materialized
-        source = self.snapshot.version, columns, self.ranks.files
-        return self.workspace.checkpoint(step, source, *inputs, kind=kind)
+        return self.workspace.checkpoint(step, self.source, *inputs, kind=kind)
 
     def portable(self, table: pa.Table) -> pa.Table:
         """The table with dictionaries that can be joined. In format 0.1 all rows share one."""
@@ -99,24 +99,6 @@ class Output(Generic[T]):
 
     def write_once(self, shuffle: Shuffle, ranges: KeyRanges) -> T:
         return self.checkpoint.get(lambda: self.write(shuffle, self.number, ranges))
-
-
-class SpilledRange(NamedTuple):
-    """The bytes of one key range's rows in a scratch file."""
-
-    file: str
-    offset: int
-    length: int
-
-
-class SpillFile(NamedTuple):
-    """A scratch file with some key ranges of one round, and the offsets between those."""
-
-    name: str
-    bounds: list[int]
-
-    def ranges(self) -> list[SpilledRange]:
-        return [SpilledRange(self.name, start, end - start) for start, end in pairwise(self.bounds)]
 
 
 def read_split(shuffle: Shuffle, split: Split, cuts: U64) -> list[pa.Table | int | None]:
@@ -174,16 +156,38 @@ def _sorted_by_key(shuffle: Shuffle, rows: pa.Table, wanted: KeyBounds) -> pa.Ta
     return Selection.of(rows).take(order[start:stop]).rebuild_unless_whole()
 
 
-def spill(shuffle: Shuffle, cuts: U64, *inputs: pa.Table | None) -> SpillFile:
-    """Sort some key ranges of one round into a scratch file."""
-    name, bounds = f"{uuid4().hex}.arrows", [0]
-    with (shuffle.workspace.scratch / name).create() as file:
-        for tables in sorted_runs.cut(filter(None, inputs), cuts):
-            if tables:
-                blocks = map(shuffle.portable, in_key_order(shuffle, tables))
-                _write_stream(file, tables[0].schema, blocks)
-            bounds.append(file.tell())
-    return SpillFile(name, bounds)
+def spill(shuffle: Shuffle, spans: KeySpans, *inputs: pa.Table | None) -> SpillFile:
+    """Sort the rows of some spans of key ranges into a scratch file."""
+    found = zip(spans.firsts, sorted_runs.cut(filter(None, inputs), spans.cuts), strict=True)
+    blocks = (
+        (first, tables[0].schema, map(shuffle.portable, in_key_order(shuffle, tables)))
+        for first, tables in found
+        if tables
+    )
+    return write_spans(shuffle.workspace.scratch, blocks, shuffle.part_bytes)
+
+
+def spill_split(
+    shuffle: Shuffle, checkpoint: Checkpoint[SpillFile], spans: KeySpans, split: Split
+) -> SpillFile:
+    """Sort one split into a scratch file. Holds the split once."""
+    return _spill_and_save(shuffle, checkpoint, spans, _sorted_runs(shuffle, split))
+
+
+def merge_parts(
+    shuffle: Shuffle, checkpoint: Checkpoint[SpillFile], spans: KeySpans, parts: list[Part]
+) -> SpillFile:
+    """Merge parts of scratch files into one that is cut by narrower spans. Holds them once."""
+    return_freed_memory()
+    return _spill_and_save(shuffle, checkpoint, spans, read_parts(shuffle.workspace.scratch, parts))
+
+
+def _spill_and_save(
+    shuffle: Shuffle, checkpoint: Checkpoint[SpillFile], spans: KeySpans, runs: Iterable[pa.Table]
+) -> SpillFile:
+    file = spill(shuffle, spans, *runs)
+    checkpoint.save(file, [shuffle.workspace.scratch / file.name])
+    return file
 
 
 def in_key_order(shuffle: Shuffle, tables: list[pa.Table]) -> Iterator[pa.Table]:
@@ -217,16 +221,13 @@ def write_from_table(
     return output.write_once(shuffle, ranges())
 
 
-def write_from_scratch(shuffle: Shuffle, output: Output[T], spilled: list[list[SpilledRange]]) -> T:
+def write_from_scratch(shuffle: Shuffle, output: Output[T], spilled: list[list[Part]]) -> T:
     """Write a fragment from the files of `spill`. Holds one key range at a time."""
-
-    def read(part: SpilledRange) -> pa.Table:
-        return _read_stream(shuffle.workspace.scratch / part.file, part.offset, part.length)
 
     def ranges() -> KeyRanges:
         for parts in spilled:
             return_freed_memory()
-            yield from _cleared_after_use(in_parallel(read, parts))
+            yield from _cleared_after_use(read_parts(shuffle.workspace.scratch, parts))
 
     return output.write_once(shuffle, ranges())
 
@@ -235,34 +236,3 @@ def _cleared_after_use(tables: list[pa.Table]) -> KeyRanges:
     """Yield a key range and then empty it, or the writer would hold it while the next is read."""
     yield tables
     tables.clear()
-
-
-class _ChecksumWriter(io.RawIOBase):
-    """Passes bytes on to a file, and keeps their checksum."""
-
-    def __init__(self, file: pa.NativeFile) -> None:
-        self.file, self.checksum = file, xxhash.xxh3_64()
-
-    def writable(self) -> bool:
-        return True
-
-    def write(self, data: Any) -> int:
-        self.checksum.update(data)
-        return int(self.file.write(data))
-
-
-def _write_stream(file: pa.NativeFile, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
-    with pa.ipc.new_stream(sink := _ChecksumWriter(file), schema) as writer:
-        for table in tables:
-            writer.write_table(table)
-    file.write(sink.checksum.digest())
-
-
-def _read_stream(file: Location, offset: int, length: int) -> pa.Table:
-    """Read one stream. A damaged file is deleted, so that the next attempt writes it again."""
-    content = file.read(offset, length)
-    stream, checksum = content[:-_CHECKSUM_BYTES], content[-_CHECKSUM_BYTES:].to_pybytes()
-    if checksum != xxhash.xxh3_64_digest(stream):
-        file.delete()
-        raise StaleRowsError("a scratch file was damaged")
-    return pa.ipc.open_stream(stream).read_all()
