@@ -3,6 +3,13 @@
 source "$(dirname "$0")/setup.sh"
 
 install_project ".[dev]"
+# Azure's emulator, in its last release that runs on Node.js 20.
+if ! command -v npm >/dev/null; then
+    echo "There is no npm to install Azurite with, so the tests of az:// are skipped." >&2
+elif [ ! -x .venv/node_modules/.bin/azurite-blob ]; then
+    npm install --prefix .venv --no-save --ignore-scripts --no-audit --no-fund \
+        --no-update-notifier --loglevel=error azurite@3.35.0
+fi
 .venv/bin/ruff check .
 .venv/bin/ruff format --check .
 .venv/bin/mypy

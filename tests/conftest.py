@@ -1,6 +1,7 @@
 import os
 from pathlib import Path
 
+import emulators
 import pytest
 import stores
 
@@ -9,6 +10,7 @@ from raylance.cli import local_ray
 # `confine` moves HOME; uv should still find its downloads.
 os.environ.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache"))
 local_ray.confine()
+emulators.confine()
 
 pytest.register_assert_rewrite("index_kinds", "judges", "tables")
 

@@ -8,7 +8,12 @@ from urllib.parse import quote
 
 from raylance.format.faults import without_source_locations
 
-_SECRET_OPTION = re.compile("key|secret|token|password|credential|sas|authorization", re.IGNORECASE)
+# Google's application credentials are a path, and Azure's credential type is a plain word.
+_SECRET_OPTION = re.compile(
+    "key|secret|token|password|(?<!application_)credential(?!_type)|sas|authorization",
+    re.IGNORECASE,
+)
+_KEY_FILE_TEXT = re.compile('"(private_key|refresh_token)"')  # in place of a path
 # For the secrets that we never see, such as those of a machine's role: where S3 quotes a token,
 # where a URL is signed, and where it has a password.
 _SECRET_IN_TEXT = re.compile(
@@ -26,8 +31,12 @@ def remember_secrets(storage_options: Mapping[str, str]) -> None:
 
 
 def _secrets_in(settings: Mapping[str, str]) -> list[str]:
-    named = (value for name, value in settings.items() if _SECRET_OPTION.search(name))
-    return [value for value in named if len(value) >= _SHORTEST_SECRET]
+    return [
+        value
+        for name, value in settings.items()
+        if len(value) >= _SHORTEST_SECRET
+        and (_SECRET_OPTION.search(name) or _KEY_FILE_TEXT.search(value))
+    ]
 
 
 def describe(error: BaseException, storage_options: Mapping[str, str]) -> str:

@@ -23,7 +23,7 @@ from raylance.errors import InvalidInputError, NoTableError, StorageError, Unsup
 from raylance.format import faults, internals, manifests
 from raylance.runtime.redact import describe, remember_secrets
 from raylance.runtime.retry import with_retries
-from raylance.storage import s3
+from raylance.storage import azure_gcs, s3
 from raylance.storage.credentials import Fetch, renewable
 from raylance.storage.folders import root_at, subfolders
 from raylance.storage.location import Location, as_root
@@ -184,7 +184,7 @@ class _Source:
     def root(self, uri: str, given: Mapping[str, str]) -> Location:
         """The table's folder, with the options of each of its stores."""
         bases = tuple(
-            (path, renewable(partial(s3.base_options, own) if s3.serves(path) else dict(own).copy))
+            (path, renewable(partial(_base_options, path, own)))
             for path, own in self.base_store_params.items()
         )
         return Location(uri, renewable(partial(self._options, uri, given)), bases=bases)
@@ -192,9 +192,13 @@ class _Source:
     def _options(self, uri: str, given: Mapping[str, str]) -> dict[str, str]:
         layers = self.options, given, self.vend()
         options = (
-            s3.merged_options(*layers) if s3.serves(uri) else {**layers[0], **given, **layers[2]}
+            s3.merged_options(*layers) if s3.serves(uri) else azure_gcs.merged_options(uri, *layers)
         )
         return s3.with_scoped_options(options)
+
+
+def _base_options(path: str, own: Mapping[str, str]) -> dict[str, str]:
+    return s3.base_options(own) if s3.serves(path) else azure_gcs.merged_options(path, own)
 
 
 def _resolve(

@@ -5,8 +5,8 @@ import logging
 import sys
 import time
 import traceback
-from pathlib import Path
 
+import clusters
 import lance
 import others
 import pytest
@@ -186,15 +186,6 @@ class Catalog:
         raise TypeError("a catalog stays on the driver")
 
 
-def ray_records():
-    """Ray's logs and its actors' names."""
-    import ray
-
-    logs = Path(ray._private.worker._global_node.get_logs_dir_path())
-    texts = [file.read_text(errors="replace") for file in logs.rglob("*") if file.is_file()]
-    return [*texts, ray.util.list_named_actors(all_namespaces=True)]
-
-
 def test_workers_get_a_namespaces_credentials_and_their_renewal(ray_cluster, table, keys):
     import ray
 
@@ -204,7 +195,7 @@ def test_workers_get_a_namespaces_credentials_and_their_renewal(ray_cluster, tab
     report = others.recluster(None, engine="ray", on_progress=rotation, **names)
     rotation.assert_seamless()
     assert_reclustered(table)
-    assert_no_secret(report.to_json(), *ray_records())
+    assert_no_secret(report.to_json(), *clusters.records())
     assert "credentials-" not in str(ray.util.list_named_actors(all_namespaces=True))
 
 
@@ -246,7 +237,7 @@ def test_no_secret_is_printed_or_stored(ray_cluster, s3, table, keys, capfd, cap
         name: (root / name).read().to_pybytes() for name in set(tables.files(*s3)) - {*stored}
     }
     assert_no_secret(*shown, *stored.items(), caplog.text, *capfd.readouterr())
-    assert_no_secret(*ray_records())
+    assert_no_secret(*clusters.records())
 
 
 def test_the_command_repeats_no_secret_that_the_store_quotes(s3, keys, monkeypatch, capfd):

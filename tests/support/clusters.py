@@ -3,6 +3,7 @@
 import contextlib
 import socket
 import time
+from pathlib import Path
 
 STORE_BYTES = 100 << 20
 # Lost nodes are noticed, and metrics published, within a second or so.
@@ -94,3 +95,12 @@ def actors():
 
     alive = state.actors(actor_state_name="ALIVE").values()
     return sorted((actor["ActorClassName"], actor["Address"]["NodeID"]) for actor in alive)
+
+
+def records():
+    """Ray's logs, its actors' names, and what it keeps about jobs."""
+    import ray
+
+    logs = Path(ray._private.worker._global_node.get_logs_dir_path())
+    texts = [file.read_text(errors="replace") for file in logs.rglob("*") if file.is_file()]
+    return [*texts, ray.util.list_named_actors(all_namespaces=True), ray._private.state.jobs()]

@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import multiprocessing
+import re
 import socket
 import ssl
 import subprocess
@@ -13,7 +14,7 @@ import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from multiprocessing.managers import BaseManager
 from typing import NamedTuple
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import tenacity
 
@@ -28,14 +29,19 @@ class S3(NamedTuple):
     storage_options: dict
 
 
-@contextlib.contextmanager
 def moto_server():
     """Yields its endpoint. It has its own process, so that it does not wait for our GIL."""
+    return server([sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p"])
+
+
+@contextlib.contextmanager
+def server(command, **options):
+    """Runs a command with a free port as its last argument, and yields its endpoint."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
-    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+    silent = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen([*command, str(port)], **silent, **options) as process:
         try:
             connect = tenacity.Retrying(
                 wait=tenacity.wait_fixed(0.1), stop=tenacity.stop_after_delay(120), reraise=True
@@ -43,7 +49,7 @@ def moto_server():
             connect(socket.create_connection, ("127.0.0.1", port)).close()
             yield f"http://127.0.0.1:{port}"
         finally:
-            server.kill()
+            process.kill()
 
 
 def new_bucket(endpoint, prefix="bucket"):
@@ -109,10 +115,13 @@ class ByNumber:
 
 
 @contextlib.contextmanager
-def proxy(upstream, delay=0, certificate=None):
-    """Yields a `Proxy` in another process, since Lance holds the GIL during some requests."""
+def proxy(upstream, delay=0, certificate=None, as_google=False):
+    """Yields a `Proxy` in another process, since Lance holds the GIL during some requests.
+
+    With `as_google`, it takes the requests of Google Cloud Storage's XML API.
+    """
     with _Manager(ctx=multiprocessing.get_context("spawn")) as manager:
-        yield manager.Proxy(upstream, delay, certificate)
+        yield manager.Proxy(upstream, delay, certificate, as_google)
 
 
 def round_trips(proxy, delay):
@@ -128,8 +137,8 @@ def round_trips(proxy, delay):
 class Proxy(ThreadingHTTPServer):
     request_queue_size = 256
 
-    def __init__(self, upstream, delay, certificate):
-        super().__init__(("127.0.0.1", 0), _Handler)
+    def __init__(self, upstream, delay, certificate, as_google):
+        super().__init__(("127.0.0.1", 0), _GoogleHandler if as_google else _Handler)
         self.scheme = "https" if certificate else "http"
         if certificate:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -208,3 +217,16 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+class _GoogleHandler(_Handler):
+    def _forward(self, request):
+        if "authorization" not in request.headers:
+            return 401, [("Content-Length", 0)], b""
+        if source := request.headers.get("x-goog-copy-source"):
+            self.headers["x-amz-copy-source"] = source
+        if generation := request.headers.get("x-goog-if-generation-match"):
+            assert generation == "0", "S3 has no generations"
+            self.headers["If-None-Match"] = "*"
+        bucket, rest = re.fullmatch("(/[^/?]*)(.*)", request.path).groups()
+        return super()._forward(request._replace(path=unquote(bucket) + rest))
