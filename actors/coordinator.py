@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from raylance.actors import arrow_tables
 from raylance.actors.cluster import POLL_SECONDS
 from raylance.actors.committer import committer
 from raylance.actors.ray_engine import RayEngine
@@ -33,6 +34,7 @@ class Coordinator:
 
     def __init__(self) -> None:
         self._jobs: dict[str, _ActiveJob] = {}
+        arrow_tables.register_serializer()
 
     def open(self, job: str, settings: TaskSettings) -> None:
         self._jobs[job] = _ActiveJob(RayEngine(settings))

@@ -2,7 +2,12 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
-install_project() {
+install_uv() {
     [ -x .venv/bin/uv ] || { python3 -m venv .venv && .venv/bin/python -m pip install --quiet uv; }
-    .venv/bin/uv pip install --quiet --compile-bytecode --python .venv/bin/python --editable "$1"
+}
+
+# Takes a requirement, and then options for uv.
+install_project() {
+    install_uv
+    UV_PYTHON=.venv/bin/python .venv/bin/uv pip install --quiet --compile-bytecode --editable "$@"
 }

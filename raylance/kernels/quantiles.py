@@ -76,7 +76,7 @@ class Quantiles:
         if not len(self.values):
             cells = keys.is_null().cast(pa.uint64())
         else:
-            below = pc.search_sorted(self.values, keys).cast(pa.int64())
+            below = _counts_below(self.values, keys)
             nearest = pc.min_element_wise(below, len(self.values) - 1, skip_nulls=False)
             is_sampled = pc.equal(self.values.take(nearest), keys).cast(pa.int64())
             cells = pc.add(pc.multiply(below, 2), is_sampled).fill_null(self.size - 1)
@@ -93,6 +93,16 @@ class Quantiles:
     @property
     def places(self) -> Array:
         return self.cdf
+
+
+def _counts_below(ascending: pa.Array, keys: pa.Array) -> pa.Array:
+    """For each key, count the smaller values. A null key gets null."""
+    if hasattr(
+        pc, "search_sorted"
+    ):  # older releases lack it; numpy needs an object for each string
+        return pc.search_sorted(ascending, keys).cast(pa.int64())
+    filled = np.asarray(keys.fill_null(ascending[0]))
+    return pa.array(np.asarray(ascending).searchsorted(filled), mask=np.asarray(keys.is_null()))
 
 
 def is_time(kind: pa.DataType) -> bool:

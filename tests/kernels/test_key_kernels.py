@@ -68,3 +68,11 @@ def test_ward_merges_make_the_clusters_that_scikit_learn_does(seed):
 
 def test_ward_merges_end_on_equal_points():
     assert len(list(_ward_merges(np.repeat(np.eye(3) / 3, 40, axis=0)))) == 119
+
+
+@pytest.mark.parametrize("kind", [pa.int64(), pa.string(), pa.decimal128(20)], ids=str)
+def test_cells_are_the_same_with_a_pyarrow_that_has_no_sorted_search(kind, monkeypatch):
+    monkeypatch.delattr("pyarrow.compute.search_sorted", raising=False)
+    sample, values = (pa.array(n).cast(kind) for n in ([5, 2, 5], [1, 2, 3, None, 5, 9]))
+    cells = Quantiles.of(comparable(sample)).cells(comparable(values))
+    assert cells.tolist() == [0, 1, 2, 5, 3, 4]

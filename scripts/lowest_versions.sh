@@ -1,0 +1,23 @@
+#!/usr/bin/env bash
+# Install the lowest versions that pyproject.toml allows into .venv/lowest, and run tests that use
+# every dependency. Arguments go to pytest: `-k ray` picks among those tests, and a path replaces them.
+source "$(dirname "$0")/setup.sh"
+
+install_uv
+lowest=.venv/lowest
+.venv/bin/uv venv --quiet --allow-existing --python .venv/bin/python $lowest
+# In two steps, since the tools of `dev` have no lower bounds, and should be recent.
+.venv/bin/uv pip compile --quiet --python $lowest --resolution lowest-direct --no-deps \
+    --no-header --no-annotate pyproject.toml | tee $lowest/pins.txt
+install_project ".[dev]" --python $lowest --constraint $lowest/pins.txt
+
+tests=(
+    tests/actors
+    tests/cli
+    tests/kernels
+    tests/storage/test_credentials.py
+    tests/jobs/rewrite/test_recluster_types.py
+    tests/test_pylance_contract.py
+    tests/test_docs.py
+)
+exec $lowest/bin/pytest --numprocesses=3 --dist=loadfile -o "testpaths=${tests[*]}" "$@"
