@@ -1,7 +1,8 @@
 # One `raylance optimize` on a KubeRay cluster that is made for it. No Kubernetes has run this file.
 #
-# The image is rayproject/ray:2.61.0-py311-cpu with raylance installed. The secret holds AWS_REGION,
-# AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
+# It needs KubeRay 1.5.1 or later. The image is rayproject/ray:2.61.0-py311-cpu after
+# `pip install . && raylance precompile`. The secret holds the store's variables, such as AWS_REGION,
+# AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. Only the head gets it: tasks bring it to the workers.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -15,7 +16,11 @@ spec:
   backoffLimit: 2  # another try does only what is left
   shutdownAfterJobFinishes: true
   rayClusterSpec:
-    rayVersion: 2.61.0
+    rayVersion: "2.61.0"
+    # KubeRay makes a token, and gives it to every pod and to the submitter. Ray 2.61 does not start
+    # without one. Leave this out for a Ray before 2.52.
+    authOptions:
+      mode: token
     enableInTreeAutoscaling: true
     autoscalerOptions:
       idleTimeoutSeconds: 60
@@ -28,7 +33,7 @@ spec:
           containers:
             - name: head
               image: &image registry.example.com/raylance:latest
-              envFrom: &credentials
+              envFrom:
                 - secretRef:
                     name: raylance-storage
               resources:
@@ -44,6 +49,5 @@ spec:
             containers:
               - name: worker
                 image: *image
-                envFrom: *credentials
                 resources:
                   limits: {cpu: "8", memory: 32Gi}

@@ -4,10 +4,13 @@ python scripts/cluster/submit.py http://127.0.0.1:8265 optimize s3://bucket/docs
 
 `ray job submit` exits with 1 for every failure and with 0 for a job that was stopped, and leaves
 the job running when it is itself stopped. A scheduler is better served by this.
+
+The cluster's token comes from RAY_AUTH_TOKEN, RAY_AUTH_TOKEN_PATH or ~/.ray/auth_token.
 """
 
 import argparse
 import asyncio
+import contextlib
 import shlex
 import signal
 import sys
@@ -25,10 +28,14 @@ VARIABLES = {
 async def follow(client, job):
     for stop in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(stop, client.stop_job, job)
+    shown = 0
     async for text in client.tail_job_logs(job):
         print(text, end="", flush=True)
+        shown += len(text)
     while not (info := client.get_job_info(job)).status.is_terminal():  # the log broke off
         await asyncio.sleep(1)
+    with contextlib.suppress(RuntimeError):  # its node may be gone
+        print(client.get_job_logs(job)[shown:], end="")  # an older Ray's tail lacks the last lines
     return info
 
 

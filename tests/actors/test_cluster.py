@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import shutil
 import signal
 import subprocess
@@ -20,6 +21,7 @@ import processes
 import pytest
 import ray
 import tables
+import typer
 import yaml
 from clusters import eventually
 from prometheus_client.parser import text_string_to_metric_families
@@ -28,6 +30,7 @@ from ray import cloudpickle
 import raylance
 from raylance.actors import cluster as nodes
 from raylance.actors.ray_engine import RayEngine
+from raylance.cli.main import app
 from raylance.jobs.dispatch import Dispatcher
 from raylance.runtime.engine import TaskSettings
 
@@ -194,8 +197,9 @@ def test_a_dashboard_address_is_not_taken_for_a_cluster(dataset):
 def test_maintain_exports_metrics_and_holds_nothing_between_turns(cluster, dataset, tmp_path):
     def published():
         address = f"http://127.0.0.1:{cluster.head_node.metrics_export_port}/metrics"
-        token = (Path.home() / ".ray/auth_token").read_text().strip()  # made for this cluster
-        page = urlopen(Request(address, headers={"Authorization": f"Bearer {token}"})).read()
+        token = Path.home() / ".ray/auth_token"  # a recent Ray makes one for this cluster
+        headers = {"Authorization": f"Bearer {token.read_text().strip()}"} if token.exists() else {}
+        page = urlopen(Request(address, headers=headers)).read()
         families = text_string_to_metric_families(page.decode())
         return {
             (sample.name, sample.labels["table"], sample.labels.get("outcome")): sample.value
@@ -261,3 +265,15 @@ def test_the_launcher_file_fits_rays_schema():
     schema = json.loads((Path(ray.__file__).parent / "autoscaler/ray-schema.json").read_text())
     jsonschema.validate(config, schema)
     assert config["available_node_types"][config["head_node_type"]]["resources"] == {"CPU": 0}
+
+
+def test_the_kuberay_file_has_a_token_and_a_command_that_we_take():
+    job = yaml.safe_load((EXAMPLES / "rayjob.yaml").read_text())["spec"]
+    assert job["rayClusterSpec"]["authOptions"] == {"mode": "token"}
+    variables = runpy.run_path(EXAMPLES / "submit.py")["VARIABLES"]
+    assert yaml.safe_load(job["runtimeEnvYAML"]) == {"env_vars": variables}
+    _, name, *arguments = job["entrypoint"].split()
+    context = typer.main.get_command(app).commands[name].make_context(name, arguments)
+    workers = job["rayClusterSpec"]["workerGroupSpecs"][0]
+    cpus = workers["template"]["spec"]["containers"][0]["resources"]["limits"]["cpu"]
+    assert int(context.params["max_concurrency"]) == workers["maxReplicas"] * int(cpus)
