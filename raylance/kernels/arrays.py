@@ -1,8 +1,9 @@
 """Array types, sets of row ids, and small operations that kernels share."""
 
 import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -37,6 +38,15 @@ def spans_holding(offsets: Array, items: range) -> tuple[slice, int]:
     """Return the spans that hold these items, and the first item's offset in its span."""
     first, last = (offsets.searchsorted([items[0], items[-1]], "right") - 1).tolist()
     return slice(first, last + 1), items.start - int(offsets[first])
+
+
+def cut_at(spans: Sequence[range], cuts: Iterable[int]) -> Iterator[list[tuple[int, range]]]:
+    """Lay spans end to end, and yield what lies between each two cuts, with its span's number."""
+    starts = offsets_of([len(span) for span in spans])
+    for start, stop in pairwise(cuts):
+        held, _ = spans_holding(starts, range(start, stop))
+        firsts = enumerate(starts[held].tolist(), held.start)
+        yield [(n, spans[n][max(start - first, 0) : stop - first]) for n, first in firsts]
 
 
 def run_bounds(values: Array) -> Array:

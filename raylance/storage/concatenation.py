@@ -17,7 +17,7 @@ from typing import IO
 import pyarrow as pa
 
 from raylance.errors import InvariantError
-from raylance.kernels.arrays import offsets_of, spans_holding, spans_of
+from raylance.kernels.arrays import cut_at, offsets_of, spans_of
 from raylance.runtime.engine import Engine
 from raylance.runtime.redact import describe
 from raylance.runtime.retry import is_transient, with_retries
@@ -38,8 +38,9 @@ class FileSpan:
     """Whether its file may be deleted once it has been copied."""
 
 
-def copy_file(engine: Engine, source: Location, size: int, target: Location) -> None:
-    """Copy a file of this size: in many tasks, if it is large and the store lets us."""
+def copy_file(engine: Engine, source: Location, target: Location) -> None:
+    """Copy a file: in many tasks, if it is large and the store lets us."""
+    size = with_retries(source.size)
     if size <= PART_BYTES or not concatenate(engine, [FileSpan(source, range(size))], target):
         engine.run(Location.copy_from, target, source)
 
@@ -57,13 +58,14 @@ def concatenate(engine: Engine, spans: Sequence[FileSpan], target: Location) -> 
 
 def _cut(spans: Sequence[FileSpan], cuts: Sequence[int]) -> Iterator[list[FileSpan]]:
     """The spans that hold the bytes between each two positions."""
-    starts = offsets_of([len(span.bytes) for span in spans])
-    for start, stop in pairwise(cuts):
-        holders, _ = spans_holding(starts, range(start, stop))
-        yield [
-            FileSpan(span.file, span.bytes[max(start - first, 0) : stop - first])
-            for span, first in zip(spans[holders], starts[holders].tolist(), strict=True)
-        ]
+    for held in cut_at([span.bytes for span in spans], cuts):
+        yield [FileSpan(spans[number].file, some) for number, some in held]
+
+
+def concatenate_here(spans: list[FileSpan], target: Location) -> None:
+    """Write the spans in turn as the target, in any store, by way of a local file."""
+    with target.create() as sink:
+        _write_spans(spans, sink)
 
 
 def _write_spans(spans: list[FileSpan], sink: IO[bytes]) -> None:

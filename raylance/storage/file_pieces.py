@@ -2,11 +2,15 @@
 
 Each task writes its range of rows as a piece: a Lance file of its own, in scratch. The pieces'
 pages are then concatenated, and only their metadata passes through the coordinator.
+
+On Ray, a task's first attempt may end after the commit, and Lance need not encode rows the same way
+twice. So tasks encode under names of their own, and what writes into the table only copies bytes.
 """
 
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import pyarrow as pa
 
@@ -14,15 +18,16 @@ from raylance.errors import InvariantError
 from raylance.format.file_writer import PageRun, SourceFile, metadata_after
 from raylance.kernels.arrays import spans_of
 from raylance.kernels.range_bounds import task_size
-from raylance.runtime.engine import Engine
+from raylance.runtime.engine import Engine, LocalEngine
 from raylance.runtime.retry import with_retries
 from raylance.storage import uploads
-from raylance.storage.concatenation import FileSpan, concatenate
+from raylance.storage.concatenation import FileSpan, concatenate, concatenate_here
 from raylance.storage.location import Location
 
+T = TypeVar("T")
 LEAST_PIECE_BYTES, PIECE_BYTES = 8 << 20, 32 << 20
 """The least is Lance's page size: a file of smaller pieces has more pages for a reader to open."""
-_STREAMED_BYTES = 16 << 20
+_STREAMED_BYTES, _MOST_STAGED_BYTES = 16 << 20, 4 << 30
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,29 @@ def piece_bytes(engine: Engine, total: int) -> int:
     return task_size(total, engine.cpus, most, LEAST_PIECE_BYTES)
 
 
+def write_alone(
+    engine: Engine,
+    task: Callable[..., T],
+    args: tuple[Any, ...],
+    target: Location,
+    scratch: Location,
+) -> T:
+    """Have one task write the small files of a folder, which is its last argument."""
+    if isinstance(engine, LocalEngine):
+        return engine.run(task, *args, target)
+    written: tuple[Location, T] = engine.run(_write_apart, task, scratch, args)
+    folder, result = written
+    engine.run(Location.copy_folder_from, target, folder)
+    return result
+
+
+def _write_apart(
+    task: Callable[..., T], scratch: Location, args: tuple[Any, ...]
+) -> tuple[Location, T]:
+    folder = scratch / uuid.uuid4().hex
+    return folder, task(*args, folder)
+
+
 def join_pieces(
     engine: Engine,
     pieces: Iterable[FilePiece],
@@ -73,7 +101,11 @@ def join_pieces(
     spans = [FileSpan(piece.file, range(piece.pages.size), is_scratch=True) for piece in pieces]
     if pieces:
         spans.append(with_retries(_write_metadata, pieces, schema, version, buffers))
-    if not (pieces and concatenate(engine, spans, target)):
+        if concatenate(engine, spans, target):
+            return
+    if 0 < sum(len(span.bytes) for span in spans) <= _MOST_STAGED_BYTES:
+        engine.run(concatenate_here, spans, target)
+    else:
         engine.run(_join_in_a_stream, pieces, target, schema, version, buffers)
 
 
@@ -99,14 +131,13 @@ def _join_in_a_stream(
     buffers: Sequence[bytes],
 ) -> None:
     """Pass the rows through Lance's writer, which is its one way to upload without a local copy."""
-    with target.create_lance(schema, version) as writer:
-        for piece in pieces:
-            reader = piece.file.open_lance()
-            at_once = piece.rows * _STREAMED_BYTES // max(piece.pages.size, 1)
-            for rows in spans_of(piece.rows, at_once):
-                for batch in reader.read_range(
-                    rows.start, len(rows), batch_size=1 << 16
-                ).to_batches():
-                    writer.write_batch(pa.record_batch(batch.columns, schema=schema))
-        for buffer in buffers:
-            writer.add_global_buffer(buffer)
+    writer = target.create_lance(schema, version)  # `with` would publish it after an error, too
+    for piece in pieces:
+        reader = piece.file.open_lance()
+        for rows in spans_of(piece.rows, piece.rows * _STREAMED_BYTES // max(piece.pages.size, 1)):
+            for batch in reader.read_range(rows.start, len(rows), batch_size=1 << 16).to_batches():
+                writer.write_batch(pa.record_batch(batch.columns, schema=schema))
+    for buffer in buffers:
+        writer.add_global_buffer(buffer)
+    if not target.exists():  # or another attempt has finished, and its file may be committed
+        writer.close()

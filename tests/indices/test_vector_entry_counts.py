@@ -31,15 +31,15 @@ def test_rows_without_a_vector_are_accounted_for(tmp_path, stable):
 @pytest.mark.parametrize("kind", ["full", "with nulls"])
 def test_a_remap_that_loses_an_entry_is_not_committed(tmp_path, monkeypatch, kind):
     dataset = tables.indexed(tmp_path) if kind == "full" else with_null_vectors(tmp_path)
-    read_window = vector._read_window
+    read = vector._RemappedSegment.read
 
     def lossy(*arguments):
-        entries, partitions = read_window(*arguments)
+        entries = read(*arguments)
         ids = entries["_rowid"].to_numpy().copy()
         ids[0] = GONE
-        return damage.with_column(entries, "_rowid", pa.array(ids)), partitions
+        return damage.with_column(entries, "_rowid", pa.array(ids))
 
-    monkeypatch.setattr(vector, "_read_window", lossy)
+    monkeypatch.setattr(vector._RemappedSegment, "read", lossy)
     with pytest.raises(raylance.InvariantError, match="entries for"):
         raylance.recluster(dataset, "v")
     assert tables.latest(dataset).fragment_ids() == dataset.fragment_ids()

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -11,11 +11,11 @@ from pyroaring import BitMap64
 
 from raylance.errors import InvariantError
 from raylance.indices.codec import Codec, Entries, SegmentSpec, Written
-from raylance.indices.ivf.files import ROW_ID, VectorFiles, known_files, open_files, vector_files
+from raylance.indices.ivf.entry_writer import Partitions, VectorWriter
+from raylance.indices.ivf.files import ROW_ID, known_files, open_files, vector_files
 from raylance.indices.ivf.model import usable
 from raylance.indices.remap import BYTES_PER_ID, RowRemapper, Translation, holds_row_ids, translate
-from raylance.kernels.arrays import GONE, U64, Array, pack, spans_of, values_of
-from raylance.kernels.code_layouts import by_partition
+from raylance.kernels.arrays import U64, spans_of, values_of
 from raylance.kernels.range_bounds import task_size
 from raylance.runtime.engine import Engine
 from raylance.storage.location import Location
@@ -30,7 +30,6 @@ from raylance.table.vectors import VectorColumn
 
 _IDS_AT_ONCE, _SAMPLE = 1 << 20, 256
 _LEAST_TRANSLATED_IDS = 1 << 20
-_WINDOW_BYTES = 16 << 20
 
 
 class VectorCodec(Codec):
@@ -54,11 +53,11 @@ class VectorCodec(Codec):
         ]
         has_one_vector = VectorColumn.of(spec.snapshot, spec.reference.fields[0]) is not None
         new_ids = translate(engine, translations)
-        count, has_tombstones = engine.run(_write_files, spec, new_ids)
+        count, tombstones = _write_files(engine, spec, new_ids)
         if count < sum(spec.snapshot.live_rows(s.remapper.fragments) for s in spec.sources):
             rows = ((s.segment, replace(s.remapper, address_map=None)) for s in spec.sources)
             count += sum(engine.map(_count_rows_without_vector, rows))
-        return Written(count if has_one_vector else None, has_tombstones)
+        return Written(count if has_one_vector else None, tombstones > 0)
 
     def parts(self, segment: Segment, memory_budget: int) -> list[range]:
         count = known_files(segment.folder).entry_count
@@ -115,79 +114,32 @@ def _read_ids(folder: Location, entries: range) -> U64:
     return known_files(folder).ids(entries)
 
 
-def _write_files(spec: SegmentSpec, new_ids: list[RowArray]) -> tuple[int, bool]:
-    """Write the segment. Return its number of live entries, and whether it has tombstones.
+@dataclass(frozen=True)
+class _RemappedSegment:
+    folder: Location
+    new_ids: RowArray
+    has_codes_by_row = False
 
-    Holds a window of whole partitions, or a piece of one if its codes are stored by row.
-    """
-    sources = [known_files(source.segment.folder) for source in spec.sources]
-    is_cold = has_cold_readers(spec.snapshot, spec.reference.name)
-    first = sources[0].as_full_zip() if is_cold else sources[0]
-    sizes = np.sum([np.diff(source.bounds) for source in sources], axis=0)
-    lengths = np.zeros(len(sizes), np.int64)
-    tombstones = 0
-    version = known_files(spec.reference.folder).file_version
-    most = max(min(_WINDOW_BYTES, spec.memory_budget // 8) // first.entry_bytes, 1)
-    is_by_row = first.code_layout is None
-    with first.create_like(spec.target, version, lengths) as writer:
-        for window in pack(sizes, most):
-            spans = [source.bounds[window.start : window.stop + 1] for source in sources]
-            if not (count := sizes[window].sum()):
-                continue
-            for bounds in _pieces(spans, most) if is_by_row and count > most else [spans]:
-                entries, partitions = _read_window(sources, new_ids, bounds)
-                ids = entries[ROW_ID].to_numpy()
-                if first.has_graphs:  # they refer to entries by position, so none can be dropped
-                    tombstones += int(np.count_nonzero(ids == GONE))
-                    ids = spec.sources[0].remapper.with_tombstones(ids, int(bounds[0][0]))
-                    position = entries.schema.get_field_index(ROW_ID)
-                    entries = entries.set_column(position, entries.field(ROW_ID), pa.array(ids))
-                kept = np.flatnonzero(ids != GONE)
-                lengths[window] += np.bincount(partitions[kept], minlength=len(window))
-                if len(sources) > 1 or len(kept) < len(ids):
-                    order = kept[np.argsort(partitions[kept], kind="stable")]
-                    entries = _rearrange(entries, order, sources, window, lengths[window])
-                writer.write_batch(entries)
-    return int(lengths.sum()) - tombstones, tombstones > 0
+    def partitions(self) -> Partitions:
+        return Partitions.of(np.diff(known_files(self.folder).bounds))
+
+    def read(self, entries: range) -> pa.Table:
+        files = known_files(self.folder)
+        codes = files.read(entries, [name for name in files.schema.names if name != ROW_ID])
+        return codes.append_column(ROW_ID, pa.array(self.new_ids.read(entries)))
 
 
-def _pieces(spans: list[Array], most: int) -> Iterator[list[Array]]:
-    """One partition's entries, a few of one source at a time."""
-    for number, (start, stop) in enumerate(spans):
-        for piece in spans_of(int(stop - start), most):
-            own = start + np.array([piece.start, piece.stop])
-            yield [own * (other == number) for other in range(len(spans))]
-
-
-def _read_window(
-    sources: list[VectorFiles], new_ids: list[RowArray], spans: list[Array]
-) -> tuple[pa.Table, Array]:
-    """Each source's entries in turn, with their new ids, and each one's partition in the window."""
-    tables, partitions = [], []
-    for source, ids, bounds in zip(sources, new_ids, spans, strict=True):
-        if entries := range(int(bounds[0]), int(bounds[-1])):
-            codes = source.read(entries, [name for name in source.schema.names if name != ROW_ID])
-            columns = {name: codes[name] for name in codes.column_names}
-            tables.append(pa.table({ROW_ID: ids.read(entries), **columns}, sources[0].schema))
-            partitions.append(np.repeat(np.arange(len(bounds) - 1), np.diff(bounds)))
-    return pa.concat_tables(tables), np.concatenate(partitions)
-
-
-def _rearrange(
-    entries: pa.Table, order: Array, sources: list[VectorFiles], window: range, lengths: Array
-) -> pa.Table:
-    """Take entries in a new order, though a partition's codes may not be stored row by row."""
-    if (layout := sources[0].code_layout) is None:
-        return entries.take(order)
-    name, encode, decode = layout
-    stored = entries[name].combine_chunks()
-    before = np.concatenate([np.diff(source.bounds)[window] for source in sources])
-    rows = by_partition(decode, stored.flatten().to_numpy().reshape(len(stored), -1), before)
-    codes = by_partition(encode, rows.take(order, axis=0), lengths)
-    column = pa.FixedSizeListArray.from_arrays(codes.ravel(), type=stored.type)
-    position = entries.schema.get_field_index(name)
-    return (
-        entries.remove_column(position)
-        .take(order)
-        .add_column(position, entries.field(name), column)
+def _write_files(engine: Engine, spec: SegmentSpec, new_ids: list[RowArray]) -> tuple[int, int]:
+    first = spec.sources[0]
+    writer = VectorWriter(
+        first.segment.folder,
+        spec.scratch,
+        spec.memory_budget,
+        known_files(spec.reference.folder).file_version,
+        is_full_zip=has_cold_readers(spec.snapshot, spec.reference.name),
+        with_tombstones=(
+            first.remapper.with_tombstones if known_files(first.segment.folder).has_graphs else None
+        ),
     )
+    folders = (source.segment.folder for source in spec.sources)
+    return writer.write(engine, list(map(_RemappedSegment, folders, new_ids)), spec.target)

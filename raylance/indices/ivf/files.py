@@ -98,8 +98,20 @@ class VectorFiles:
         """Return a model for segments whose partitions load without first reading page metadata."""
         if self.file_version in WITHOUT_MINI_BLOCKS:
             return self
-        fields = [field.with_metadata((field.metadata or {}) | _FULL_ZIP) for field in self.schema]
-        return replace(self, schema=pa.schema(fields, self.schema.metadata))
+        return replace(self, schema=pa.schema(map(_full_zip, self.schema), self.schema.metadata))
+
+    @property
+    def piece_schema(self) -> pa.Schema:
+        """The schema for one of many writers, whose narrow columns are full-zip.
+
+        Those get far more pages than from one writer, and each mini-block page costs a request.
+        """
+        most = 0 if self.file_version in WITHOUT_MINI_BLOCKS else self.entry_bytes // 4
+        return pa.schema(_full_zip(f) if _bytes_of(f.type) <= most else f for f in self.schema)
+
+    @property
+    def is_legacy(self) -> bool:
+        return isinstance(self, _LegacyFiles)
 
     @property
     def centroids(self) -> Array:
@@ -145,10 +157,7 @@ class VectorFiles:
 
     @property
     def entry_bytes(self) -> int:
-        return sum(
-            getattr(type_, "list_size", 1) * getattr(type_, "value_type", type_).byte_width
-            for type_ in self.schema.types
-        )
+        return sum(map(_bytes_of, self.schema.types))
 
     def read(self, entries: range, columns: list[str] | None = None) -> pa.Table:
         reader = (self.folder / ENTRIES).open_lance(columns)
@@ -164,9 +173,13 @@ class VectorFiles:
         (folder / STRUCTURE).copy_from(self.folder / STRUCTURE)
         with (folder / ENTRIES).create_lance(self.schema, version) as writer:
             yield writer
-            layout = protos.Ivf(offsets=offsets_of(lengths)[:-1].tolist(), lengths=lengths.tolist())
-            for buffer in [layout.SerializeToString(), *self.quantizer_buffers]:
+            for buffer in self.global_buffers(lengths):
                 writer.add_global_buffer(buffer)
+
+    def global_buffers(self, lengths: Array) -> list[bytes]:
+        """Those of `auxiliary.idx`, for partitions of these sizes."""
+        layout = protos.Ivf(offsets=offsets_of(lengths)[:-1].tolist(), lengths=lengths.tolist())
+        return [layout.SerializeToString(), *self.quantizer_buffers]
 
 
 class _LegacyFiles(VectorFiles):
@@ -200,6 +213,14 @@ class _LegacyFiles(VectorFiles):
         header = self._read_header()
         with legacy_files.create(folder / STRUCTURE, header, self._code_bytes, lengths) as writer:
             yield writer
+
+
+def _full_zip(field: pa.Field) -> pa.Field:
+    return field.with_metadata((field.metadata or {}) | _FULL_ZIP)
+
+
+def _bytes_of(type_: pa.DataType) -> int:
+    return int(getattr(type_, "list_size", 1) * getattr(type_, "value_type", type_).byte_width)
 
 
 def tensor_values(tensor: protos.Tensor) -> Array:

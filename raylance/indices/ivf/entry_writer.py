@@ -1,0 +1,295 @@
+"""Writes a vector segment from sources whose entries are sorted by partition.
+
+Each task writes a range of partitions, as a piece of the file, from the sources that have entries
+in it. A partition can be divided only if its codes are stored by row.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import pyarrow as pa
+
+from raylance.indices.ivf.files import (
+    ENTRIES,
+    ROW_ID,
+    STRUCTURE,
+    EntryWriter,
+    VectorFiles,
+    known_files,
+)
+from raylance.kernels.arrays import GONE, U64, Array, cut_at, offsets_of, pack, run_bounds, spans_of
+from raylance.kernels.code_layouts import by_partition
+from raylance.runtime.engine import Engine
+from raylance.runtime.retry import with_retries
+from raylance.storage.concatenation import copy_file
+from raylance.storage.file_pieces import FilePiece, join_pieces, piece_bytes, write_alone
+from raylance.storage.location import Location
+
+FAN_IN = 128
+"""Where tasks would each read from more sources, groups of so many are merged first."""
+_WINDOW_BYTES = 16 << 20
+
+
+class Partitions(NamedTuple):
+    """The partitions in which a source has entries."""
+
+    numbers: Array
+    """Ascending."""
+    bounds: Array
+    """The entry at which each starts, and where the last one ends."""
+
+    @staticmethod
+    def of(lengths: Array, first: int = 0) -> "Partitions":
+        numbers = np.flatnonzero(lengths)
+        return Partitions(numbers + first, offsets_of(lengths[numbers]))
+
+    def within(self, entries: range) -> "Partitions":
+        bounds = self.bounds.clip(entries.start, entries.stop)
+        kept = np.flatnonzero(np.diff(bounds))
+        return Partitions(self.numbers[kept], np.append(bounds[kept], entries.stop))
+
+
+class EntrySource(Protocol):
+    """It is sent to each task that reads from it, so it has to be small."""
+
+    @property
+    def has_codes_by_row(self) -> bool:
+        """Otherwise each partition's codes are laid out as in a segment."""
+
+    def partitions(self) -> Partitions: ...
+
+    def read(self, entries: range) -> pa.Table:
+        """Entries with the model's columns and their final ids. GONE drops an entry."""
+
+
+class _Share(NamedTuple):
+    source: EntrySource
+    entries: range
+
+
+class _Range(NamedTuple):
+    """Some partitions, or a part of one."""
+
+    partitions: range
+    shares: list[_Share]
+
+
+@dataclass(frozen=True)
+class VectorWriter:
+    model: Location
+    """A segment, perhaps an empty one, whose `index.idx`, schema and quantizer the new one gets."""
+    scratch: Location
+    memory_budget: int
+    version: str | None = None
+    """The file version, if not the model's."""
+    is_full_zip: bool = False
+    with_tombstones: Callable[[U64, int], U64] | None = None
+    """For the one source of a model with graphs, which refer to entries by position."""
+
+    @property
+    def _files(self) -> VectorFiles:
+        files = known_files(self.model)
+        return files.as_full_zip() if self.is_full_zip else files
+
+    @property
+    def _version(self) -> str:
+        return self.version or self._files.file_version
+
+    def write(
+        self, engine: Engine, sources: Sequence[EntrySource], target: Location
+    ) -> tuple[int, int]:
+        """Write the segment. Return the numbers of its live entries and of its tombstones."""
+        files = self._files
+        sizes, held = self._survey(sources)
+        most = max(
+            piece_bytes(engine, int(sizes.sum()) * files.entry_bytes) // files.entry_bytes, 1
+        )
+        if sizes.sum() <= most or files.is_legacy:
+            return write_alone(
+                engine, VectorWriter._write_whole, (self, sources), target, self.scratch
+            )
+        tasks = len(pack(sizes, most))
+        if np.minimum(held, tasks).sum() > FAN_IN * max(tasks, sizes.sum() // most):
+            sources = self._merged_in_groups(engine, sources, most)
+        ranges = self._divide(sources, sizes, most)
+        lengths, pieces, tombstones = np.zeros_like(sizes), [], 0
+        for piece, own, dead in engine.map(
+            VectorWriter._write_piece, ((self, each) for each in ranges)
+        ):
+            lengths[own.held.numbers] += np.diff(own.held.bounds)
+            pieces.append(piece)
+            tombstones += dead
+        buffers = files.global_buffers(lengths)
+        join_pieces(engine, pieces, target / ENTRIES, files.schema, self._version, buffers)
+        copy_file(engine, self.model / STRUCTURE, target / STRUCTURE)
+        return int(lengths.sum()) - tombstones, tombstones
+
+    def _partitions_of(self, sources: Sequence[EntrySource]) -> Iterator[Partitions]:
+        """A few at a time, since each source may list every partition."""
+        for some in spans_of(len(sources), FAN_IN):
+            yield from with_retries(
+                self.scratch.ask_each, lambda s: s.partitions(), sources[some.start : some.stop]
+            )
+
+    def _survey(self, sources: Sequence[EntrySource]) -> tuple[Array, list[int]]:
+        """The entries in each partition, and the number of partitions in each source."""
+        sizes, held = np.zeros(len(self._files.bounds) - 1, np.int64), []
+        for numbers, bounds in self._partitions_of(sources):
+            sizes[numbers] += np.diff(bounds)
+            held.append(len(numbers))
+        return sizes, held
+
+    def _divide(self, sources: Sequence[EntrySource], sizes: Array, most: int) -> Iterator[_Range]:
+        listed = zip(sources, self._partitions_of(sources), strict=True)
+        return _divide(listed, 0, sizes, most, self._files.code_layout is None)
+
+    def _merged_in_groups(
+        self, engine: Engine, sources: Sequence[EntrySource], most: int
+    ) -> list[EntrySource]:
+        """Merge in levels, until a partition lies in the pieces of at most `FAN_IN` runs."""
+        runs: list[list[EntrySource]] = [[source] for source in sources]
+        while len(runs) > FAN_IN:
+            groups = [[*chain(*runs[s.start : s.stop])] for s in spans_of(len(runs), FAN_IN)]
+            plans = [list(self._divide(group, self._survey(group)[0], most)) for group in groups]
+            merged = engine.map(VectorWriter._write_piece, ((self, each) for each in chain(*plans)))
+            runs = [[next(merged)[1] for _ in plan] for plan in plans]
+        return [*chain(*runs)]
+
+    def _write_whole(self, sources: Sequence[EntrySource], target: Location) -> tuple[int, int]:
+        lengths = np.zeros(len(self._files.bounds) - 1, np.int64)
+        listed = zip(sources, self._partitions_of(sources), strict=True)
+        shares = [_Share(source, range(held.bounds[-1])) for source, held in listed]
+        with self._files.create_like(target, self._version, lengths) as sink:
+            tombstones = self._write_range(_Range(range(len(lengths)), shares), sink, lengths)
+        return int(lengths.sum()) - tombstones, tombstones
+
+    def _write_piece(self, own: _Range) -> tuple[FilePiece, "_WrittenPiece", int]:
+        file, lengths = FilePiece.new_file(self.scratch), np.zeros(len(own.partitions), np.int64)
+        with file.create_lance(self._files.piece_schema, self._version) as sink:
+            tombstones = self._write_range(own, sink, lengths)
+        held = Partitions.of(lengths, own.partitions.start)
+        return FilePiece.of(file), _WrittenPiece(file, held), tombstones
+
+    def _write_range(self, whole: _Range, sink: EntryWriter, lengths: Array) -> int:
+        """Count the entries into the `lengths` of its partitions, and return the tombstones.
+
+        Holds a window of whole partitions, or a part of one.
+        """
+        files, first, tombstones = self._files, whole.partitions.start, 0
+        sources = [share.source for share in whole.shares]
+        listed = [
+            held.within(share.entries)
+            for held, share in zip(self._partitions_of(sources), whole.shares, strict=True)
+        ]
+        sizes, by_source = np.zeros_like(lengths), dict(zip(map(id, sources), listed, strict=True))
+        for numbers, bounds in listed:
+            sizes[numbers - first] += np.diff(bounds)
+        most = max(min(_WINDOW_BYTES, self.memory_budget // 8) // files.entry_bytes, 1)
+        is_by_row = files.code_layout is None
+        for _, shares in _divide(zip(sources, listed, strict=True), first, sizes, most, is_by_row):
+            held = [by_source[id(source)].within(entries) for source, entries in shares]
+            tables = self._read_window(shares)
+            if files.has_graphs:
+                assert self.with_tombstones is not None
+                ids = tables[0][ROW_ID].to_numpy()
+                tombstones += int(np.count_nonzero(ids == GONE))
+                ids = self.with_tombstones(ids, shares[0].entries.start)
+                position = files.schema.get_field_index(ROW_ID)
+                tables = [tables[0].set_column(position, files.schema[position], pa.array(ids))]
+            entries, partitions = _merged(files, shares, held, tables)
+            lengths += np.bincount(partitions - first, minlength=len(lengths))
+            sink.write_batch(entries)
+        return tombstones
+
+    def _read_window(self, shares: list[_Share]) -> list[pa.Table]:
+        schema = self._files.schema
+        tables = self.scratch.ask_each(lambda share: share.source.read(share.entries), shares)
+        return [pa.table(table.select(schema.names).columns, schema=schema) for table in tables]
+
+
+@dataclass(frozen=True)
+class _WrittenPiece:
+    """A task's piece, as a source."""
+
+    file: Location
+    held: Partitions
+    has_codes_by_row = False
+
+    def partitions(self) -> Partitions:
+        return self.held
+
+    def read(self, entries: range) -> pa.Table:
+        return (
+            self.file.open_lance()
+            .read_range(entries.start, len(entries), batch_size=1 << 20)
+            .to_table()
+        )
+
+
+def _divide(
+    sources: Iterable[tuple[EntrySource, Partitions]],
+    first: int,
+    sizes: Array,
+    most: int,
+    is_by_row: bool,
+) -> Iterator[_Range]:
+    """Cut the partitions from `first` on, which have these sizes, into ranges of `most` entries."""
+    spans = [range(first + span.start, first + span.stop) for span in pack(sizes, most)]
+    ranges, stops = [_Range(span, []) for span in spans], np.array([span.stop for span in spans])
+    for source, (numbers, bounds) in sources:
+        found = stops.searchsorted(numbers, "right")
+        cuts = run_bounds(found)
+        at = bounds[cuts].tolist()
+        for number, start, stop in zip(found[cuts[:-1]].tolist(), at, at[1:], strict=False):
+            ranges[number].shares.append(_Share(source, range(start, stop)))
+    for each in ranges:
+        if is_by_row:
+            yield from _parts(each, most)
+        elif each.shares:
+            yield each
+
+
+def _parts(whole: _Range, most: int) -> Iterator[_Range]:
+    """Divide evenly a range of more than `most` entries, which is one partition."""
+    spans = [share.entries for share in whole.shares]
+    if count := sum(map(len, spans)):
+        parts = -(-count // most)
+        for held in cut_at(spans, (count * number // parts for number in range(parts + 1))):
+            yield _Range(
+                whole.partitions, [_Share(whole.shares[n].source, some) for n, some in held]
+            )
+
+
+def _merged(
+    files: VectorFiles, shares: list[_Share], held: list[Partitions], tables: list[pa.Table]
+) -> tuple[pa.Table, Array]:
+    """The entries that stay, in order of partition and as they are stored, and their partitions."""
+    partitions = np.concatenate([numbers.repeat(np.diff(bounds)) for numbers, bounds in held])
+    entries = pa.concat_tables(tables)
+    order = np.flatnonzero(entries[ROW_ID].to_numpy() != GONE)
+    order = order[np.argsort(partitions[order], kind="stable")]
+    is_moved = not np.array_equal(order, np.arange(len(entries)))
+    partitions, layout = partitions[order], files.code_layout
+    if layout is None:
+        return entries.take(order) if is_moved else entries, partitions
+    if len(shares) == 1 and not (is_moved or shares[0].source.has_codes_by_row):
+        return entries, partitions
+
+    def by_row(share: _Share, own: Partitions, table: pa.Table) -> Array:
+        stored: Array = table[layout.column].combine_chunks().flatten().to_numpy()
+        stored = stored.reshape(len(table), -1)
+        if share.source.has_codes_by_row:
+            return stored
+        return by_partition(layout.to_rows, stored, np.diff(own.bounds))
+
+    rows = np.concatenate(list(map(by_row, shares, held, tables))).take(order, axis=0)
+    codes = by_partition(layout.from_rows, rows, np.diff(run_bounds(partitions)))
+    field = entries.field(layout.column)
+    column = pa.FixedSizeListArray.from_arrays(codes.ravel(), type=field.type)
+    position = entries.schema.get_field_index(field.name)
+    return entries.remove_column(position).take(order).add_column(
+        position, field, column
+    ), partitions
