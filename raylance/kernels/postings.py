@@ -113,6 +113,10 @@ class Pieces:
         return self.table[:, COUNT]
 
     @property
+    def highs(self) -> Array:
+        return np.unique(self.table[:, HIGH])
+
+    @property
     def id_count(self) -> int:
         return int(self.counts.sum(dtype=np.int64))
 
@@ -131,14 +135,29 @@ class Pieces:
 
     def pairs(self, batch: int) -> Iterator[tuple[Array, U64]]:
         """Yield every pair of key and id, at most `batch` at a time."""
+        return (bitmaps._pairs() for bitmaps in self._batches(batch))
+
+    def by_keys(self, batch: int) -> Iterator[tuple[range, list["Pieces"]]]:
+        """Cut a result of `unite` into spans of whole keys, with keys that count from 0 in each.
+
+        A span comes as one part of at most `batch` ids. A key with more comes alone, in several.
+        """
+        bounds = run_bounds(self.table[:, KEY])
+        for span in pack(np.diff(offsets_of(self.counts)[bounds]), batch):
+            table = self.table[bounds[span.start] : bounds[span.stop]].copy()
+            keys = range(int(table[0, KEY]), int(table[-1, KEY]) + 1)
+            table[:, KEY] -= keys.start
+            yield keys, list(Pieces(self.data, table)._batches(batch))
+
+    def _batches(self, batch: int) -> Iterator["Pieces"]:
         for span in pack(self.counts, batch):
             bitmaps = self[span.start : span.stop]
             if bitmaps.counts[0] <= batch:
-                yield bitmaps._pairs()
+                yield bitmaps
                 continue
             ((key, high, lows),) = bitmaps.items()
             for start in range(0, len(lows), batch):
-                yield Pieces.of_bitmaps([(key, high, lows[start : start + batch])])._pairs()
+                yield Pieces.of_bitmaps([(key, high, lows[start : start + batch])])
 
     def _pairs(self) -> tuple[Array, U64]:
         return self.table[:, KEY].repeat(self.counts), posting_bytes.decode(self.data, self.table)

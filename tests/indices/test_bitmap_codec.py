@@ -92,8 +92,11 @@ def scan(snapshot, fragments, column="_rowaddr"):
 @pytest.mark.parametrize("by_row_id", [False, True], ids=["addresses", "row ids"])
 @pytest.mark.parametrize("kind", ["bitmap", "labellist"])
 def test_a_merge_is_the_union_of_each_sources_own_live_rows(
-    snapshot, tmp_path, kind, by_row_id, seed
+    snapshot, tmp_path, kind, by_row_id, seed, monkeypatch
 ):
+    if seed >= 5:  # as a large file, whose inputs are merged in levels
+        monkeypatch.setattr("raylance.indices.bitmap.merge.LARGE_BYTES", 0)
+        monkeypatch.setattr("raylance.indices.bitmap.many_writers.FAN_IN", 2)
     rng = random.Random(seed)
     everything = [
         fragment * FRAGMENT_ROWS + offset if by_row_id else fragment << 32 | offset
@@ -184,7 +187,7 @@ def test_ranges_follow_the_sizes_of_pages(tmp_path):
             postings = [rng.randbytes(size) for _ in keys]
             writer.write_batch(pa.record_batch([list(keys), postings], schema=schema))
 
-    ranges = bitmap_ranges.plan([bitmap_ranges.Input(file, None, 0)], 30_000, 1, wanted=1)
+    ranges = bitmap_ranges.plan([bitmap_ranges.Input.of(file, None, 0)], 30_000, 1, wanted=1)
 
     assert [row for ((_, rows),) in ranges for row in rows] == list(range(1010))
     assert max(rows.range_cardinality(0, 10) for ((_, rows),) in ranges) <= 3

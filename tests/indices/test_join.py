@@ -86,7 +86,7 @@ def test_each_kind_of_index_is_right_after_a_join(template, tmp_path, joins, cas
     options = {"memory_budget": "40kB", "target_rows_per_fragment": 250, "engine": "local"}
     raylance.recluster(before.uri, "number", where=where, **options)
 
-    by_address = {"btree", "ivf", "inverted"}
-    expected = by_address - ({"ivf", "inverted"} if case == "stable ids" else set())
-    assert {reader.partition(".")[0] for reader in joins} == expected
+    by_address = [] if case == "stable ids" else ["inverted", "ivf"]
+    expected = ["bitmap"] * 3 + ["btree", *by_address]
+    assert sorted(reader.partition(".")[0] for reader in joins) == expected
     assert_right(before)

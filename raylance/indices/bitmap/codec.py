@@ -36,10 +36,10 @@ class BitmapCodec(Codec):
         return write_merged(engine, spec, layout)
 
     def parts(self, segment: Segment, memory_budget: int) -> list[range]:
-        from raylance.indices.bitmap.tasks import Limits, Survey
+        from raylance.indices.bitmap.tasks import Input, Limits, Survey
 
         most = Limits(memory_budget).planned_bytes
-        survey = Survey(segment.folder / FILE_NAME, 0, most)
+        survey = Survey(Input.of(segment.folder / FILE_NAME, None, 0), most)
         if not survey.rows:
             return []
         starts = np.unique(survey.even_starts(-(-survey.bytes // most))).tolist()

@@ -34,6 +34,15 @@ class BitmapLayout:
     version: str
     has_null_lists: bool
 
+    @property
+    def schema(self) -> pa.Schema:
+        return pa.schema([(KEYS, self.key_type), pa.field(POSTINGS, pa.binary(), metadata=_PLAIN)])
+
+    def notes(self, keys: int) -> dict[str, str]:
+        """The schema metadata of a file with so many keys. Null lists are its first buffer."""
+        statistics = json.dumps({"num_bitmaps": keys}, separators=(",", ":"))
+        return {_STATISTICS: statistics} | ({_NULL_LISTS: "1"} if self.has_null_lists else {})
+
 
 def layout_of(file: Location) -> BitmapLayout | None:
     """The file's layout, or None if it is not exactly of a form that we know."""
@@ -85,8 +94,7 @@ def write_postings(
     null_lists: Callable[[], bytes],
 ) -> None:
     """Write batches of keys and their postings, leaving out the keys that have no rows."""
-    schema = pa.schema([(KEYS, layout.key_type), pa.field(POSTINGS, pa.binary(), metadata=_PLAIN)])
-    order, written = _KeyOrder(layout.key_type), 0
+    schema, order, written = layout.schema, KeyOrder(layout.key_type), 0
     with file.create_lance(schema, layout.version) as writer:
         for keys, postings in batches:
             order.check(keys)
@@ -100,13 +108,14 @@ def write_postings(
             if len(batch):
                 writer.write_batch(batch)
                 written += len(batch)
-        statistics = json.dumps({"num_bitmaps": written}, separators=(",", ":"))
-        writer.add_schema_metadata(_STATISTICS, statistics)
+        notes = layout.notes(written)
         if layout.has_null_lists:
-            writer.add_schema_metadata(_NULL_LISTS, str(writer.add_global_buffer(null_lists())))
+            notes[_NULL_LISTS] = str(writer.add_global_buffer(null_lists()))
+        for name, text in notes.items():
+            writer.add_schema_metadata(name, text)
 
 
-class _KeyOrder:
+class KeyOrder:
     """Checks that keys ascend. Lance keeps only a repeated key's last posting, and loses rows."""
 
     def __init__(self, key_type: pa.DataType) -> None:

@@ -1,7 +1,7 @@
 """The key ranges of a bitmap merge, and the tasks that index fragments and merge ranges."""
 
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from functools import cached_property, partial
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from lance.file import LanceFileReader
 from pyroaring import BitMap
 
 from raylance.errors import UnsupportedTableError
@@ -24,11 +25,11 @@ from raylance.indices.bitmap.files import (
 )
 from raylance.indices.codec import scan_unindexed
 from raylance.indices.remap import RowRemapper
-from raylance.kernels.arrays import Array
+from raylance.kernels.arrays import Array, spans_of
 from raylance.kernels.key_sort import deal, rank
 from raylance.kernels.postings import Pieces, Rule, merge
 from raylance.kernels.total_order import TotalOrderKey, total_order_keys
-from raylance.runtime.engine import LocalEngine
+from raylance.runtime.engine import Engine, LocalEngine
 from raylance.storage.location import Location
 
 BYTES_PER_ID = 2
@@ -48,8 +49,20 @@ class Input:
     """None for a file that was written for this merge, and needs no filter."""
     ids: int
     """About how many ids the file holds."""
+    size: int
+
+    @staticmethod
+    def of(file: Location, remapper: RowRemapper | None, ids: int) -> "Input":
+        return Input(file, remapper, ids, file.size())
+
+    @property
+    def bytes(self) -> int:
+        """Its size, or what its postings may take once they are remapped."""
+        return max(self.size, BYTES_PER_ID * self.ids)
 
 
+Rules = Callable[[RowRemapper | None], Rule]
+"""Gives what a merge is to do with the ids of an input, from its remapper."""
 KeyRange = list[tuple[Input, BitMap]]
 """The rows of each file that fall in the range. Equal keys are never in different ranges."""
 
@@ -79,12 +92,12 @@ class Limits:
 class Survey:
     """How a file's bytes are spread over its rows, from its metadata alone."""
 
-    def __init__(self, file: Location, ids: int, range_bytes: int) -> None:
+    def __init__(self, input_: Input, range_bytes: int) -> None:
+        file, size = input_.file, input_.size
         self.file = file
         self._reader = file.open_lance([KEYS])
         self.rows: int = self._reader.num_rows()
-        size = file.size()
-        self.bytes = max(size, BYTES_PER_ID * ids) if self.rows else 0
+        self.bytes = input_.bytes if self.rows else 0
         if self.rows and size > range_bytes:
             self._row_bounds, self._byte_bounds = page_bounds(file, size)
         else:
@@ -105,32 +118,52 @@ class Survey:
             keys = self._few_keys.take(rows)
         return keys, repeats * (self.bytes / count)
 
-    def deal(self, splitters: list[TotalOrderKey]) -> list[BitMap]:
+    def deal(self, splitters: list[TotalOrderKey], engine: Engine | None) -> list[BitMap]:
+        """The rows of each key range. Given an engine, many keys are read by its tasks."""
         if not splitters:
             return [BitMap(range(self.rows))]
         if self._few_keys is not None:
             return deal(self._few_keys, splitters)
         ranges = [BitMap() for _ in range(len(splitters) + 1)]
-        for start in range(0, self.rows, BATCH_ROWS):
-            keys = self._keys(start, min(BATCH_ROWS, self.rows - start))
-            for rows, more in zip(ranges, deal(keys, splitters, start), strict=True):
-                rows.update(more)
+        spans = spans_of(self.rows, BATCH_ROWS)
+        if engine:
+            dealt = engine.map(_deal_span, ((self.file, span, splitters) for span in spans))
+        else:
+            dealt = (_deal_span(self._reader, span, splitters) for span in spans)
+        for shares in dealt:
+            for number, rows in shares.items():
+                ranges[number].update(rows)
         return ranges
 
     @cached_property
     def _few_keys(self) -> pa.Array | None:
         """All the keys, where they are few enough to keep between sampling and dealing."""
-        return self._keys(0, self.rows) if self.rows <= BATCH_ROWS // 64 else None
-
-    def _keys(self, start: int, count: int) -> pa.Array:
-        table = self._reader.read_range(start, count, batch_size=BATCH_ROWS).to_table()
-        return table[KEYS].combine_chunks()
+        return _keys(self._reader, range(self.rows)) if self.rows <= BATCH_ROWS // 64 else None
 
 
-def plan(inputs: list[Input], most_bytes: int, least_bytes: int, wanted: int) -> list[KeyRange]:
+def _keys(reader: LanceFileReader, rows: range) -> pa.Array:
+    table = reader.read_range(rows.start, len(rows), batch_size=BATCH_ROWS).to_table()
+    return table[KEYS].combine_chunks()
+
+
+def _deal_span(
+    file: Location | LanceFileReader, rows: range, splitters: list[TotalOrderKey]
+) -> dict[int, BitMap]:
+    reader = file.open_lance([KEYS]) if isinstance(file, Location) else file
+    shares = enumerate(deal(_keys(reader, rows), splitters, rows.start))
+    return {number: share for number, share in shares if share}
+
+
+def plan(
+    inputs: list[Input],
+    most_bytes: int,
+    least_bytes: int,
+    wanted: int,
+    engine: Engine | None = None,
+) -> list[KeyRange]:
     """Divide the keys into ranges: `wanted` of them, if their sizes then lie within the limits."""
     with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
-        surveys = list(pool.map(lambda input_: Survey(input_.file, input_.ids, most_bytes), inputs))
+        surveys = list(pool.map(lambda input_: Survey(input_, most_bytes), inputs))
         inputs = [input_ for input_, survey in zip(inputs, surveys, strict=True) if survey.rows]
         surveys = [survey for survey in surveys if survey.rows]
         total = sum(survey.bytes for survey in surveys)
@@ -140,7 +173,9 @@ def plan(inputs: list[Input], most_bytes: int, least_bytes: int, wanted: int) ->
             samples = pool.map(lambda survey: survey.sample(_SAMPLES_PER_RANGE * count), surveys)
             keys, sizes = zip(*samples, strict=True)
             splitters = _splitters(pa.concat_arrays(keys), np.concatenate(sizes), count)
-        return _ranges(inputs, list(pool.map(lambda survey: survey.deal(splitters), surveys)))
+        return _ranges(
+            inputs, list(pool.map(lambda survey: survey.deal(splitters, engine), surveys))
+        )
 
 
 def split(key_range: KeyRange) -> list[KeyRange]:
@@ -176,16 +211,30 @@ def _ranges(inputs: list[Input], dealt: list[list[BitMap]]) -> list[KeyRange]:
 
 def merge_range(key_range: KeyRange, limits: Limits) -> tuple[pa.Table, int] | None:
     """The range's merged postings and their number of ids, or None if it must be split."""
+    if (merged := merge_postings(key_range, limits, _rule)) is None:
+        return None
+    keys, bitmaps = merged
+    return pa.table({KEYS: keys, POSTINGS: bitmaps.postings(len(keys))}), bitmaps.id_count
+
+
+def merge_postings(
+    key_range: KeyRange, limits: Limits, rules: Rules, will_move: bool = False
+) -> tuple[pa.Array, Pieces] | None:
+    """The range's keys and their bitmaps, or None if it has several keys and takes too much memory.
+
+    With `will_move`, the caller goes on to remap the ids, which must then fit as well.
+    """
     keys: list[pa.Array] = []
     sources: list[tuple[Pieces, Rule]] = []
     held = 0
     for input_, table in _read(key_range):
-        rule = _rule(input_.remapper)
+        rule = rules(input_.remapper)
+        moves = will_move or callable(rule)
         for batch in table.to_batches():
             pieces = parse(batch[POSTINGS], input_.remapper)
             keys.append(batch[KEYS])
             sources.append((pieces, rule))
-            held += max(len(pieces.data), BYTES_PER_ID * pieces.id_count if callable(rule) else 0)
+            held += max(len(pieces.data), BYTES_PER_ID * pieces.id_count if moves else 0)
         if held > limits.read_bytes and len(rank(pa.concat_arrays(keys))[0]) > 1:
             return None
     distinct, ranks = rank(pa.concat_arrays(keys))
@@ -193,8 +242,7 @@ def merge_range(key_range: KeyRange, limits: Limits) -> tuple[pa.Table, int] | N
     for own_keys, (pieces, _) in zip(keys, sources, strict=True):
         pieces.rekey(ranks[start : start + len(own_keys)])
         start += len(own_keys)
-    merged = merge(sources, limits.ids)
-    return pa.table({KEYS: distinct, POSTINGS: merged.postings(len(distinct))}), merged.id_count
+    return distinct, merge(sources, limits.ids)
 
 
 def _read(key_range: KeyRange) -> Iterator[tuple[Input, pa.Table]]:
@@ -205,12 +253,16 @@ def _read(key_range: KeyRange) -> Iterator[tuple[Input, pa.Table]]:
         yield from zip((input_ for input_, _ in key_range), tables, strict=True)
 
 
-def merge_null_lists(inputs: list[Input], limits: Limits) -> bytes:
+def merge_null_lists(inputs: list[Input], limits: Limits, rules: Rules) -> Pieces:
     sources = (
-        (parse(bitmap_file.read_null_lists(input_.file), input_.remapper), _rule(input_.remapper))
+        (parse(bitmap_file.read_null_lists(input_.file), input_.remapper), rules(input_.remapper))
         for input_ in inputs
     )
-    return _only_posting(merge(sources, limits.ids))
+    return merge(sources, limits.ids)
+
+
+def null_lists_posting(inputs: list[Input], limits: Limits) -> bytes:
+    return only_posting(merge_null_lists(inputs, limits, _rule))
 
 
 def index_fragments(
@@ -232,8 +284,8 @@ def index_fragments(
         postings = Pieces.of_pairs(ranks, ids).postings(len(keys))
         nulls = Pieces.of_pairs(np.zeros(len(null_lists), np.uint32), null_lists)
         file = folder / f"{uuid.uuid4().hex}.lance"
-        bitmap_file.write_postings(file, layout, [(keys, postings)], partial(_only_posting, nulls))
-        written.append(Input(file, None, len(ids)))
+        bitmap_file.write_postings(file, layout, [(keys, postings)], partial(only_posting, nulls))
+        written.append(Input.of(file, None, len(ids)))
     return written
 
 
@@ -256,5 +308,5 @@ def _rule(remapper: RowRemapper | None) -> Rule:
     return remapper.live if remapper is not None and remapper.only_filters else remapper
 
 
-def _only_posting(pieces: Pieces) -> bytes:
+def only_posting(pieces: Pieces) -> bytes:
     return bytes(pieces.postings(1)[0].as_py())
