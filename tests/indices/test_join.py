@@ -12,6 +12,8 @@ import tables
 
 import raylance
 from raylance.indices import remap
+from raylance.indices.bitmap.files import FILE_NAME
+from raylance.table.resolve import locate
 
 ROWS = 600
 FILTERS = (*index_kinds.NUMBERS, *index_kinds.LABELS, *index_kinds.TAGS, "flag", "NOT flag")
@@ -90,3 +92,19 @@ def test_each_kind_of_index_is_right_after_a_join(template, tmp_path, joins, cas
     expected = ["bitmap"] * 3 + ["btree", *by_address]
     assert sorted(reader.partition(".")[0] for reader in joins) == expected
     assert_right(before)
+
+
+def test_a_large_bitmap_file_is_put_together_on_s3(s3, large_work, monkeypatch):
+    monkeypatch.setattr("raylance.indices.bitmap.merge.LARGE_BYTES", 0)
+    data = tables.rows(300).select(["id", "label", "tags"])
+    before = tables.write(s3.uri, data, 2, storage_options=s3.storage_options)
+    before.create_scalar_index("tags", "LABEL_LIST")
+    options = {"memory_budget": "20kB", "storage_options": s3.storage_options, "engine": "local"}
+
+    raylance.recluster(s3.uri, "label", **options)
+
+    after = tables.latest(before)
+    tables.assert_indices_cover_everything(after)
+    tables.assert_filters_match_scan(after, index_kinds.TAGS)
+    (segment,) = locate(s3.uri, s3.storage_options).latest().indices["tags_idx"]
+    assert len((segment.folder / FILE_NAME).open_lance().metadata().columns[1].pages) > 1

@@ -1,0 +1,46 @@
+"""Count what remapping each kind of index costs, at 1, 10 and 100 times the pieces of the map.
+
+The pieces are shrunk to 1,024 rows. It fails if any count grows by more than 15 times in a step.
+"""
+
+import argparse
+import sys
+import tempfile
+from itertools import pairwise
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[1]))
+import pytest
+import remap_costs
+
+COUNTS = ("tasks", "reads", "bytes", "sent")
+MOST_GROWTH = 15
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--pieces", type=int, nargs="+", default=[16, 160, 1600])
+    parser.add_argument("--cases", nargs="+", choices=remap_costs.CASES, default=remap_costs.CASES)
+    args = parser.parse_args()
+    worst = 0
+    for name in args.cases:
+        measured = []
+        for pieces in args.pieces:
+            with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+                remap_costs.shrink(patch)
+                measured.append(remap_costs.measure(Path(folder), remap_costs.CASES[name], pieces))
+        for count in COUNTS:
+            values = [counts[count] for counts in measured]
+            steps = [larger / smaller for smaller, larger in pairwise(values)]
+            worst = max([worst, *steps])
+            print(
+                f"{name:28}{count:6}",
+                *(f"{v:14,}" for v in values),
+                *(f"{s:6.1f}x" for s in steps),
+                flush=True,
+            )
+    sys.exit(worst > MOST_GROWTH)
+
+
+if __name__ == "__main__":
+    main()
