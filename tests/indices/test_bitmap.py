@@ -3,6 +3,7 @@
 from dataclasses import replace
 from decimal import Decimal
 
+import index_kinds
 import lance
 import numpy as np
 import pyarrow as pa
@@ -111,7 +112,9 @@ def check(uri, columns):
 
 
 @pytest.mark.parametrize("stable", [False, True], ids=["addresses", "stable row ids"])
-def test_every_key_type_is_right_after_changes_a_merge_and_a_recluster(tmp_path, stable):
+def test_every_key_type_is_right_after_changes_a_merge_and_a_recluster(
+    tmp_path, stable, monkeypatch
+):
     columns = [*KEYS, *LABELS]
     dataset = indexed(tmp_path, columns, enable_stable_row_ids=stable)
     add(dataset, columns, all_null=True)
@@ -124,6 +127,8 @@ def test_every_key_type_is_right_after_changes_a_merge_and_a_recluster(tmp_path,
     dataset = check(tmp_path, columns).dataset
     assert tables.ids(dataset, "text = 'new'") == tables.ids(dataset, "id % 11 = 0 AND int8 = 9")
 
+    if stable:
+        index_kinds.write_bitmaps_in_pieces(monkeypatch)
     add(dataset, columns)
     dataset.delete("id % 13 = 0")
     add(dataset, columns, segment=False)

@@ -95,11 +95,11 @@ def test_each_kind_of_index_is_right_after_a_join(template, tmp_path, joins, cas
 
 
 def test_a_large_bitmap_file_is_put_together_on_s3(s3, large_work, monkeypatch):
-    monkeypatch.setattr("raylance.indices.bitmap.merge.LARGE_BYTES", 0)
+    index_kinds.write_bitmaps_in_pieces(monkeypatch)
     data = tables.rows(300).select(["id", "label", "tags"])
     before = tables.write(s3.uri, data, 2, storage_options=s3.storage_options)
     before.create_scalar_index("tags", "LABEL_LIST")
-    options = {"memory_budget": "20kB", "storage_options": s3.storage_options, "engine": "local"}
+    options = {"storage_options": s3.storage_options, "engine": "local"}
 
     raylance.recluster(s3.uri, "label", **options)
 

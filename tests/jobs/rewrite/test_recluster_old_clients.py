@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 
+import index_kinds
 import lance
 import pyarrow.feather
 import pytest
@@ -115,11 +116,15 @@ def grow(uri):
         (train, "BTREE"),
     ],
 )
-def test_old_lancedb_and_pylance_still_search_and_write(tmp_path, old_python, job, kind):
+def test_old_lancedb_and_pylance_still_search_and_write(
+    tmp_path, old_python, job, kind, monkeypatch
+):
     def client(step):
         indexer = "raylance" if job is train else "client"
         subprocess.run([old_python, "-c", CLIENT, tmp_path, step, kind, indexer], check=True)
 
+    if (job, kind) == (merge, "LABEL_LIST"):
+        index_kinds.write_bitmaps_in_pieces(monkeypatch)
     pyarrow.feather.write_feather(tables.rows(1800), tmp_path / "rows.arrow")
     client("create")
     before = lance.dataset(shutil.copytree(tmp_path / "t.lance", tmp_path / "before"))
