@@ -19,7 +19,7 @@ from raylance.jobs.rewrite.planner import SMALL_SHARE, RewritePlan
 from raylance.jobs.rewrite.shuffle.planner import fragment_rows
 from raylance.jobs.rewrite.shuffle.row_keys import row_space
 from raylance.jobs.rewrite.shuffle.runner import NewFragments, map_addresses
-from raylance.kernels.arrays import Array, offsets_of
+from raylance.kernels.arrays import Array, offsets_of, spans_holding
 from raylance.runtime.engine import Job
 from raylance.storage.location import Location
 from raylance.table.blobs import Blobs
@@ -50,7 +50,8 @@ def copy_rows(job: Job, plan: RewritePlan, workspace: Workspace) -> NewFragments
     if len(fragments) != len(groups):
         return None
     space, starts = row_space(plan), offsets_of([f.physical_rows for f in fragments])
-    calls = ((workspace.scratch, starts, rows) for rows in space.pieces)
+    holders = ((rows, spans_holding(starts, rows)[0]) for rows in space.pieces)
+    calls = ((workspace.scratch, rows, slots.start, starts[slots]) for rows, slots in holders)
     addresses = map_addresses(job, workspace, space, groups, _save_addresses, calls)
     return NewFragments(fragments, [""] * len(fragments), addresses, 0, [], [])
 
@@ -135,9 +136,9 @@ def _copy(
     return [replace(made[0], files=[described])], files
 
 
-def _save_addresses(scratch: Location, starts: Array, rows: range) -> str:
-    """Save one piece of the row address map. `starts` has each new fragment's first row."""
-    lengths = np.diff(starts.clip(rows.start, rows.stop))
-    shifts = (np.arange(len(lengths)) << 32) - starts[:-1]
+def _save_addresses(scratch: Location, rows: range, first: int, starts: Array) -> str:
+    """Save one piece of the row address map. Its new fragments, from `first` on, have `starts`."""
+    lengths = np.diff([rows.start, *starts[1:], rows.stop])
+    shifts = (np.arange(first, first + len(starts)) << 32) - starts
     addresses = np.arange(rows.start, rows.stop) + np.repeat(shifts, lengths)
     return save(scratch, addresses.view(np.uint64))

@@ -28,6 +28,7 @@ from raylance.kernels.arrays import U64, low_halves
 from raylance.kernels.selection import Selection
 from raylance.runtime.engine import Job
 from raylance.storage.location import Location
+from raylance.table.row_array import RowSpace
 from raylance.table.row_ids import LINEAGE_COLUMNS, encode_versions
 from raylance.table.snapshot import Snapshot
 
@@ -86,7 +87,8 @@ def _shuffle_columns(
     starts = [number << 32 for number in range(len(lengths))]
     ranges = plan_key_ranges(job.engine, source, addresses, starts, bits=0, is_plain_sort=False)
     shuffle = Shuffle.of(source, addresses, row_bits=0, keeps_order=False)
-    write = partial(_write_columns, lengths, source.row_sizes.smallest_row)
+    new_rows = RowSpace(np.arange(len(lengths)), np.array(lengths), folder=workspace.scratch)
+    write = partial(_write_columns, new_rows, source.row_sizes.smallest_row)
     written = run_shuffle(job, shuffle, ranges, write, _WrittenColumns)
     if sum(result.rows for result in written) != plan.rows:
         raise InvariantError("The changed columns do not have one value for each row.")
@@ -94,9 +96,9 @@ def _shuffle_columns(
 
 
 def _write_columns(
-    lengths: list[int], smallest_row: Read, shuffle: Shuffle, number: int, ranges: KeyRanges
+    new_rows: RowSpace, smallest_row: Read, shuffle: Shuffle, number: int, ranges: KeyRanges
 ) -> tuple[_WrittenColumns, list[Location]]:
-    length, has_lineage = lengths[number], shuffle.snapshot.has_stable_row_ids
+    length, has_lineage = int(new_rows.lengths[number]), shuffle.snapshot.has_stable_row_ids
     blocks = (block for tables in ranges for block in in_key_order(shuffle, tables))
     live_rows: list[int] = []
     updated: list[U64] = []

@@ -22,6 +22,7 @@ from raylance.jobs.rewrite.binary_copy import LEAST_PAGE_BYTES, may_copy_pages
 from raylance.jobs.rewrite.planner import RewritePlan
 from raylance.jobs.rewrite.shuffle.fragment_writer import WrittenFragment, write_fragment
 from raylance.jobs.rewrite.shuffle.planner import ShufflePlan
+from raylance.jobs.rewrite.shuffle.row_keys import row_space
 from raylance.jobs.rewrite.shuffle.runner import NewFragments, shuffle_rows
 from raylance.jobs.rewrite.shuffle.tasks import KeyRanges, Shuffle
 from raylance.jobs.row_sizes.projection import Projection
@@ -32,6 +33,7 @@ from raylance.storage.file_pieces import source_file
 from raylance.storage.location import Location
 from raylance.table.properties import has_cold_readers
 from raylance.table.removed_values import KEEPS_SYMBOLS
+from raylance.table.row_array import RowSpace
 from raylance.table.snapshot import Snapshot
 from raylance.table.window import RowSlice
 
@@ -54,7 +56,8 @@ def copy_live_rows(job: Job, plan: RewritePlan, workspace: Workspace) -> NewFrag
         return None
     narrow = [name for name in snapshot.dataset.schema.names if name not in wide.values()]
     projection = Projection.of(snapshot, plan.fragments, narrow, None)
-    return shuffle_rows(job, plan, workspace, projection, partial(_Writer.of, list(wide)))
+    writer_for = partial(_Writer.of, list(wide), row_space(plan).size, workspace.scratch)
+    return shuffle_rows(job, plan, workspace, projection, writer_for)
 
 
 def _wide_columns(plan: RewritePlan) -> dict[int, str]:
@@ -106,19 +109,20 @@ def _source(snapshot: Snapshot, fragment: int) -> SourceFile:
 @dataclass(frozen=True)
 class _Writer:
     wide: list[int]
-    first_keys: list[int]
-    """The key at which each new fragment starts. As rows keep their order, it is a row number."""
+    old_rows: RowSpace
+    """Cut where each new fragment starts. As rows keep their order, a key is a row number."""
 
     @staticmethod
-    def of(wide: list[int], plan: ShufflePlan) -> "_Writer":
-        return _Writer(wide, [0, *(plan.cuts[ranges.start - 1] for ranges in plan.fragments[1:])])
+    def of(wide: list[int], rows: int, scratch: Location, plan: ShufflePlan) -> "_Writer":
+        lengths = np.diff([0, *(plan.cuts[each.start - 1] for each in plan.fragments[1:]), rows])
+        return _Writer(wide, RowSpace(np.arange(len(lengths)), lengths, folder=scratch))
 
     def __call__(
         self, shuffle: Shuffle, number: int, ranges: KeyRanges
     ) -> tuple[WrittenFragment, list[Location]]:
         """Write one fragment. The copied pages are only mapped, so they add no memory."""
         snapshot, space = shuffle.snapshot, shuffle.ranks.space
-        numbers = range(*[*self.first_keys, space.size][number : number + 2])
+        numbers = range(*self.old_rows.starts[number : number + 2].tolist())
         rows = RowSlice.in_space(snapshot, space, numbers)
         sources = [_source(snapshot, id_) for id_ in rows.fragments]
         pages = {column: list(_pages(rows, sources, column)) for column in self.wide}

@@ -21,6 +21,7 @@ def copies(monkeypatch):
         return made
 
     monkeypatch.setattr("raylance.jobs.rewrite.binary_copy.LEAST_PAGE_BYTES", 0)
+    monkeypatch.setattr("raylance.jobs.rewrite.shuffle.row_keys.PIECE_ROWS", 250)
     monkeypatch.setattr(internals, "copy_pages", spy)
     return found
 

@@ -5,7 +5,6 @@ A level's files are cut by spans of key ranges. Each level cuts finer, and the l
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import TypeVar
@@ -56,16 +55,24 @@ def spill_rows(job: Job, shuffle: Shuffle, plan: ShufflePlan) -> Spilled:
     return resume(len(plan.span_widths) - 1)
 
 
-def load_each(checkpoints: list[Checkpoint[T]]) -> tuple[dict[int, T], list[int]]:
-    """The saved results by number, and the numbers of the steps that are still to run."""
+def load_each(engine: Engine, checkpoints: list[Checkpoint[T]]) -> tuple[dict[int, T], list[int]]:
+    """The saved results by number, and the numbers of the steps that are still to run.
+
+    Of many, one listing tells which exist, and tasks load those: loading reads their files too.
+    """
     numbers = list(range(len(checkpoints)))
-    if len(numbers) > REQUESTS_AT_ONCE:  # one listing tells that most are absent
-        first = checkpoints[0].file
-        present = set(replace(first, path=first.path.rpartition("/")[0]).files())
+    if len(numbers) <= REQUESTS_AT_ONCE:
+        loaded = in_parallel(_load, checkpoints)
+    else:
+        present = set(checkpoints[0].file.parent.files())
         numbers = [number for number in numbers if checkpoints[number].file.name in present]
-    loaded = zip(numbers, in_parallel(lambda n: checkpoints[n].load(), numbers), strict=True)
-    results = {number: result for number, result in loaded if result is not None}
+        loaded = list(engine.map(_load, ((checkpoints[number],) for number in numbers)))
+    results = {n: result for n, result in zip(numbers, loaded, strict=True) if result is not None}
     return results, [number for number in range(len(checkpoints)) if number not in results]
+
+
+def _load(checkpoint: Checkpoint[T]) -> T | None:
+    return checkpoint.load()
 
 
 def read_splits(
@@ -91,7 +98,7 @@ def _spill_rounds(job: Job, shuffle: Shuffle, plan: ShufflePlan, cuts: str) -> l
     checkpoints = [
         shuffle.checkpoint("round", splits, cuts, kind=list[SpillFile]) for splits in plan.rounds
     ]
-    rounds, todo = load_each(checkpoints)
+    rounds, todo = load_each(job.engine, checkpoints)
 
     def save(number: int) -> None:
         files = rounds[number]
@@ -168,7 +175,7 @@ def _run_each(
     arguments: Callable[[int], tuple[object, ...]],
 ) -> list[SpillFile]:
     """Load each checkpoint, or run the task that saves it."""
-    files, todo = load_each(checkpoints)
+    files, todo = load_each(job.engine, checkpoints)
     calls = ((shuffle, checkpoints[number], *arguments(number)) for number in todo)
     with job.phase("shuffle", len(todo)) as advance:
         written = job.engine.map(task, calls, memory=shuffle.task_memory)

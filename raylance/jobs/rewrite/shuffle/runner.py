@@ -141,7 +141,7 @@ def run_shuffle(
         shuffle.checkpoint("fragment", number, bounds[ranges.start], bounds[ranges.stop], kind=kind)
         for number, ranges in enumerate(fragments)
     ]
-    results, numbers = load_each(checkpoints)
+    results, numbers = load_each(job.engine, checkpoints)
     if not numbers:
         return list(results.values())
     todo = [(Output(number, write, checkpoints[number]), fragments[number]) for number in numbers]
