@@ -27,6 +27,7 @@ from raylance.storage.location import Location
 T = TypeVar("T")
 LEAST_PIECE_BYTES, PIECE_BYTES = 8 << 20, 32 << 20
 """The least is Lance's page size: a file of smaller pieces has more pages for a reader to open."""
+_EVEN_PIECES = 16  # enough to share the cores evenly with a job's other tasks
 _STREAMED_BYTES, _MOST_STAGED_BYTES = 16 << 20, 4 << 30
 
 
@@ -55,9 +56,8 @@ def source_file(file: Location) -> SourceFile:
 
 def piece_bytes(engine: Engine, total: int) -> int:
     """How much of a file one task is to write. All of it, if the file is small."""
-    if engine.local_scratch:
-        return max(total, 1)
-    most = max(PIECE_BYTES, 2 * total // uploads.MOST_PARTS)  # so that each can be copied as a part
+    most = min(max(total // _EVEN_PIECES, 2 * LEAST_PIECE_BYTES), PIECE_BYTES)
+    most = max(most, 2 * total // uploads.MOST_PARTS)  # so that each can be copied as a part
     return task_size(total, engine.cpus, most, LEAST_PIECE_BYTES)
 
 

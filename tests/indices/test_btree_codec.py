@@ -19,15 +19,23 @@ from raylance.storage.location import Location
 
 
 class WatchedEngine(LocalEngine):
-    """Keeps the rows that each task was asked to read."""
+    """Keeps the rows that each key range was to read."""
 
     def __init__(self):
         super().__init__()
         self.reads = []
 
     def submit(self, task, *args, **options):
-        self.reads.append([len(share.rows) for share in args[0]])
+        if isinstance(args[0], list):
+            self.reads += [[len(share.rows) for share in shares] for shares in args[0]]
         return super().submit(task, *args, **options)
+
+
+@pytest.fixture
+def small_pieces(monkeypatch):
+    """Many writers, whose pieces end inside pages."""
+    monkeypatch.setattr("raylance.storage.file_pieces.LEAST_PIECE_BYTES", 1000)
+    monkeypatch.setattr("raylance.storage.file_pieces.PIECE_BYTES", 1000)
 
 
 def segmented(path, columns, **options):
@@ -67,14 +75,18 @@ def assert_holds(folder, rows):
 
 
 @pytest.mark.parametrize("kind", KEYS)
-def test_a_merge_is_the_sorted_union_of_live_entries(tmp_path, kind):
+def test_a_merge_is_the_sorted_union_of_live_entries(tmp_path, kind, request, monkeypatch):
     rng = np.random.default_rng(list(kind.encode()))
     shapes = [(150, 0.1), (16, 0), (1, 0), (20, 1), (40, 0.5), (64, 0), (30, 0.1)]
     dataset = segmented(tmp_path / "t", [draw(rng, kind, *shape) for shape in shapes])
     dataset.delete("_rowaddr % 7 = 3")
     rows = dataset.to_table(with_row_address=True)
     rows = rows.filter(rows["_rowaddr"].to_numpy() >> 32 != 6)
-    for budget in (1, 1 << 12, 1 << 30):
+    for budget in (1, 1 << 30, 1 << 12, 1 << 13):
+        if budget == 1 << 12:
+            request.getfixturevalue("small_pieces")
+        if budget == 1 << 13:
+            monkeypatch.setattr("raylance.indices.btree.writer.FAN_IN", 4)
         written, _ = merge(dataset, tmp_path / str(budget), budget, without=[6])
         assert written.entries == len(rows)
         assert_holds(tmp_path / str(budget), rows)
@@ -104,10 +116,13 @@ def test_no_source_gives_an_empty_segment(tmp_path):
     assert_holds(tmp_path / "out", dataset.to_table(with_row_address=True)[:0])
 
 
+@pytest.mark.parametrize("rows", [20, 200], ids=["one writer", "many"])
 @pytest.mark.parametrize("version", ["2.0", "2.1", "2.2"])
-def test_files_keep_their_version_and_schema(tmp_path, version):
-    dataset = segmented(tmp_path / "t", [np.arange(20)] * 2, data_storage_version=version)
+def test_files_keep_their_version_and_schema(tmp_path, small_pieces, version, rows):
+    keys = pa.array([f"key {number}" if number % 9 else None for number in range(rows)])
+    dataset = segmented(tmp_path / "t", [keys] * 2, data_storage_version=version)
     merge(dataset, tmp_path / "out")
+    assert_holds(tmp_path / "out", dataset.to_table(with_row_address=True))
     for name in ("page_data.lance", "page_lookup.lance"):
         ours = Location(str(tmp_path)) / "out" / name
         stock = snapshot_of(dataset).segments[0].folder / name
@@ -159,7 +174,10 @@ def test_unknown_versions_and_further_files_are_left_to_lance(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["page_data.lance", "page_lookup.lance"])
-def test_a_source_that_belies_its_lookup_fails_the_merge(tmp_path, name):
+@pytest.mark.parametrize("has_many_writers", [False, True])
+def test_a_source_that_belies_its_lookup_fails_the_merge(tmp_path, request, name, has_many_writers):
+    if has_many_writers:
+        request.getfixturevalue("small_pieces")
     dataset = segmented(tmp_path / "t", [pa.array([None] * 3 + list(range(97)))] * 2)
 
     def damage(table):

@@ -24,7 +24,8 @@ from raylance.indices.btree.files import (
     start_read,
     write_pages,
 )
-from raylance.indices.btree.merge import in_order, merged_entries, task_bytes
+from raylance.indices.btree.merge import Source, in_order, task_bytes
+from raylance.indices.btree.writer import write_merged
 from raylance.indices.codec import Codec, Entries, SegmentSpec, Written, file_names, scan_unindexed
 from raylance.indices.remap import BYTES_PER_ID, RowRemapper, Translation, translate_ahead
 from raylance.kernels.arrays import U64, pack, spans_of
@@ -60,10 +61,9 @@ class BTreeCodec(Codec):
                 "Build the index again with create_scalar_index(replace=True)."
             )
         sources += _unindexed_sources(engine, spec, reference)
-        entries = merged_entries(
-            engine, sources, spec.memory_budget, _ids_by_join(engine, spec, sources)
-        )
-        return Written(write_pages(spec.target, reference, entries))
+        new_ids = _ids_by_join(engine, spec, sources)
+        inputs = [Source(*source, new_ids.get(number)) for number, source in enumerate(sources)]
+        return Written(write_merged(engine, spec, reference.settings, inputs))
 
     def parts(self, segment: Segment, memory_budget: int) -> list[range]:
         """Spans of whole pages, as row numbers."""
@@ -97,9 +97,8 @@ def _unindexed_sources(
         replace(spec.unindexed, fragments=FrozenBitMap(ids[span.start : span.stop]))
         for span in pack(rows, share)
     ]
-    settings = replace(reference, summary=reference.summary[:0])
     calls = (
-        (remapper, spec.reference.fields[0], settings, spec.scratch, most_bytes)
+        (remapper, spec.reference.fields[0], reference.settings, spec.scratch, most_bytes)
         for remapper in shares
     )
     for remapper, runs in zip(shares, engine.map(_sort_fragments, calls), strict=True):

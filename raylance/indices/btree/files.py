@@ -1,8 +1,9 @@
 """The two files of a BTREE segment: sorted entries in pages of equal length, and their lookup."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -37,6 +38,11 @@ class Pages:
         data = (folder / DATA).open_lance().metadata()
         summary = (folder / LOOKUP).open_lance().read_all(batch_size=1 << 16).to_table()
         return Pages(folder, data.schema, format_version(data), data.num_rows, summary)
+
+    @property
+    def settings(self) -> "Pages":
+        """All that a task needs to write a segment like it."""
+        return replace(self, summary=self.summary.schema.empty_table())
 
     @property
     def value_type(self) -> pa.DataType:
@@ -105,38 +111,70 @@ def finish_read(started: pa.RecordBatchReader) -> pa.RecordBatch:
     return batches[0] if len(batches) == 1 else pa.concat_batches(batches)
 
 
+class Summary(NamedTuple):
+    """What the lookup says of a data file."""
+
+    rows: int
+    nulls: int
+    mins: pa.Array
+    maxes: pa.Array
+
+
 def write_pages(target: Location, reference: Pages, entries: Iterable[pa.Table]) -> int:
     """Write sorted entries as a segment with the reference's settings, and count them."""
-    version, page_rows, rows, nulls = reference.file_version, reference.page_rows, 0, 0
-    mins, maxes = [], []
+    summary = write_data(target / DATA, reference, entries)
+    write_lookup(target, reference, summary)
+    return summary.rows
+
+
+def write_data(file: Location, reference: Pages, entries: Iterable[pa.Table]) -> Summary:
+    page_rows, rows, nulls = reference.page_rows, 0, 0
     last = pa.array([], reference.value_type)
-    with (target / DATA).create_lance(reference.schema, version) as writer:
+    mins, maxes = [last], [last]
+    with file.create_lance(reference.schema, reference.file_version) as writer:
         for batch in (batch for table in entries for batch in table.to_batches() if len(batch)):
             values = batch.column(0)
-            _check_order(pa.concat_arrays([last, values[:1]]))
+            check_order(pa.concat_arrays([last, values[:1]]))
             writer.write_batch(batch)
             mins.append(values.take(np.arange(-rows % page_rows, len(values), page_rows)))
             maxes.append(values.take(np.arange((-rows - 1) % page_rows, len(values), page_rows)))
             last = values.take([len(values) - 1])
             rows, nulls = rows + len(values), nulls + values.null_count
-    starts = np.arange(0, rows, page_rows)
-    summary = [
-        pa.concat_arrays([*mins, last[:0]]),
-        pa.concat_arrays([*maxes, last if rows % page_rows else last[:0]]),
-        np.clip(nulls - starts, 0, page_rows).astype(np.uint32),
+    maxes += [last] if rows % page_rows else []
+    return Summary(rows, nulls, pa.concat_arrays(mins), pa.concat_arrays(maxes))
+
+
+def read_page_bounds(folder: Location, rows: range, page_rows: int) -> tuple[pa.Array, pa.Array]:
+    """The first and the last value of each page among these rows, with which a page starts."""
+    starts = np.arange(rows.start, rows.stop, page_rows)
+    ends = np.minimum(starts + page_rows, rows.stop) - 1
+    wanted, reader = np.union1d(starts, ends), (folder / DATA).open_lance(["values"])
+    if folder.is_local:
+        taken = reader.take_rows(wanted.tolist(), batch_size=len(wanted))
+        values = finish_read(taken.to_batches()).column(0)
+    else:  # where that would take a request for each page
+        values = finish_read(start_read(reader, rows)).column(0).take(wanted - rows.start)
+    return values.take(wanted.searchsorted(starts)), values.take(wanted.searchsorted(ends))
+
+
+def write_lookup(target: Location, reference: Pages, summary: Summary) -> None:
+    starts = np.arange(0, summary.rows, reference.page_rows)
+    columns = [
+        summary.mins,
+        summary.maxes,
+        np.clip(summary.nulls - starts, 0, reference.page_rows).astype(np.uint32),
         np.arange(len(starts), dtype=np.uint32),
     ]
-    _check_order(summary[1])
+    check_order(summary.maxes)
     schema = reference.summary.schema
     schema = pa.schema(
         [field.with_nullable(field.name in ("min", "max")) for field in schema], schema.metadata
     )
-    with (target / LOOKUP).create_lance(schema, version) as writer:
-        writer.write_batch(pa.record_batch(summary, schema=schema))
-    return rows
+    with (target / LOOKUP).create_lance(schema, reference.file_version) as writer:
+        writer.write_batch(pa.record_batch(columns, schema=schema))
 
 
-def _check_order(values: pa.Array) -> None:
+def check_order(values: pa.Array) -> None:
     if (at := first_descent(values)) is not None:
         raise InvariantError(
             f"A BTREE would have {values[at]!r} after {values[at - 1]!r}, so a segment that went "

@@ -1,4 +1,4 @@
-"""Merge the entries of BTREE segments, one key range to a task.
+"""Merge the entries of BTREE segments, one key range at a time.
 
 Entries are ordered by key, then by source, then by position. Ranges end where some source's page
 ends, in that order, so they stay small however often one key occurs.
@@ -6,10 +6,11 @@ ends, in that order, so they stay small however often one key occurs.
 
 import threading
 from _thread import LockType
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -19,19 +20,25 @@ from lance.file import LanceFileReader
 from raylance.errors import InvariantError
 from raylance.indices.btree.files import DATA, Pages, finish_read, start_read
 from raylance.indices.remap import RowRemapper
-from raylance.kernels.arrays import GONE, offsets_of, pack, spans_of
-from raylance.kernels.range_bounds import task_size
+from raylance.kernels.arrays import GONE, U64, offsets_of, pack, spans_of
 from raylance.kernels.total_order import Cut, TotalOrderKey, total_order_keys
-from raylance.runtime.engine import Engine
 from raylance.storage.location import Location
-from raylance.table.row_array import RowArray
+from raylance.table.row_array import PIECE_ROWS, RowArray
 
 # A task holds its entries as read, joined and merged, and the sort's and the filter's arrays.
 _COPIES_IN_MEMORY = 8
-_LEAST_ROWS, _PREFERRED_BYTES = 1 << 19, 32 << 20
+_CACHED_MAP_ROWS = 4 * PIECE_ROWS
 _PAGES_A_SOURCE = 8
 _WORTH_LOADING_NUMBA = 1 << 18
 _MOST_BYTES = 256 << 20  # far from the 2 GiB that a string array can hold, since it is an estimate
+
+
+class Source(NamedTuple):
+    pages: Pages
+    remapper: RowRemapper | None = None
+    """None if its ids are final."""
+    new_ids: RowArray | None = None
+    """The new id of each entry, if a join has found them already."""
 
 
 @dataclass(frozen=True)
@@ -40,13 +47,17 @@ class _SourceRange:
 
     source: int
     folder: Location
-    remapper: RowRemapper
+    remapper: RowRemapper | None
+    new_ids: RowArray | None
     rows: range
     low: Cut | None = None
     high: Cut | None = None
     is_null: bool = False
-    new_ids: RowArray | None = None
-    """The new id of each entry of the source, if a join has found them already."""
+
+
+KeyRange: TypeAlias = list[_SourceRange]
+Taken: TypeAlias = tuple[int, range]
+"""A source's number, and some of its rows."""
 
 
 @dataclass(frozen=True)
@@ -61,39 +72,34 @@ class _Splitter:
         return Cut(self.key, after=source < self.source)
 
 
-def merged_entries(
-    engine: Engine,
-    sources: Sequence[tuple[Pages, RowRemapper]],
-    memory_budget: int,
-    new_ids: Mapping[int, RowArray],
-) -> Iterator[pa.Table]:
-    """The entries that each source keeps, with their new ids, in order."""
-    limit = _rows_per_task(sources, memory_budget, engine.cpus)
-    ranges = (*_null_ranges(sources, limit), *_key_ranges(sources, limit))
+def key_ranges(sources: Sequence[Source], memory_budget: int, rows: int) -> list[KeyRange]:
+    """Ranges of about so many entries, in order. The memory budget may call for fewer."""
+    limit = _rows_per_range(sources, memory_budget, rows)
+    return [*_null_ranges(sources, limit), *_value_ranges(sources, limit)]
+
+
+def check_all_taken(sources: Sequence[Source], taken: Iterable[Taken]) -> None:
+    """Raise unless the key ranges, in turn, took each entry of each source once."""
     consumed = [0] * len(sources)
-    calls = (([replace(s, new_ids=new_ids.get(s.source)) for s in shares],) for shares in ranges)
-    for entries, taken in engine.map(_merge_range, calls):
-        for source, rows in taken:
-            if rows.start != consumed[source]:
-                raise _damaged(sources[source][0].folder)
-            consumed[source] = rows.stop
-        yield entries
-    for (pages, _), rows_read in zip(sources, consumed, strict=True):
+    for source, rows in taken:
+        if rows.start != consumed[source]:
+            raise _damaged(sources[source].pages.folder)
+        consumed[source] = rows.stop
+    for (pages, *_), rows_read in zip(sources, consumed, strict=True):
         if rows_read != pages.rows:
             raise _damaged(pages.folder)
 
 
-def _merge_range(shares: list[_SourceRange]) -> tuple[pa.Table, list[tuple[int, range]]]:
-    """A key range's entries, and the rows of each source that they came from."""
+def merge_range(shares: KeyRange, call: str, is_large: bool) -> tuple[pa.Table, list[Taken]]:
+    """A key range's entries with their new ids, and the rows of each source that they came from."""
     taken, all_values, all_ids = [], [], []
-    reads = [_start_reading(share) for share in shares]
+    reads = [_start_reading(share, call) for share in shares]
     for share, read in zip(shares, reads, strict=True):
         rows, entries = _between_cuts(share, finish_read(read))
         if rows:
             taken.append((share.source, rows))
             all_values.append(entries.column(0))
-            known, old_ids = share.new_ids, entries.column(1).to_numpy()
-            all_ids.append(known.read(rows) if known else share.remapper(old_ids))
+            all_ids.append(_new_ids(share, rows, entries.column(1).to_numpy()))
     if not taken:
         return pa.table({}), taken
     values, ids = _joined(all_values), _joined([pa.array(ids) for ids in all_ids])
@@ -102,12 +108,19 @@ def _merge_range(shares: list[_SourceRange]) -> tuple[pa.Table, list[tuple[int, 
         kept = pa.array(ids.to_numpy() != GONE)
         values, ids = values.filter(kept), ids.filter(kept)
     if len(taken) > 1 and not values.null_count:
-        values, ids = in_order(values, ids)
+        values, ids = in_order(values, ids, is_large)
     return pa.table([values, ids], schema=entries.schema), taken
 
 
-def in_order(values: pa.Array, ids: pa.Array) -> tuple[pa.Array, pa.Array]:
-    if len(values) < _WORTH_LOADING_NUMBA:
+def _new_ids(share: _SourceRange, rows: range, stored: U64) -> U64:
+    if share.new_ids:
+        return share.new_ids.read(rows)
+    return share.remapper(stored) if share.remapper else stored
+
+
+def in_order(values: pa.Array, ids: pa.Array, is_large: bool = False) -> tuple[pa.Array, pa.Array]:
+    """Sort entries. `is_large` says that the process will sort enough others to repay numba."""
+    if len(values) < _WORTH_LOADING_NUMBA and not is_large:
         order = pc.sort_indices(total_order_keys(values))
     else:
         from raylance.kernels.key_sort import merged_order
@@ -122,8 +135,8 @@ def task_bytes(memory_budget: int) -> int:
     return min(memory_budget // _COPIES_IN_MEMORY, _MOST_BYTES)
 
 
-def _start_reading(share: _SourceRange) -> pa.RecordBatchReader:
-    reader, lock = _reader(share.folder, share.remapper.snapshot.table.call)
+def _start_reading(share: _SourceRange, call: str) -> pa.RecordBatchReader:
+    reader, lock = _reader(share.folder, call)
     with lock:  # a reader refuses a second thread
         return start_read(reader, share.rows)
 
@@ -156,41 +169,31 @@ def _joined(arrays: list[pa.Array]) -> pa.Array:
     return arrays[0] if len(arrays) == 1 else pa.concat_arrays(arrays)
 
 
-def _rows_per_task(
-    sources: Sequence[tuple[Pages, RowRemapper]], memory_budget: int, cpus: int
-) -> int:
-    widest = max((pages.entry_bytes for pages, _ in sources), default=1)
-    most = task_bytes(memory_budget) // widest
-    # Each task visits every piece of an address map, so a large map calls for few tasks.
-    mapped = [
-        remapper.address_map.new_addresses.space for _, remapper in sources if remapper.address_map
-    ]
-    pieces = max((len(space.pieces) for space in mapped), default=1)
-    total = sum(pages.rows for pages, _ in sources)
-    even = task_size(total, cpus, most=pieces * _PREFERRED_BYTES // widest)
-    # Neighbouring tasks both read a page of each source.
-    shared = sum(pages.page_rows for pages, _ in sources)
-    return max(min(most, max(even + shared // 4, _PAGES_A_SOURCE * shared, _LEAST_ROWS)), 1)
+def _rows_per_range(sources: Sequence[Source], memory_budget: int, wanted: int) -> int:
+    widest = max((source.pages.entry_bytes for source in sources), default=1)
+    # Each range visits every piece of an address map, so a large map calls for few ranges.
+    costs = (s.remapper.look_up_cost for s in sources if s.remapper and not s.new_ids)
+    wanted = max([wanted, *(cost // 2 for cost in costs if cost > _CACHED_MAP_ROWS)])
+    # Neighbouring ranges both read a page of each source.
+    shared = sum(source.pages.page_rows for source in sources)
+    wanted = max(wanted + shared // 4, _PAGES_A_SOURCE * shared)
+    return max(min(task_bytes(memory_budget) // widest, wanted), 1)
 
 
-def _null_ranges(
-    sources: Sequence[tuple[Pages, RowRemapper]], limit: int
-) -> Iterator[list[_SourceRange]]:
+def _null_ranges(sources: Sequence[Source], limit: int) -> Iterator[KeyRange]:
     shares = [
-        _SourceRange(source, pages.folder, remapper, rows, is_null=True)
-        for source, (pages, remapper) in enumerate(sources)
+        _SourceRange(number, pages.folder, remapper, new_ids, rows, is_null=True)
+        for number, (pages, remapper, new_ids) in enumerate(sources)
         for rows in spans_of(min(pages.lookup.nulls, pages.rows), max(limit, pages.page_rows))
     ]
     for span in pack([len(share.rows) for share in shares], limit):
         yield shares[span.start : span.stop]
 
 
-def _key_ranges(
-    sources: Sequence[tuple[Pages, RowRemapper]], limit: int
-) -> Iterator[list[_SourceRange]]:
+def _value_ranges(sources: Sequence[Source], limit: int) -> Iterator[KeyRange]:
     """Key ranges of `limit` entries in pages that end in them, and one more page a source."""
-    for low, high in pairwise([None, *_splitters([pages for pages, _ in sources], limit), None]):
-        shares = (_share(source, *opened, low, high) for source, opened in enumerate(sources))
+    for low, high in pairwise([None, *_splitters([s.pages for s in sources], limit), None]):
+        shares = (_share(number, source, low, high) for number, source in enumerate(sources))
         if holding := [share for share in shares if share.rows]:
             yield holding
 
@@ -210,8 +213,9 @@ def _splitters(sources: list[Pages], limit: int) -> Iterator[_Splitter]:
 
 
 def _share(
-    source: int, pages: Pages, remapper: RowRemapper, low: _Splitter | None, high: _Splitter | None
+    source: int, opened: Source, low: _Splitter | None, high: _Splitter | None
 ) -> _SourceRange:
+    pages, remapper, new_ids = opened
     # In its own source a splitter is a row number. In the others it has to be searched for.
     low_cut = low.cut(source) if low and low.source != source else None
     high_cut = high.cut(source) if high and high.source != source else None
@@ -220,7 +224,7 @@ def _share(
     stop = high.page + 1 if high and high.source == source else found.stop
     rows = pages.rows_of(range(start, stop))
     rows = range(max(rows.start, pages.lookup.nulls), rows.stop)
-    return _SourceRange(source, pages.folder, remapper, rows, low_cut, high_cut)
+    return _SourceRange(source, pages.folder, remapper, new_ids, rows, low_cut, high_cut)
 
 
 def _damaged(folder: Location) -> InvariantError:
