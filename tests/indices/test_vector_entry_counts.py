@@ -13,6 +13,11 @@ from raylance.kernels.arrays import GONE
 STABLE = pytest.mark.parametrize("stable", [False, True], ids=["addresses", "stable ids"])
 
 
+@pytest.fixture(autouse=True)
+def counted_in_many_tasks(monkeypatch):
+    monkeypatch.setattr("raylance.indices.ivf.absent_rows.task_size", lambda *_, **__: 50)
+
+
 def with_null_vectors(uri, stable=False):
     data = tables.rows(600)
     vectors = tables.vector_array(tables.vectors(600), mask=np.arange(600) % 7 == 0)

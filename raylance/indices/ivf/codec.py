@@ -1,34 +1,27 @@
 """IVF segments: merged partition by partition and remapped, with no vector encoded again."""
 
-from array import array
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import pyarrow as pa
-from pyroaring import BitMap64
 
-from raylance.errors import InvariantError
 from raylance.indices.codec import Codec, Entries, SegmentSpec, Written
+from raylance.indices.ivf.absent_rows import count_absent_rows
 from raylance.indices.ivf.entry_writer import Partitions, VectorWriter
 from raylance.indices.ivf.files import ROW_ID, known_files, open_files, vector_files
-from raylance.indices.ivf.model import usable
 from raylance.indices.remap import BYTES_PER_ID, RowRemapper, Translation, holds_row_ids, translate
-from raylance.kernels.arrays import U64, spans_of, values_of
+from raylance.kernels.arrays import U64, spans_of
 from raylance.kernels.range_bounds import task_size
 from raylance.runtime.engine import Engine
 from raylance.storage.location import Location
-from raylance.table.deletions import deleted_offsets
 from raylance.table.properties import has_cold_readers
 from raylance.table.row_array import RowArray
-from raylance.table.row_ids import live_row_ids
-from raylance.table.scans import fetch
 from raylance.table.segments import Segment
 from raylance.table.snapshot import Snapshot
 from raylance.table.vectors import VectorColumn
 
-_IDS_AT_ONCE, _SAMPLE = 1 << 20, 256
 _LEAST_TRANSLATED_IDS = 1 << 20
 
 
@@ -55,8 +48,7 @@ class VectorCodec(Codec):
         new_ids = translate(engine, translations)
         count, tombstones = _write_files(engine, spec, new_ids)
         if count < sum(spec.snapshot.live_rows(s.remapper.fragments) for s in spec.sources):
-            rows = ((s.segment, replace(s.remapper, address_map=None)) for s in spec.sources)
-            count += sum(engine.map(_count_rows_without_vector, rows))
+            count += count_absent_rows(engine, [(s.segment, s.remapper) for s in spec.sources])
         return Written(count if has_one_vector else None, tombstones > 0)
 
     def parts(self, segment: Segment, memory_budget: int) -> list[range]:
@@ -76,38 +68,7 @@ def check_built_segment(engine: Engine, snapshot: Snapshot, segment: Segment) ->
     files = vector_files(segment)
     if files and files.entry_count != snapshot.live_rows(rows):
         remapper = RowRemapper(snapshot, rows, holds_row_ids(snapshot, segment))
-        engine.run(_count_rows_without_vector, segment, remapper)
-
-
-def _count_rows_without_vector(segment: Segment, rows: RowRemapper) -> int:
-    """Count those of the `rows` that have no entry. Raise if a sample shows one that should."""
-    snapshot, files, present = rows.snapshot, known_files(segment.folder), BitMap64()
-    for span in spans_of(files.entry_count, _IDS_AT_ONCE):
-        present |= _bitmap(rows(files.ids(span)))
-    absent = BitMap64()
-    for id_ in rows.fragments:
-        if rows.by_row_id:
-            live = live_row_ids(snapshot, id_)
-        else:
-            offsets = deleted_offsets(snapshot, id_).flip(0, snapshot.fragments[id_].physical_rows)
-            live = np.uint64(id_ << 32) | values_of(offsets)
-        absent |= _bitmap(live) - present
-    column = VectorColumn.of(snapshot, segment.fields[0])
-    if absent and column:
-        ids = np.array(absent.to_array()[:: -(-len(absent) // _SAMPLE)], np.uint64)
-        if rows.by_row_id:
-            ids = np.sort(snapshot.dataset.get_row_addresses(pa.array(ids)).to_numpy())
-        sample = fetch(snapshot, ids, [column.path]).column(0).combine_chunks()
-        if len(usable(column.indexable(sample, files.metric)[1])):
-            raise InvariantError(
-                f"Index {segment.name} would lack entries for some of {len(absent):,} rows, so it "
-                "was not committed. Run `raylance verify`: its present segments may be damaged."
-            )
-    return len(absent)
-
-
-def _bitmap(ids: U64) -> BitMap64:
-    return BitMap64(array("Q", np.sort(ids).tobytes()))
+        count_absent_rows(engine, [(segment, remapper)])
 
 
 def _read_ids(folder: Location, entries: range) -> U64:
