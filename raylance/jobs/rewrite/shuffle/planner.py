@@ -25,7 +25,7 @@ from raylance.jobs.rewrite.shuffle.row_keys import RowKeys, cut_keys, row_bits, 
 from raylance.jobs.row_sizes.projection import Projection
 from raylance.jobs.row_sizes.runner import KEY_BYTES, Read, RowSizes
 from raylance.kernels.arrays import GONE, U64, Array, offsets_of, pack, stable_order
-from raylance.kernels.range_bounds import even_cuts
+from raylance.kernels.range_bounds import even_cuts, task_size
 from raylance.runtime.engine import Engine
 from raylance.table.deletions import deleted_offsets
 from raylance.table.routing import fan_out
@@ -33,6 +33,7 @@ from raylance.table.row_array import RowArray, RowSpace
 
 _RANGES_IN_A_TASK, _BLOCKS_IN_A_TASK = 4, 24
 _LEAST_TASK_BYTES = 32 << 20
+_SPLIT_BYTES_PER_CORE = 1 << 20  # smaller splits end faster than the coordinator submits them
 _MOST_TASK_BYTES = 1 << 30  # keeps every Arrow array well inside 32-bit offsets
 _MOST_ROUND_SPLITS = 512
 FEW_OBJECTS, MOST_OBJECTS = 1 << 10, 1 << 16
@@ -100,7 +101,10 @@ class TaskSizes:
         task = max(min(request.memory_budget // _RANGES_IN_A_TASK, _MOST_TASK_BYTES), 1)
         least = max(min(budget // 2, _LEAST_TASK_BYTES), 1)
         block = min(_block_bytes(plan), task, max(budget // 2, 1))
-        split = min(task, max(shuffled // (4 * cpus), _LEAST_TASK_BYTES))
+        # A split is packed from reads, and so may fall short of its size by a block.
+        in_waves = task_size(shuffled, cpus, max(task - block, block)) + block
+        sustained = min(cpus * _SPLIT_BYTES_PER_CORE, in_waves)
+        split = min(task, max(shuffled // (4 * cpus), sustained, _LEAST_TASK_BYTES))
         fragment = fragment_rows(plan, total, cpus)
         fits = shuffled <= min(budget, split * _MOST_ROUND_SPLITS)
         if fits and not _repays_spilling(shuffled / split * plan.rows / fragment, shuffled, cpus):
@@ -175,8 +179,9 @@ def fragment_rows(plan: RewritePlan, total: int, cpus: int) -> int:
         full = plan.rows / plan.full_fragment_rows
         count = max(math.ceil(full), min(cpus, full // (1.125 * SMALL_SHARE)))
         return math.ceil(plan.rows / count)
-    share = max(math.ceil(plan.rows / cpus), rows(_LEAST_TASK_BYTES))
-    return plan.request.target_rows_per_fragment or min(FRAGMENT_ROWS, rows(FRAGMENT_BYTES), share)
+    most = min(FRAGMENT_ROWS, rows(FRAGMENT_BYTES))
+    share = max(task_size(plan.rows, cpus, most), rows(_LEAST_TASK_BYTES))
+    return plan.request.target_rows_per_fragment or min(most, share)
 
 
 @dataclass(frozen=True)
