@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import ray
 
-from raylance.actors import cluster
+from raylance.actors import arrow_tables, cluster, lost_nodes
 from raylance.actors.cluster import POLL_SECONDS, cancel, result_of, still_running
 from raylance.actors.committer import commit_on_actor
 from raylance.errors import InvalidInputError
@@ -22,6 +22,9 @@ T = TypeVar("T")
 _TASK_OPTIONS = {"max_retries": 8, "scheduling_strategy": "SPREAD"}
 # With a heap for each of Lance's threads, and Arrow's own, freed memory doubles a worker's size.
 _WORKER_VARIABLES = {"MALLOC_ARENA_MAX": "1", "ARROW_DEFAULT_MEMORY_POOL": "system"}
+# Ray sends results under 100 KB to their owner, by default up to 10 MB of them for each task. The
+# pieces of a wide shuffle are that small, so their rows would pass through the coordinator.
+_WORKER_VARIABLES["RAY_task_rpc_inlined_bytes_limit"] = str(16 << 10)
 _LEAST_PENDING = 32  # queued tasks are what makes an autoscaler add nodes
 _OBJECT_STORE_SHARE = 0.5
 _REFRESH_SECONDS = 1
@@ -29,10 +32,21 @@ _BYTES_PER_WORKER, _LEAST_WORKERS, _MOST_WORKERS = 1 << 30, 2, 256
 
 
 @ray.remote
-def _run(local_folder: str | None, task: Callable[..., Any], *args: Any) -> Any:
+def _run(call: tuple[str | None, Callable[..., Any], list[Any], list[int]], *results: Any) -> Any:
+    arrow_tables.register_serializer()
+    local_folder, task, args, positions = call
     if local_folder:  # this node may have joined after the job began
         cluster.require_visible(local_folder, manifests.FOLDER)
+    for position, result in zip(positions, results, strict=True):
+        args[position] = result
     return with_retries(task, *args)
+
+
+def _packed(local_folder: str | None, task: Callable[..., Any], *args: Any) -> list[Any]:
+    """Return the arguments of `_run`. Ray serializes each apart, so only handles stay apart."""
+    handles = {at: arg for at, arg in enumerate(args) if isinstance(arg, ray.ObjectRef)}
+    plain = [None if at in handles else arg for at, arg in enumerate(args)]
+    return [(local_folder, task, plain, list(handles)), *handles.values()]
 
 
 def _start_worker() -> None:
@@ -59,7 +73,7 @@ def prestarted_workers(settings: TaskSettings, work_bytes: int, cold: bool) -> I
     count = min(count, settings.max_concurrency or count)
     needed = cold or not cluster.fitting_nodes(cluster.demand_of(options))
     remote = _run.options(**options | {"name": "start_worker", "num_returns": 1})
-    calls = [remote.remote(None, _start_worker) for _ in range(count * needed)]
+    calls = [remote.remote(*_packed(None, _start_worker)) for _ in range(count * needed)]
     try:
         yield
     finally:
@@ -104,7 +118,7 @@ class RayEngine(Engine):
         remote = self._remote(name=name, num_returns=returns, memory=request)
         with self._submit_lock:
             self._wait_for_slot()
-            submitted = remote.remote(self._settings.local_folder, task, *args)
+            submitted = remote.remote(*_packed(self._settings.local_folder, task, *args))
             handles: list[Handle] = submitted if returns > 1 else [submitted]
             if self._settings.max_concurrency:
                 self._admitted.append(handles[-1])
@@ -145,7 +159,10 @@ class RayEngine(Engine):
         with self._lock:
             if time.monotonic() - self._refreshed_at < _REFRESH_SECONDS:
                 return
+            before = self._nodes
             self._refresh_nodes()
+            if gone := before.keys() - self._nodes.keys():
+                lost_nodes.disconnect_from(gone)
             large = [task for task, size in self._unfinished.items() if size > self._most_memory]
             memory = max((self._unfinished[task] for task in still_running(large)), default=0)
             if memory or not self._nodes:
