@@ -8,7 +8,7 @@ from pyroaring import FrozenBitMap
 
 from raylance.errors import InvalidInputError, UnsupportedTableError
 from raylance.indices.formats import refused_indices
-from raylance.jobs.optimize.batches import next_batch
+from raylance.jobs.optimize.batches import are_small, next_batch
 from raylance.jobs.optimize.detect_sorted import find_sorted
 from raylance.jobs.optimize.left_alone import why_left_alone
 from raylance.jobs.optimize.limits import within_limits
@@ -35,6 +35,8 @@ class UpkeepPlan:
     refused: Mapping[str, str]
     """The indices that cannot be kept up in their format, and why. Their fragments stay too."""
     drifts: tuple[Drift, ...] = ()
+    defers_drift: bool = False
+    """Whether `find_drifts` is left to one of the job's tasks."""
 
     @cached_property
     def actions(self) -> tuple[Action, ...]:
@@ -47,9 +49,20 @@ class UpkeepPlan:
 def plan_optimize(snapshot: Snapshot, options: Options) -> UpkeepPlan:
     """Plan a call's steps, and look for drift.
 
-    Vectors are sampled only with `retrain`, or where an index has new rows to take in.
+    A large job looks for it on a worker, since a sampled vector can cost 64 KiB of reads.
     """
     plan = plan_upkeep(snapshot, options, samples_rows=True)
+    if not (options.retrain or options.dry_run or are_small(list(plan.steps), plan.state)):
+        return replace(plan, defers_drift=True)
+    drifts = find_drifts(plan)
+    if options.retrain and (drifted := [drift for drift in drifts if drift.degraded]):
+        plan = plan_upkeep(snapshot, options, samples_rows=True, drifted=drifted)
+    return replace(plan, drifts=drifts)
+
+
+def find_drifts(plan: UpkeepPlan) -> tuple[Drift, ...]:
+    """Check each index. Vectors are sampled only with `retrain`, or if it has rows to take in."""
+    snapshot, options = plan.state.snapshot, plan.state.options
     due, drifts = {step.index for step in plan.steps}, []
     rebalanced = {step.index for step in plan.steps if isinstance(step, Rebalance)}
     for name, segments in snapshot.indices.items():
@@ -60,9 +73,7 @@ def plan_optimize(snapshot: Snapshot, options: Options) -> UpkeepPlan:
             drifts.append(measure_drift(snapshot, name, unindexed, not options.retrain))
         else:
             drifts.append(Drift(name, tuple(signs_in_index(snapshot, name))))
-    if options.retrain and (drifted := [drift for drift in drifts if drift.degraded]):
-        plan = plan_upkeep(snapshot, options, samples_rows=True, drifted=drifted)
-    return replace(plan, drifts=tuple(drifts))
+    return tuple(drifts)
 
 
 def plan_upkeep(

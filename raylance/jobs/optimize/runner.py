@@ -16,7 +16,7 @@ from raylance.jobs.optimize.batches import are_small, next_batch
 from raylance.jobs.optimize.cleanup import CleanupResult, clean_up
 from raylance.jobs.optimize.clones import ClonedFiles
 from raylance.jobs.optimize.idle import forget_idle, recall_idle, remember_idle
-from raylance.jobs.optimize.planner import UpkeepPlan, plan_optimize, plan_upkeep
+from raylance.jobs.optimize.planner import UpkeepPlan, find_drifts, plan_optimize, plan_upkeep
 from raylance.jobs.optimize.purge.planner import plan_purge
 from raylance.jobs.optimize.purge.runner import Upkeep, purge, with_holders
 from raylance.jobs.optimize.steps.base import RewriteStep, Step
@@ -154,15 +154,22 @@ def _preview(plan: UpkeepPlan) -> Report:
         actions=plan.actions,
         indices=tuple(refused_outcomes(snapshot, plan.refused)),
         skipped=plan.skipped,
-        notes=tuple(
-            f"Index {drift.name} has drifted: {'; '.join(drift.reasons)}. retrain=True renews it."
-            for drift in plan.drifts
-            if drift.degraded and drift not in plan.state.drifted
-        ),
+        notes=_drift_notes(plan),
+    )
+
+
+def _drift_notes(plan: UpkeepPlan) -> tuple[str, ...]:
+    return tuple(
+        f"Index {drift.name} has drifted: {'; '.join(drift.reasons)}. retrain=True renews it."
+        for drift in plan.drifts
+        if drift.degraded and drift not in plan.state.drifted
     )
 
 
 def _run(first: UpkeepPlan, preview: Report, job: Job) -> Report:
+    if first.defers_drift:
+        first = replace(first, drifts=job.engine.run(find_drifts, first))
+        preview = replace(preview, notes=_drift_notes(first))
     snapshot = first.state.snapshot
     segments = with_retries(lambda: {name: len(s) for name, s in snapshot.indices.items()})
     for drift in first.drifts:

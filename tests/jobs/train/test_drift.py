@@ -1,6 +1,7 @@
 """When drift is reported, and what a retrain does about it."""
 
 import shutil
+import threading
 from functools import partial
 
 import lance
@@ -308,3 +309,19 @@ def test_few_new_rows_are_screened_alone_and_still_show_their_drift(tmp_path, mo
     assert sum(count > 1 for count in sampled) <= 4
     new = ingest(tmp_path, draw(80, 12, world=1))
     assert measure_drift(locate(tmp_path, None).latest(), "v_idx", new, True).degraded
+
+
+def test_a_large_call_samples_in_a_task_and_reports_the_drift(tmp_path, large_work, monkeypatch):
+    def sample(*args):
+        threads.add(threading.current_thread())
+        return real(*args)
+
+    indexed(tmp_path, draw(4000, 0), **FLAT)
+    ingest(tmp_path, draw(200, 1, world=1))
+    threads, real = set(), VectorColumn.sample
+    monkeypatch.setattr(VectorColumn, "sample", sample)
+    report = raylance.optimize(tmp_path, engine="local")
+    assert any("has drifted" in note for note in report.notes)
+    assert "as far from their centroids" in signs(tmp_path)[0]
+    assert threads
+    assert threading.current_thread() not in threads
