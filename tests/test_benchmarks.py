@@ -52,7 +52,7 @@ ON_RAY = {
     "wide memory --shapes skewed": [1],
     "wide memory --shapes vectors documents nested blobs --jobs recluster": [4],
 }
-TESTED_APART = {"before_after", "revisions", "small_changes"}
+TESTED_APART = {"before_after", "cpu", "revisions", "small_changes"}
 # Differences of two measurements, which noise can make negative.
 DIFFERENCES = {"added", "MiB above idle", "HEAD"}
 
@@ -146,6 +146,11 @@ def test_search_on_s3_is_slowed_by_the_delay(run, s3_endpoint):
 def test_small_changes_are_counted_and_timed(run, s3_endpoint):
     tables = run(f"small_changes requests seconds fresh --endpoint {s3_endpoint}")
     assert list(map(len, tables)) == [1, 1, 1]
+
+
+def test_the_cpu_time_of_a_sort_through_s3_includes_the_workers(run, ray_cluster, s3_endpoint):
+    [[row]] = run(f"cpu --table mixture --shuffle memory --endpoint {s3_endpoint}")
+    assert float(dict(row)["CPU: workers"]) > 0
 
 
 def test_cold_queries_are_counted_for_each_table_and_reader(run, s3_endpoint):

@@ -20,4 +20,4 @@ if not os.environ.get("RAY_USAGE_STATS_REPORT_URL", "").startswith("http://127.0
     # As any install has it. Under PYTHONDONTWRITEBYTECODE, each process would compile the source.
     compileall.compile_dir(Path(raylance.__file__).parent, quiet=1)
 # Ray forks only to run other programs at once.
-warnings.filterwarnings("ignore", "lance is not fork-safe")
+warnings.filterwarnings("ignore", "lance is not fork-safe|lancedb fork support")
