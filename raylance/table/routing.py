@@ -18,6 +18,7 @@ from raylance.storage.location import Location, in_parallel
 from raylance.table.row_array import RowSpace, read_values, save
 
 FAN_OUT = 32
+"""So many pieces need no further level. More get levels of half as many parts, for fewer reads."""
 
 
 class Scattered(NamedTuple):
@@ -107,7 +108,8 @@ def _read(folder: Location, share: Share) -> U64:
 def _span_starts(rows: range, piece_rows: int) -> range:
     """Where the next level cuts these rows, which start with a piece."""
     pieces = max(-(-len(rows) // piece_rows), 1)
-    return rows[:: -(-pieces // fan_out(pieces, FAN_OUT)) * piece_rows]
+    parts = pieces if pieces <= FAN_OUT else fan_out(pieces, max(FAN_OUT // 2, 2))
+    return rows[:: -(-pieces // parts) * piece_rows]
 
 
 def _scatter(

@@ -27,7 +27,7 @@ def space_of(rows, piece_rows):
 @pytest.mark.parametrize("seed", range(12))
 def test_each_piece_gets_its_pairs_once_and_in_order(tmp_path, monkeypatch, engine, seed):
     rng, folder = np.random.default_rng(seed), Location(str(tmp_path))
-    monkeypatch.setattr(routing, "FAN_OUT", most := int(rng.integers(2, 6)))
+    monkeypatch.setattr(routing, "FAN_OUT", most := int(rng.integers(2, 9)))
     space = space_of(int(rng.integers(1, 400)), int(rng.integers(10, 40)))
     numbers = rng.integers(space.size, size=rng.integers(500))
     if seed % 2:  # most values belong to a few rows, and some pieces get none
