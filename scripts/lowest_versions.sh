@@ -20,4 +20,5 @@ tests=(
     tests/test_pylance_contract.py
     tests/test_docs.py
 )
-exec $lowest/bin/pytest --numprocesses=3 --dist=loadfile -o "testpaths=${tests[*]}" "$@"
+exec $lowest/bin/pytest --numprocesses=3 --dist=loadgroup --no-loadscope-reorder \
+    -o "testpaths=${tests[*]}" "$@"

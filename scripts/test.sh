@@ -12,7 +12,10 @@ elif [ ! -x .venv/node_modules/.bin/azurite-blob ]; then
 fi
 .venv/bin/ruff check .
 .venv/bin/ruff format --check .
-.venv/bin/mypy
 .venv/bin/lint-imports --no-cache
-# A third process, since tests of clusters and stores mostly wait.
-exec .venv/bin/pytest --numprocesses=3 --dist=loadfile "$@"
+.venv/bin/mypy &
+types=$!
+# A third process, since tests of clusters and stores mostly wait. Threads must then not spin.
+export OMP_WAIT_POLICY=passive OPENBLAS_THREAD_TIMEOUT=4
+.venv/bin/pytest --numprocesses=3 --dist=loadgroup --no-loadscope-reorder "$@"
+wait $types

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -12,6 +13,10 @@ os.environ.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache"))
 local_ray.confine()
 emulators.confine()
 
+# With every test and library loaded, collections at the default rate take a tenth of the time.
+gc.set_threshold(20_000)
+
+pytest_plugins = ["scheduling"]
 pytest.register_assert_rewrite("index_kinds", "judges", "tables")
 
 

@@ -92,10 +92,10 @@ def small_table(store):
 @pytest.mark.parametrize("store", ["az", "gs"], indirect=True)
 @pytest.mark.parametrize("engine", ["local", "ray"])
 def test_jobs_need_only_the_drivers_variables(
-    shared_ray, store, engine, live_templates, large_work, set_variables, capfd, caplog
+    request, store, engine, live_templates, large_work, set_variables, capfd, caplog
 ):
-    if engine == "ray":
-        shared_ray.start()  # before the variables are set, so that its workers have none
+    if engine == "ray":  # before the variables are set, so that its workers have none
+        request.getfixturevalue("ray_cluster")
     before = others.upload(live_templates[False], store.uri, store.options)
     set_variables(store.variables)
     caplog.set_level(logging.DEBUG, "raylance")
