@@ -81,6 +81,6 @@ def _publish_renewals(
 
 def _fetch_renewed(name: str) -> dict[str, str]:
     with suppress(ValueError, RayError):  # there is nothing newer yet, or the job is over
-        reply: Any = ray.get_actor(name, NAMESPACE).get.remote()
-        return dict(ray.get(reply, timeout=_REPLY_SECONDS))
+        store: Any = ray.get_actor(name, NAMESPACE)  # an older Ray's method does not hold it
+        return dict(ray.get(store.get.remote(), timeout=_REPLY_SECONDS))
     return {}
