@@ -9,7 +9,10 @@ import subprocess
 import sys
 import tempfile
 import traceback
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple
+from unittest import mock
 
 import clusters
 import emulators
@@ -22,6 +25,7 @@ import tables
 from emulators import ACCOUNT_KEYS, google_users, new_container, sas_token
 
 import raylance
+from raylance.storage import file_pieces
 from raylance.storage.azure_gcs import merged_options
 from raylance.table.resolve import locate
 
@@ -89,19 +93,24 @@ def small_table(store):
     return lance.write_dataset(tables.rows(9), store.uri, storage_options=store.options)
 
 
+def indexed_table(store):
+    data = tables.rows(300).select(["id", "v", "number", "label"])
+    dataset = tables.write(store.uri, data, 2, storage_options=store.options)
+    dataset.create_scalar_index("number", "BTREE")
+    return tables.index_vectors(dataset, num_partitions=3)
+
+
 @pytest.mark.parametrize("store", ["az", "gs"], indirect=True)
 @pytest.mark.parametrize("engine", ["local", "ray"])
-def test_jobs_need_only_the_drivers_variables(
-    request, store, engine, live_templates, large_work, set_variables, capfd, caplog
-):
+def test_jobs_need_only_the_drivers_variables(request, store, engine, set_variables, capfd, caplog):
     if engine == "ray":  # before the variables are set, so that its workers have none
         request.getfixturevalue("ray_cluster")
-    before = others.upload(live_templates[False], store.uri, store.options)
+    before = indexed_table(store)
     set_variables(store.variables)
     caplog.set_level(logging.DEBUG, "raylance")
     reports = [others.recluster(store.uri, engine=engine)]
-    judges.assert_finished(before, storage_options=store.options)
-    tables.assert_clustered(changed := tables.latest(before))
+    tables.assert_same_rows(before, changed := tables.latest(before))
+    tables.assert_clustered(changed, tables.vectors(2))
     others.upsert(changed)
     rows = changed.to_table()
     reports.append(raylance.optimize(store.uri, retention=0, engine=engine))
@@ -115,19 +124,41 @@ def test_jobs_need_only_the_drivers_variables(
     assert store.secret not in str([shown, engine == "ray" and clusters.records()])
 
 
+@pytest.mark.parametrize(
+    ("store", "join"), [("az", "_join_in_a_stream"), ("gs", "concatenate_here")], indirect=["store"]
+)
+def test_index_files_of_many_writers_are_joined(store, join, large_work, monkeypatch):
+    before = indexed_table(store)
+    for name in ("LEAST_PIECE_BYTES", "PIECE_BYTES"):
+        monkeypatch.setattr(file_pieces, name, 2500)
+    monkeypatch.setattr(file_pieces, join, spy := mock.Mock(wraps=getattr(file_pieces, join)))
+    if join == "_join_in_a_stream":
+        monkeypatch.setattr(file_pieces, "_MOST_STAGED_BYTES", 0)
+    others.recluster(store.uri, storage_options=store.options)
+    assert spy.call_count == 2
+    judges.assert_finished(before, storage_options=store.options)
+
+
 @pytest.mark.parametrize("store", ["az", "gs"], indirect=True)
-def test_a_commit_that_another_writer_beat_is_not_put_over_it(store, set_variables):
+def test_appends_that_race_for_our_versions_are_all_kept(store):
     dataset = tables.write(store.uri, tables.rows(200), 2, storage_options=store.options)
-    added = []
+    starts = (1000, 2000, 3000)
+    waiting = [
+        lance.fragment.write_fragments(tables.rows(5, n), dataset, storage_options=store.options)
+        for n in starts
+    ]
 
     @contextlib.contextmanager
-    def beaten(version):
-        if len(added) < 3:
-            added.append(others.append(dataset, 5))
-        yield
+    def race(version):
+        appends, waiting[:] = waiting[:], []
+        with ThreadPoolExecutor() as threads:
+            commit = partial(dataset.commit, dataset, read_version=1, storage_options=store.options)
+            done = threads.map(commit, map(lance.LanceOperation.Append, appends))
+            yield
+            list(done)
 
-    set_variables(store.variables)
-    raylance.recluster(store.uri, by="number", commit_lock=beaten, engine="local")
+    options = {"commit_lock": race, "storage_options": store.options, "engine": "local"}
+    assert raylance.recluster(store.uri, by="number", **options).rows_rewritten == 200
     assert tables.latest(dataset).count_rows() == 215
 
 

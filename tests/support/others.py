@@ -37,13 +37,6 @@ def copy(template, folder):
     return lance.dataset(shutil.copytree(template, Path(folder, "table")))
 
 
-def upload(template, uri, storage_options):
-    session = lance.file.LanceFileSession(uri, storage_options=storage_options)
-    for name in tables.files(template):
-        session.upload_file(Path(template, name), name)
-    return lance.dataset(uri, storage_options=storage_options)
-
-
 def some_ids(dataset, step=41):
     return tables.ids(dataset, use_scalar_index=False)[::step]
 

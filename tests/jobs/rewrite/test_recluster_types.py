@@ -85,9 +85,8 @@ def field_ids(fields):
 
 
 def assert_unchanged_by_recluster(before, **options):
-    report = raylance.recluster(
-        before.uri, "v", engine="local", target_rows_per_fragment=400, **options
-    )
+    options = {"engine": "local", "target_rows_per_fragment": 400} | options
+    report = raylance.recluster(before.uri, "v", **options)
     after = lance.dataset(before.uri)
     assert report.rows_rewritten == before.count_rows()
     assert after.schema.equals(before.schema, check_metadata=True)
@@ -105,6 +104,13 @@ def assert_unchanged_by_recluster(before, **options):
 def test_a_column_of_any_type_is_unchanged(tmp_path, shuffle_budget):
     before = write(tmp_path, {name: make() for name, make in COLUMNS.items()})
     assert_unchanged_by_recluster(before, shuffle_budget=shuffle_budget)
+
+
+def test_a_column_of_any_type_crosses_rays_object_store_unchanged(tmp_path, ray_cluster):
+    columns = {name: make() for name, make in COLUMNS.items()}
+    grades = pa.DictionaryArray.from_arrays(np.arange(ROWS) % 2, ["low", "high"], ordered=True)
+    before = write(tmp_path, columns | {"grade": grades})
+    assert_unchanged_by_recluster(before, engine="ray", memory_budget="1mb")
 
 
 def test_columns_that_were_added_dropped_and_renamed_land_in_the_right_place(tmp_path):
