@@ -23,6 +23,7 @@ ON_THREADS = {
     "btree queries": [8],
     "database local s3 scale": [5, 2],
     "fragments": [8],
+    "growth": [7, 14],
     "inspect --table sentences mixture lancedb noise wide few year": [6, 17, 3, 7],
     "keys buckets": [4],
     "keys keys --keys v,w,price": [5],
