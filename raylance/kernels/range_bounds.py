@@ -8,6 +8,8 @@ import numpy as np
 
 from raylance.kernels.arrays import U64, Array, Mask, offsets_of
 
+_TASKS_SUBMITTED_IN_A_UNIT = 32  # on Ray, each takes the coordinator almost a millisecond
+
 
 def task_size(total: int, cpus: int, most: int, least: int = 1) -> int:
     """The size of the equal tasks that do `total` work in whole waves, so that no core idles.
@@ -18,6 +20,11 @@ def task_size(total: int, cpus: int, most: int, least: int = 1) -> int:
     in_whole_waves = needed + -needed % cpus
     tasks = max(min(in_whole_waves, total // max(least, 1)), needed, 1)
     return max(-(-total // tasks), 1)
+
+
+def task_multiple(cpus: int) -> int:
+    """How many units of about 30 ms a task needs, for the coordinator to keep the cores busy."""
+    return max(cpus // _TASKS_SUBMITTED_IN_A_UNIT, 1)
 
 
 @dataclass(frozen=True)

@@ -18,11 +18,12 @@ import pyarrow as pa
 
 from raylance.errors import InvariantError
 from raylance.kernels.arrays import cut_at, offsets_of, spans_of
+from raylance.kernels.range_bounds import task_multiple, task_size
 from raylance.runtime.engine import Engine
 from raylance.runtime.redact import describe
 from raylance.runtime.retry import is_transient, with_retries
 from raylance.storage import s3, uploads
-from raylance.storage.location import Location
+from raylance.storage.location import Location, in_parallel
 from raylance.storage.uploads import Upload
 
 PART_BYTES = 64 << 20
@@ -80,7 +81,8 @@ def _write_spans(spans: list[FileSpan], sink: IO[bytes]) -> None:
 def _write_at_positions(engine: Engine, spans: Sequence[FileSpan], target: Location) -> None:
     """Cuts are aligned, since NFS clients that write to one block may undo each other's work."""
     ends = offsets_of([len(span.bytes) for span in spans])[1:].tolist()
-    cuts = [*range(0, ends[-1], PART_BYTES), ends[-1]]
+    parts = task_size(-(-ends[-1] // PART_BYTES), engine.cpus, task_multiple(engine.cpus))
+    cuts, deletions = [*range(0, ends[-1], parts * PART_BYTES), ends[-1]], []
     scratch = deque((end, s.file) for end, s in zip(ends, spans, strict=True) if s.is_scratch)
     with target.staged(target) as staged:
         Path(staged).touch()
@@ -88,8 +90,14 @@ def _write_at_positions(engine: Engine, spans: Sequence[FileSpan], target: Locat
             (staged, start, some) for start, some in zip(cuts, _cut(spans, cuts), strict=False)
         )
         for written, _ in zip(cuts[1:], engine.map(_write_at, calls), strict=True):
+            copied = []
             while scratch and scratch[0][0] <= written:  # or the disk would hold all twice
-                scratch.popleft()[1].delete()
+                copied.append(scratch.popleft()[1])
+            if parts > 1:  # a deletion takes a tenth of the time of the copy
+                deletions += engine.submit(in_parallel, Location.delete, copied)
+            else:
+                in_parallel(Location.delete, copied)
+        deque(map(engine.get, deletions), maxlen=0)
 
 
 def _write_at(path: str, position: int, spans: list[FileSpan]) -> None:

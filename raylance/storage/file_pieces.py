@@ -17,7 +17,7 @@ import pyarrow as pa
 from raylance.errors import InvariantError
 from raylance.format.file_writer import PageRun, SourceFile, metadata_after
 from raylance.kernels.arrays import spans_of
-from raylance.kernels.range_bounds import task_size
+from raylance.kernels.range_bounds import task_multiple, task_size
 from raylance.runtime.engine import Engine, LocalEngine
 from raylance.runtime.retry import with_retries
 from raylance.storage import uploads
@@ -57,6 +57,7 @@ def source_file(file: Location) -> SourceFile:
 def piece_bytes(engine: Engine, total: int) -> int:
     """How much of a file one task is to write. All of it, if the file is small."""
     most = min(max(total // _EVEN_PIECES, 2 * LEAST_PIECE_BYTES), PIECE_BYTES)
+    most *= task_multiple(engine.cpus)
     most = max(most, 2 * total // uploads.MOST_PARTS)  # so that each can be copied as a part
     return task_size(total, engine.cpus, most, LEAST_PIECE_BYTES)
 

@@ -82,6 +82,17 @@ def test_tasks_that_run_twice_or_late_write_one_local_file(tmp_path, monkeypatch
     assert [len(list((tmp_path / name).iterdir())) for name in ("index", "scratch")] == [1, 1]
 
 
+def test_a_large_cluster_copies_several_parts_in_a_task_and_deletes_in_tasks(tmp_path, monkeypatch):
+    monkeypatch.setattr(concatenation, "PART_BYTES", 1 << 12)
+    with closing(Repeating()) as engine:
+        engine.cpus = 128
+        target = join_and_check(engine, Location(str(tmp_path)), rows(3000, 300), [30, 900, 2999])
+    copies = sum(task is concatenation._write_at for task, _ in engine.calls)
+    assert target.size() > 128 << 12 and 64 < copies <= 128
+    assert len(engine.calls) == 2 * copies
+    assert not any((tmp_path / "scratch").iterdir())
+
+
 class Refusing:
     """Gives the first `times` requests of one kind a fault."""
 

@@ -25,7 +25,7 @@ from raylance.jobs.rewrite.shuffle.row_keys import RowKeys, cut_keys, row_bits, 
 from raylance.jobs.row_sizes.projection import Projection
 from raylance.jobs.row_sizes.runner import KEY_BYTES, Read, RowSizes
 from raylance.kernels.arrays import GONE, U64, Array, offsets_of, pack, stable_order
-from raylance.kernels.range_bounds import even_cuts, task_size
+from raylance.kernels.range_bounds import even_cuts, task_multiple, task_size
 from raylance.runtime.engine import Engine
 from raylance.table.deletions import deleted_offsets
 from raylance.table.routing import fan_out
@@ -33,7 +33,6 @@ from raylance.table.row_array import RowArray, RowSpace
 
 _RANGES_IN_A_TASK, _BLOCKS_IN_A_TASK = 4, 24
 _LEAST_TASK_BYTES = 32 << 20
-_SPLIT_BYTES_PER_CORE = 1 << 20  # smaller splits end faster than the coordinator submits them
 _MOST_TASK_BYTES = 1 << 30  # keeps every Arrow array well inside 32-bit offsets
 _MOST_ROUND_SPLITS = 512
 FEW_OBJECTS, MOST_OBJECTS = 1 << 10, 1 << 16
@@ -103,7 +102,7 @@ class TaskSizes:
         block = min(_block_bytes(plan), task, max(budget // 2, 1))
         # A split is packed from reads, and so may fall short of its size by a block.
         in_waves = task_size(shuffled, cpus, max(task - block, block)) + block
-        sustained = min(cpus * _SPLIT_BYTES_PER_CORE, in_waves)
+        sustained = min(task_multiple(cpus) * _LEAST_TASK_BYTES, in_waves)
         split = min(task, max(shuffled // (4 * cpus), sustained, _LEAST_TASK_BYTES))
         fragment = fragment_rows(plan, total, cpus)
         fits = shuffled <= min(budget, split * _MOST_ROUND_SPLITS)
