@@ -88,7 +88,8 @@ def test_a_large_cluster_copies_several_parts_in_a_task_and_deletes_in_tasks(tmp
         engine.cpus = 128
         target = join_and_check(engine, Location(str(tmp_path)), rows(3000, 300), [30, 900, 2999])
     copies = sum(task is concatenation._write_at for task, _ in engine.calls)
-    assert target.size() > 128 << 12 and 64 < copies <= 128
+    assert target.size() > 128 << 12
+    assert 64 < copies <= 128
     assert len(engine.calls) == 2 * copies
     assert not any((tmp_path / "scratch").iterdir())
 
