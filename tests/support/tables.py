@@ -1,5 +1,6 @@
 """Small tables, and judges that use stock pylance only. Every table has a unique `id`."""
 
+from itertools import islice
 from pathlib import Path
 
 import lance
@@ -35,7 +36,9 @@ def rows(count=1200, start=0, dtype=np.float32):
         return pa.array(values, mask=rng.random(count) < 0.05)
 
     def words(least):
-        return [rng.choice(WORDS, size).tolist() for size in rng.integers(least, 4, count)]
+        sizes = rng.integers(least, 4, count).tolist()
+        drawn = iter(rng.choice(WORDS, sum(sizes)).tolist())
+        return [list(islice(drawn, size)) for size in sizes]
 
     return pa.table(
         {
