@@ -36,7 +36,7 @@ from bench.harness import cached, copy_of, print_table, replaced, sized
 from raylance.runtime.engine import LocalEngine
 from raylance.storage.location import Location
 
-_WORKERS, _DIMENSIONS, _PARTITION_ROWS = 2, 8, 2048
+_WORKERS, _DIMENSIONS = 2, 8
 _BUDGET_PER_ROW = 512  # a quarter of it holds a shuffled row, with room for uneven cuts
 _CLOCK_TICK_SECONDS = 0.01
 _JOIN_THRESHOLD = "raylance.indices.remap.MOST_READS_OF_THE_MAP"
@@ -55,7 +55,8 @@ def write_table(rows, fragment_rows, path):
         "text": pc.binary_join(pa.ListArray.from_arrays(np.arange(rows + 1) * 3, words), " "),
     }
     dataset = lance.write_dataset(pa.table(columns), path, max_rows_per_file=fragment_rows)
-    centroids = vectors[: max(rows // _PARTITION_ROWS, 16)]
+    # No larger partitions than fragments, so that each new fragment has rows of all pieces.
+    centroids = vectors[: rows // fragment_rows]
     dataset.create_index("v", "IVF_FLAT", num_partitions=len(centroids), ivf_centroids=centroids)
     for column, kind in {"number": "BTREE", "label": "BITMAP", "text": "INVERTED"}.items():
         dataset.create_scalar_index(column, kind)
