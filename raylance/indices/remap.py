@@ -39,6 +39,8 @@ from raylance.table.snapshot import Snapshot
 BYTES_PER_ID = 96
 MOST_READS_OF_THE_MAP = 12
 """A join reads and writes about this many times the map's bytes."""
+_MORE_ON_A_DISK = 5
+"""Tasks share local pieces in the page cache, so up to 2 GB of them are cheaper to look up."""
 _DELETION_FLAGS_PER_ADDRESS = 8
 """Loading the deletions of so many rows takes about as long as reading one row of the map."""
 
@@ -61,12 +63,23 @@ class RowAddressMap:
     tombstone: int
     """A reserved fragment id that never gets rows, for dead entries that cannot be dropped."""
 
+    def __getstate__(self) -> dict[str, Any]:
+        return _fields_of(self)
+
     @cached_property
     def old_fragments(self) -> FrozenBitMap:
         return FrozenBitMap(self.new_addresses.space.fragments.tolist())
 
     def __call__(self, addresses: U64) -> U64:
-        new = self.new_addresses.take(self.new_addresses.space.numbers(addresses))
+        return self._on_reserved_ids(
+            self.new_addresses.take(self.new_addresses.space.numbers(addresses))
+        )
+
+    def of_rows(self, numbers: range) -> U64:
+        """The new addresses of rows that are consecutive in the map."""
+        return self._on_reserved_ids(self.new_addresses.read(numbers))
+
+    def _on_reserved_ids(self, new: U64) -> U64:
         return np.add(new, np.uint64(self.first_fragment << 32), out=new, where=new != GONE)
 
 
@@ -81,7 +94,10 @@ class RowRemapper:
     address_map: RowAddressMap | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: self.__dict__[name] for name in self.__dataclass_fields__}
+        """Without its caches, and with `fragments` as runs, since every task gets a copy."""
+        runs = BitMap(self.fragments)
+        runs.run_optimize()
+        return _fields_of(self) | {"fragments": FrozenBitMap(runs)}
 
     @cached_property
     def only_filters(self) -> bool:
@@ -108,23 +124,24 @@ class RowRemapper:
 
     def own(self, addresses: U64) -> U64:
         """Each entry's address in the snapshot, or GONE if that is not in one of `fragments`."""
-        addresses = self._current(addresses)
-        return np.where(self.own_rows.contains(addresses), addresses, GONE)
+        return _only(self.own_rows, self._current(addresses))
 
     @cached_property
     def own_rows(self) -> RowSet:
         return RowSet(dict.fromkeys(self.fragments))
 
     def only(self, fragments: Array) -> "RowRemapper":
-        """The remapper for some of `fragments`, which reads nothing about the others."""
-        some = FrozenBitMap(bitmap_of(fragments))
-        return self if some == self.fragments else replace(self, fragments=some)
+        """A remapper for ids that lie in these of `fragments`, which reads little else.
+
+        It is this one unless that saves much, since threads share what this one has read.
+        """
+        some = replace(self, fragments=FrozenBitMap(bitmap_of(fragments)))
+        return some if 2 * some.look_up_cost < self.look_up_cost else self
 
     def moved(self, ids: U64) -> U64:
         """The new id, or GONE, of each row that has one of these ids in the snapshot."""
         if self.address_map is None:
-            kept = self.live.contains(ids)
-            return ids if kept.all() else np.where(kept, ids, GONE)
+            return _only(self.live, ids)
         rewritten = self._rewritten.contains(ids)
         if rewritten.all():
             return self.address_map(ids)
@@ -151,7 +168,7 @@ class RowRemapper:
         old = self.fragments & self.address_map.old_fragments if self.address_map else BitMap()
         others = map(self.snapshot.fragments.__getitem__, self.fragments - old)
         cost = sum(f.physical_rows for f in others if f.deletion_file)
-        cost //= _DELETION_FLAGS_PER_ADDRESS
+        cost = -(-cost // _DELETION_FLAGS_PER_ADDRESS)
         if self.address_map and old:
             space = self.address_map.new_addresses.space
             places = space.fragments.searchsorted(values_of(old))
@@ -162,7 +179,8 @@ class RowRemapper:
     @property
     def may_join(self) -> bool:
         """Whether there are more than a few pieces to read, which cost little however many do."""
-        return self.look_up_cost > MOST_READS_OF_THE_MAP * self.piece_rows
+        few = MOST_READS_OF_THE_MAP * (_MORE_ON_A_DISK if self.snapshot.table.root.is_local else 1)
+        return self.look_up_cost > few * self.piece_rows
 
     def is_join_cheaper(self, cost: int, entries: int) -> bool:
         """Whether to join so many entries, if looking them up has this `cost` in all."""
@@ -194,6 +212,15 @@ class RowRemapper:
         if fragment.deletion_file is None:
             return None
         return deleted_offsets(self.snapshot, fragment_id).flip(0, fragment.physical_rows)
+
+
+def _fields_of(instance: RowAddressMap | RowRemapper) -> dict[str, Any]:
+    return {name: instance.__dict__[name] for name in instance.__dataclass_fields__}
+
+
+def _only(rows: RowSet, ids: U64) -> U64:
+    kept = rows.contains(ids)
+    return ids if kept.all() else np.where(kept, ids, GONE)
 
 
 @dataclass(frozen=True)
@@ -303,30 +330,32 @@ def _join(engine: Engine, pieces: list[tuple[Translation, range]]) -> Iterator[s
 def _send_to_rows(join: _Join, work: Translation, entries: range, first: int) -> Scattered:
     """Scatter by row the numbers, from `first` on, of the entries that the source supplies."""
     ids, rows = work.remapper.own(work.read_ids(entries)), join.rows
-    kept = np.flatnonzero(ids != GONE)
-    ids = ids[kept]
-    numbers = rows.numbers(ids)
-    # An offset past its fragment's end would be taken for a row of the next one.
-    ends = np.zeros(int(rows.fragments[-1]) + 1, np.int64)
-    ends[rows.fragments] = rows.starts[1:]
-    if not (exists := numbers < ends.take(high_halves(ids))).all():
-        numbers, kept = numbers[exists], kept[exists]
-    return scatter(join.scratch, rows, numbers, (kept + first).view(np.uint64))
+    entry_numbers = np.arange(first, first + len(ids), dtype=np.uint64)
+    # This drops GONE, and an offset past its fragment's end, which would pass for another row.
+    lengths = np.zeros(int(rows.fragments[-1]) + 2, np.uint32)
+    lengths[rows.fragments] = rows.lengths
+    if not (kept := low_halves(ids) < lengths.take(high_halves(ids), mode="clip")).all():
+        ids, entry_numbers = ids[kept], entry_numbers[kept]
+    return scatter(join.scratch, rows, rows.numbers(ids), entry_numbers)
 
 
 def _answer(join: _Join, span: range, shares: list[Share]) -> Scattered:
     """Remap one piece's rows, and scatter by entry the new ids that were asked for."""
-    rows = join.rows
+    numbers, entries = read_pairs(join.scratch, shares)
+    new_ids = _new_ids_of(join, span).take(numbers - span.start)
+    kept = new_ids != GONE
+    return scatter(join.scratch, join.entries, entries[kept].view(np.int64), new_ids[kept])
+
+
+def _new_ids_of(join: _Join, span: range) -> U64:
+    rows, address_map = join.rows, join.remapper.address_map
+    if address_map and join.remapper.fragments == address_map.old_fragments:
+        return address_map.of_rows(span)
     held, _ = spans_holding(rows.starts, span)
     fragments, starts = rows.fragments[held], rows.starts[held]
     counts = np.diff([span.start, *starts[1:], span.stop])
     addresses = np.arange(span.start, span.stop) + np.repeat((fragments << 32) - starts, counts)
-    new_ids = join.remapper.only(fragments).moved(addresses.view(np.uint64))
-    del addresses
-    numbers, entries = read_pairs(join.scratch, shares)
-    new_ids = new_ids.take(numbers - span.start)
-    kept = new_ids != GONE
-    return scatter(join.scratch, join.entries, entries[kept].view(np.int64), new_ids[kept])
+    return join.remapper.only(fragments).moved(addresses.view(np.uint64))
 
 
 def _collect(scratch: Location, entries: range, shares: list[Share]) -> str:

@@ -13,23 +13,23 @@ sys.path.append(str(Path(__file__).parents[1]))
 import pytest
 import remap_costs
 
-COUNTS = ("tasks", "reads", "bytes", "sent")
 MOST_GROWTH = 15
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pieces", type=int, nargs="+", default=[16, 160, 1600])
+    parser.add_argument("--pieces", type=int, nargs="+", default=[20, 200, 2000])
     parser.add_argument("--cases", nargs="+", choices=remap_costs.CASES, default=remap_costs.CASES)
+    parser.add_argument("--fan-out", type=int, default=8, help="shrunk too, for more levels")
     args = parser.parse_args()
     worst = 0
     for name in args.cases:
         measured = []
         for pieces in args.pieces:
             with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-                remap_costs.shrink(patch)
+                remap_costs.shrink(patch, args.fan_out)
                 measured.append(remap_costs.measure(Path(folder), remap_costs.CASES[name], pieces))
-        for count in COUNTS:
+        for count in remap_costs.COUNTS:
             values = [counts[count] for counts in measured]
             steps = [larger / smaller for smaller, larger in pairwise(values)]
             worst = max([worst, *steps])

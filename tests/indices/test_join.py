@@ -8,6 +8,7 @@ import lance
 import numpy as np
 import pyarrow as pa
 import pytest
+import remap_costs
 import tables
 
 import raylance
@@ -37,7 +38,7 @@ def joins(large_work, monkeypatch):
 
 
 def rows(count, start):
-    """`tables.rows`, with one to three vectors in each `v`, and a `flag` that is mostly true."""
+    """`tables.rows`, with up to three vectors in each `v`, and a `flag` that is mostly true."""
     rng = np.random.default_rng(start)
     ends = np.append(0, rng.integers(1, 4, count).cumsum())
     bags = pa.ListArray.from_arrays(ends, tables.vector_array(tables.vectors(ends[-1], start)))
@@ -94,6 +95,25 @@ def test_each_kind_of_index_is_right_after_a_join(template, tmp_path, joins, cas
     assert_right(before)
 
 
+def test_the_partitions_of_a_full_text_segment_share_one_join(tmp_path, joins):
+    rng = np.random.default_rng(0)
+    texts = [
+        " ".join([*rng.choice(tables.WORDS, 3), *map(str, rng.integers(1 << 40, size=30))])
+        for _ in range(ROWS)
+    ]
+    before = tables.write(tmp_path, pa.table({"id": rng.permutation(ROWS), "text": texts}))
+    options = index_kinds.TOKENIZER | {"memory_limit": 1, "num_workers": 1}
+    before.create_scalar_index("text", "INVERTED", **options)
+    before.delete("id = 7")
+
+    raylance.recluster(tmp_path, "id", engine="local")
+
+    assert joins == ["inverted"]
+    (segment,) = locate(str(tmp_path), {}).latest().indices["text_idx"]
+    assert "part_1_docs.lance" in segment.folder.files()
+    index_kinds.assert_text_search_matches_scan(tables.latest(before))
+
+
 def test_a_large_bitmap_file_is_put_together_on_s3(s3, large_work, monkeypatch):
     index_kinds.write_bitmaps_in_pieces(monkeypatch)
     data = tables.rows(300).select(["id", "label", "tags"])
@@ -108,3 +128,27 @@ def test_a_large_bitmap_file_is_put_together_on_s3(s3, large_work, monkeypatch):
     tables.assert_filters_match_scan(after, index_kinds.TAGS)
     (segment,) = locate(s3.uri, s3.storage_options).latest().indices["tags_idx"]
     assert len((segment.folder / FILE_NAME).open_lance().metadata().columns[1].pages) > 1
+
+
+@pytest.mark.parametrize("name", ["bitmap, many segments", "label list", "full text"])
+def test_each_entry_gets_its_rows_new_address(tmp_path, monkeypatch, name):
+    remap_costs.shrink(monkeypatch, fan_out=2)
+    counts = remap_costs.measure(tmp_path, remap_costs.CASES[name], pieces=7)
+    assert counts["_answer"] >= 7
+
+
+def test_with_many_cores_a_frequent_key_is_remapped_by_many_without_a_join(tmp_path, monkeypatch):
+    monkeypatch.setattr("raylance.indices.bitmap.merge.LARGE_BYTES", 0)
+    monkeypatch.setattr("raylance.indices.bitmap.many_writers.FAN_IN", 2)
+    counts = remap_costs.measure(tmp_path, remap_costs.CASES["bitmap, 3 keys"], pieces=10, cpus=16)
+    assert counts["_remap_run"] >= 9
+    assert counts["_unite"] >= 6
+    assert not counts["_answer"]
+
+
+def test_ten_times_the_pieces_cost_at_most_fifteen_times_as_much(tmp_path, monkeypatch):
+    """`scripts/stress/join_growth.py` goes on to a hundred times, with each kind of index."""
+    remap_costs.shrink(monkeypatch, fan_out=8)
+    case = remap_costs.CASES["bitmap, 3 keys"]
+    small, large = (remap_costs.measure(tmp_path / str(n), case, n) for n in (10, 100))
+    assert max(large[count] / small[count] for count in remap_costs.COUNTS) <= 15

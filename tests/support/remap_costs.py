@@ -10,6 +10,7 @@ from typing import NamedTuple
 import lance
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
 import tables
 from pyroaring import FrozenBitMap
@@ -25,7 +26,11 @@ from raylance.table.segments import Segment
 from raylance.table.snapshot import Table
 
 PIECE_ROWS, FRAGMENT_ROWS, BUDGET = 1024, 900, 1 << 18
+NEW_FRAGMENT_ROWS = 4000
+"""Not shrunk as much, or a posting would be little but the headers of its fragments."""
 FIRST_FRAGMENT = 1 << 20
+COUNTS = ("tasks", "reads", "bytes", "sent")
+"""The last is the bytes of tasks' arguments and results, which bounds the coordinator's state."""
 
 
 def _integers(distinct):
@@ -41,6 +46,12 @@ def _lists(values, least):
         return pa.ListArray.from_arrays(ends, values(rng, ends[-1]), mask=mask)
 
     return draw
+
+
+def _texts(rng, rows):
+    """So many rare words that a small `memory_limit` ends a partition every few thousand rows."""
+    words = pa.array(rng.integers(1 << 40, size=3 * rows)).cast(pa.string())
+    return pc.binary_join(pa.ListArray.from_arrays(np.arange(rows + 1) * 3, words), " ")
 
 
 def _vectors(rng, rows):
@@ -60,7 +71,7 @@ CASES = {
     "bitmap, unindexed": Case("BITMAP", _integers(None), "unindexed"),
     "bitmap, half rewritten": Case("BITMAP", _integers(None), "half rewritten"),
     "label list": Case("LABEL_LIST", _lists(_integers(None), 0)),
-    "full text": Case("INVERTED", lambda *given: _integers(9)(*given).cast("str"), "many parts"),
+    "full text": Case("INVERTED", _texts, "many partitions"),
     "multivector": Case("IVF_FLAT", _lists(_vectors, 1)),
 }
 
@@ -78,7 +89,7 @@ class Counting(LocalEngine):
 
     def submit(self, task, *args, **options):
         sent = pickle.dumps(args)
-        self.add(tasks=1, sent=len(sent))
+        self.add(tasks=1, sent=len(sent), **{task.__name__: 1})
         return super().submit(task, *pickle.loads(sent), **options)
 
     def get(self, handle):
@@ -96,12 +107,14 @@ class Counting(LocalEngine):
         patch.setattr(owner, name, counted)
 
 
-def shrink(patch):
-    """Have a few small pieces take the paths, and the levels, of many large ones."""
-    patch.setattr(remap, "MOST_READS_OF_THE_MAP", 1)
-    patch.setattr("raylance.table.routing.FAN_OUT", 4)
-    patch.setattr("raylance.indices.bitmap.many_writers.FAN_IN", 4)
+def shrink(patch, fan_out=None):
+    """Have a few small pieces take the paths of many large ones."""
+    patch.setattr(remap, "MOST_READS_OF_THE_MAP", 0)
+    patch.setattr("raylance.table.row_array.MOST_SENT", 8)
     patch.setattr("raylance.indices.ivf.codec._LEAST_TRANSLATED_IDS", 1)
+    if fan_out:
+        patch.setattr("raylance.table.routing.FAN_OUT", fan_out)
+        patch.setattr("raylance.indices.bitmap.many_writers.FAN_IN", fan_out)
 
 
 def measure(folder, case, pieces, cpus=2):
@@ -133,18 +146,21 @@ def _indexed(uri, case, rows):
     dataset = lance.write_dataset(data, uri, max_rows_per_file=FRAGMENT_ROWS)
     ids = [fragment.fragment_id for fragment in dataset.get_fragments()]
     shares = [ids[:1] if case.layout == "unindexed" else ids]
-    if case.layout.startswith("many"):
+    if case.layout == "many segments":
         shares = [ids[first :: len(ids) // 4] for first in range(len(ids) // 4)]
     options = {"metric": "cosine", "num_partitions": 2} if case.kind == "IVF_FLAT" else {}
-    built = [
-        dataset.create_index_uncommitted("x", case.kind, "x_idx", fragment_ids=share, **options)
-        for share in shares
-    ]
-    if case.layout == "many parts":
-        built = [dataset.merge_existing_index_segments(built)]
+    root, segments = Location(str(uri)), []
+    if case.layout == "many partitions":
+        dataset.create_scalar_index("x", case.kind, memory_limit=1, num_workers=1)
+        segments, shares = list(Table(root).latest().indices["x_idx"]), []
+        assert len(segments[0].folder.files()) > 3 * (rows // 3000)
+    for share in shares:
+        built = dataset.create_index_uncommitted(
+            "x", case.kind, "x_idx", fragment_ids=share, **options
+        )
+        segments.append(Segment.from_lance(built, root))
     dataset.delete("id % 50 = 0")
-    root = Location(str(uri))
-    return Table(root).latest(), [Segment.from_lance(index, root) for index in built]
+    return Table(root).latest(), segments
 
 
 def _shuffled(snapshot, old, scratch):
@@ -152,7 +168,7 @@ def _shuffled(snapshot, old, scratch):
     live = snapshot.dataset.to_table([], with_row_address=True)["_rowaddr"].to_numpy()
     is_moved = np.isin(live >> np.uint64(32), list(old))
     places = np.random.default_rng(1).permutation(is_moved.sum())
-    moved = (places // FRAGMENT_ROWS << 32 | places % FRAGMENT_ROWS).astype(np.uint64)
+    moved = (places // NEW_FRAGMENT_ROWS << 32 | places % NEW_FRAGMENT_ROWS).astype(np.uint64)
     described = RowSpace.of(snapshot, old)
     space = RowSpace(described.fragments, described.lengths, PIECE_ROWS)
     values = np.full(space.size, GONE)
@@ -172,7 +188,7 @@ def _check(snapshot, case, segment, new_ids):
     rows = list(zip(new_ids, values, strict=True))
     if case.kind == "INVERTED":
         found = [id_ for id_ in found if id_ >> 32 != FIRST_FRAGMENT - 1]
-        assert sorted(found) == sorted(id_ for id_, text in rows if text)
+        assert sorted(found) == sorted(new_ids)
     elif case.kind == "IVF_FLAT":
         assert Counter(found) == {id_: len(vectors) for id_, vectors in rows}
     else:

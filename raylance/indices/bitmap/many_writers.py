@@ -170,7 +170,7 @@ def _own_rows(remapper: RowRemapper | None) -> Rule:
 def _groups_of(keys: pa.Array, bitmaps: Pieces, work: Writing) -> list[_Group]:
     if not len(bitmaps):
         return []
-    if work.remapper is None:
+    if work.remapper is None or not work.remapper.look_up_cost:  # no row has moved or gone
         return [[_write(keys, bitmaps, work)]]
     whole, ids, batch = work.remapper, bitmaps.id_count, work.limits.ids
     remapper = whole.only(bitmaps.highs)

@@ -233,7 +233,7 @@ def test_several_keys_and_buckets_on_ray(tmp_path, ray_cluster):
 def test_with_a_map_of_many_pieces_index_entries_are_joined_to_it(live_table, where, monkeypatch):
     joins, join = [], remap._join
     monkeypatch.setattr("raylance.jobs.rewrite.shuffle.row_keys.PIECE_ROWS", 150)
-    monkeypatch.setattr(remap, "MOST_READS_OF_THE_MAP", 1)
+    monkeypatch.setattr(remap, "MOST_READS_OF_THE_MAP", 0)
     monkeypatch.setattr(remap, "_join", lambda *given: joins.append(1) or join(*given))
     before = lance.dataset(live_table.uri)
     before.delete("id % 9 = 0")
