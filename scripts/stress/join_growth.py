@@ -20,7 +20,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pieces", type=int, nargs="+", default=[20, 200, 2000])
     parser.add_argument("--cases", nargs="+", choices=remap_costs.CASES, default=remap_costs.CASES)
-    parser.add_argument("--fan-out", type=int, default=8, help="shrunk too, for more levels")
+    parser.add_argument("--fan-out", type=int, default=16, help="shrunk too, for more levels")
     args = parser.parse_args()
     worst = 0
     for name in args.cases:

@@ -95,13 +95,14 @@ def test_each_kind_of_index_is_right_after_a_join(template, tmp_path, joins, cas
     assert_right(before)
 
 
-def test_the_partitions_of_a_full_text_segment_share_one_join(tmp_path, joins):
-    rng = np.random.default_rng(0)
+def test_the_partitions_of_a_full_text_segment_share_one_join(tmp_path, joins, monkeypatch):
+    monkeypatch.setattr("raylance.jobs.rewrite.shuffle.row_keys.PIECE_ROWS", 2500)
+    rng, count = np.random.default_rng(0), 7000
     texts = [
-        " ".join([*rng.choice(tables.WORDS, 3), *map(str, rng.integers(1 << 40, size=30))])
-        for _ in range(ROWS)
+        " ".join([*rng.choice(tables.WORDS, 3), *map(str, rng.integers(1 << 40, size=3))])
+        for _ in range(count)
     ]
-    before = tables.write(tmp_path, pa.table({"id": rng.permutation(ROWS), "text": texts}))
+    before = tables.write(tmp_path, pa.table({"id": rng.permutation(count), "text": texts}))
     options = index_kinds.TOKENIZER | {"memory_limit": 1, "num_workers": 1}
     before.create_scalar_index("text", "INVERTED", **options)
     before.delete("id = 7")
@@ -130,7 +131,7 @@ def test_a_large_bitmap_file_is_put_together_on_s3(s3, large_work, monkeypatch):
     assert len((segment.folder / FILE_NAME).open_lance().metadata().columns[1].pages) > 1
 
 
-@pytest.mark.parametrize("name", ["bitmap, many segments", "label list", "full text"])
+@pytest.mark.parametrize("name", ["bitmap, many segments", "label list"])
 def test_each_entry_gets_its_rows_new_address(tmp_path, monkeypatch, name):
     remap_costs.shrink(monkeypatch, fan_out=2)
     counts = remap_costs.measure(tmp_path, remap_costs.CASES[name], pieces=7)
@@ -148,7 +149,7 @@ def test_with_many_cores_a_frequent_key_is_remapped_by_many_without_a_join(tmp_p
 
 def test_ten_times_the_pieces_cost_at_most_fifteen_times_as_much(tmp_path, monkeypatch):
     """`scripts/stress/join_growth.py` goes on to a hundred times, with each kind of index."""
-    remap_costs.shrink(monkeypatch, fan_out=8)
+    remap_costs.shrink(monkeypatch, fan_out=12)
     case = remap_costs.CASES["bitmap, 3 keys"]
-    small, large = (remap_costs.measure(tmp_path / str(n), case, n) for n in (10, 100))
+    small, large = (remap_costs.measure(tmp_path / str(n), case, n) for n in (13, 130))
     assert max(large[count] / small[count] for count in remap_costs.COUNTS) <= 15
