@@ -66,6 +66,14 @@ def large_work():
         yield
 
 
+@pytest.fixture
+def many_writers(large_work, monkeypatch):
+    """On threads, write vector and BTREE files in pieces of 2 KiB, and join those in many tasks."""
+    monkeypatch.setattr("raylance.storage.file_pieces.LEAST_PIECE_BYTES", 2048)
+    monkeypatch.setattr("raylance.storage.file_pieces.PIECE_BYTES", 2048)
+    monkeypatch.setattr("raylance.storage.concatenation.PART_BYTES", 32 << 10)
+
+
 @pytest.fixture(scope="session")
 def s3_endpoint():
     with stores.moto_server() as endpoint:

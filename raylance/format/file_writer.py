@@ -117,6 +117,12 @@ class ZippedPage:
         """Whether it is compressed with a table of its texts' frequent pieces, of up to 8 bytes."""
         return self.layout.values.HasField("fsst")
 
+    def has_plain_lists(self, row_bytes: int) -> bool:
+        """Whether its bytes are Arrow's own: lists of this fixed size, without any null."""
+        layout = self.layout
+        is_list = layout.values.HasField("fixed_size_list") and not layout.definition_bits
+        return is_list and layout.value_bits == 8 * row_bytes
+
     def read(self) -> tuple[memoryview, NDArray[np.int64]]:
         """Its bytes, and where each row starts in them and the last one ends."""
         page = self.metadata

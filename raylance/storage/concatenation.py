@@ -124,8 +124,12 @@ def part_cuts(sizes: Sequence[int]) -> list[int]:
 
 def _upload_in_parts(engine: Engine, spans: Sequence[FileSpan], target: Location) -> bool:
     parts = _cut(spans, part_cuts([len(span.bytes) for span in spans]))
-    with _unless_refused(target), ExitStack() as unfinished:
+    try:
         upload = with_retries(Upload.start, target)
+    except OSError as error:  # Lance may reach a store that we cannot
+        _log_refusal(error, target)
+        return False
+    with _unless_refused(target), ExitStack() as unfinished:
         unfinished.callback(_try_to_abort, upload)
         etags = list(engine.map(_write_part, ((upload, *part) for part in enumerate(parts))))
         if all(etags):
@@ -159,5 +163,9 @@ def _unless_refused(target: Location) -> Iterator[None]:
     except s3.RefusedError as error:
         if is_transient(error):
             raise
-        reason = describe(error, dict(target.current_options))
-        logging.getLogger("raylance").info("The store took no upload in parts: %s", reason)
+        _log_refusal(error, target)
+
+
+def _log_refusal(error: OSError, target: Location) -> None:
+    reason = describe(error, dict(target.current_options))
+    logging.getLogger("raylance").info("The store took no upload in parts: %s", reason)

@@ -14,7 +14,7 @@ from xml.sax.saxutils import escape
 
 from raylance.format.faults import fault_of
 from raylance.runtime.redact import describe
-from raylance.runtime.retry import is_transient, with_retries
+from raylance.runtime.retry import with_retries
 from raylance.storage import s3
 from raylance.storage.location import Location
 
@@ -78,7 +78,7 @@ def takes_parts(file: Location) -> bool:
 def abort_uploads(root: Location, places: Sequence[Location]) -> None:
     """Abort the open uploads, Lance's too, to these files and folders below a root.
 
-    A store that refuses is left to its own lifecycle rules.
+    If that fails, they are left to the bucket's lifecycle rules, so that no cleanup is held up.
     """
     paths = {place.path for place in places if place.root == root.root}
     if not paths or not takes_parts(root):
@@ -88,9 +88,7 @@ def abort_uploads(root: Location, places: Sequence[Location]) -> None:
             names = upload.file.path.split("/")
             if any("/".join(names[: depth + 1]) in paths for depth in range(len(names))):
                 with_retries(upload.abort)
-    except (s3.RefusedError, ElementTree.ParseError) as error:
-        if is_transient(error):
-            raise
+    except (OSError, ElementTree.ParseError) as error:
         reason = describe(error, dict(root.current_options))
         logging.getLogger("raylance").info("Open uploads were not aborted: %s", reason)
 

@@ -31,13 +31,6 @@ class WatchedEngine(LocalEngine):
         return super().submit(task, *args, **options)
 
 
-@pytest.fixture
-def small_pieces(monkeypatch):
-    """Many writers, whose pieces end inside pages."""
-    monkeypatch.setattr("raylance.storage.file_pieces.LEAST_PIECE_BYTES", 1000)
-    monkeypatch.setattr("raylance.storage.file_pieces.PIECE_BYTES", 1000)
-
-
 def segmented(path, columns, **options):
     """A fragment and a segment for each of `columns`."""
     for column in columns:
@@ -75,21 +68,29 @@ def assert_holds(folder, rows):
 
 
 @pytest.mark.parametrize("kind", KEYS)
-def test_a_merge_is_the_sorted_union_of_live_entries(tmp_path, kind, request, monkeypatch):
+def test_a_merge_is_the_sorted_union_of_live_entries(tmp_path, kind, request):
     rng = np.random.default_rng(list(kind.encode()))
     shapes = [(150, 0.1), (16, 0), (1, 0), (20, 1), (40, 0.5), (64, 0), (30, 0.1)]
     dataset = segmented(tmp_path / "t", [draw(rng, kind, *shape) for shape in shapes])
     dataset.delete("_rowaddr % 7 = 3")
     rows = dataset.to_table(with_row_address=True)
     rows = rows.filter(rows["_rowaddr"].to_numpy() >> 32 != 6)
-    for budget in (1, 1 << 30, 1 << 12, 1 << 13):
+    for budget in (1, 1 << 30, 1 << 12):
         if budget == 1 << 12:
-            request.getfixturevalue("small_pieces")
-        if budget == 1 << 13:
-            monkeypatch.setattr("raylance.indices.btree.writer.FAN_IN", 4)
+            request.getfixturevalue("many_writers")
         written, _ = merge(dataset, tmp_path / str(budget), budget, without=[6])
         assert written.entries == len(rows)
         assert_holds(tmp_path / str(budget), rows)
+
+
+def test_many_sources_are_merged_in_levels(tmp_path, many_writers, monkeypatch):
+    monkeypatch.setattr("raylance.indices.btree.writer.FAN_IN", 2)
+    rng = np.random.default_rng(0)
+    dataset = segmented(tmp_path / "t", [draw(rng, "string", 150, 0.1) for _ in range(5)])
+    dataset.delete("_rowaddr % 7 = 3")
+    _, reads = merge(dataset, tmp_path / "out", 1 << 20)
+    assert max(map(len, reads)) == 2
+    assert_holds(tmp_path / "out", dataset.to_table(with_row_address=True))
 
 
 @pytest.mark.parametrize("frequent", [7, "seven", None])
@@ -118,7 +119,7 @@ def test_no_source_gives_an_empty_segment(tmp_path):
 
 @pytest.mark.parametrize("rows", [20, 200], ids=["one writer", "many"])
 @pytest.mark.parametrize("version", ["2.0", "2.1", "2.2"])
-def test_files_keep_their_version_and_schema(tmp_path, small_pieces, version, rows):
+def test_files_keep_their_version_and_schema(tmp_path, many_writers, version, rows):
     keys = pa.array([f"key {number}" if number % 9 else None for number in range(rows)])
     dataset = segmented(tmp_path / "t", [keys] * 2, data_storage_version=version)
     merge(dataset, tmp_path / "out")
@@ -177,7 +178,7 @@ def test_unknown_versions_and_further_files_are_left_to_lance(tmp_path):
 @pytest.mark.parametrize("has_many_writers", [False, True])
 def test_a_source_that_belies_its_lookup_fails_the_merge(tmp_path, request, name, has_many_writers):
     if has_many_writers:
-        request.getfixturevalue("small_pieces")
+        request.getfixturevalue("many_writers")
     dataset = segmented(tmp_path / "t", [pa.array([None] * 3 + list(range(97)))] * 2)
 
     def damage(table):

@@ -9,15 +9,15 @@ import pytest
 import tables
 from damage import snapshot_of
 
+import raylance
 from raylance.indices.ivf import entry_writer
 from raylance.indices.ivf.entry_writer import Partitions, VectorWriter
 from raylance.indices.ivf.files import ROW_ID, known_files
 from raylance.kernels.arrays import GONE
 from raylance.kernels.code_layouts import by_partition
 from raylance.runtime.engine import LocalEngine
+from raylance.storage import file_pieces
 from raylance.storage.location import Location
-
-PIECE_BYTES = 2048
 
 
 @dataclass
@@ -36,9 +36,7 @@ class Source:
 
 
 @pytest.fixture(autouse=True)
-def small_pieces(monkeypatch):
-    monkeypatch.setattr("raylance.storage.file_pieces.LEAST_PIECE_BYTES", 1)
-    monkeypatch.setattr("raylance.storage.file_pieces.PIECE_BYTES", PIECE_BYTES)
+def low_fan_in(many_writers, monkeypatch):
     monkeypatch.setattr(entry_writer, "FAN_IN", 4)
 
 
@@ -64,7 +62,9 @@ def write_again(path, kind, deal, version="2.1", partitions=8):
     sources = [Source(given.filter(owners == n), numbers[owners == n], reads) for n in range(21)]
     root = Location(str(path))
     with closing(LocalEngine()) as engine:
-        writer = VectorWriter(stock.folder, root / "scratch", memory_budget=8 * PIECE_BYTES)
+        writer = VectorWriter(
+            stock.folder, root / "scratch", memory_budget=8 * file_pieces.PIECE_BYTES
+        )
         assert writer.write(engine, sources, root / "new") == (is_kept.sum(), 0)
     new = known_files(root / "new")
     assert (new.stored_model, new.file_version) == (stock.stored_model, version)
@@ -87,5 +87,20 @@ def test_sources_that_each_hold_every_partition_are_merged_in_levels(tmp_path, k
 def test_a_task_reads_only_its_own_share_even_of_one_partition(tmp_path):
     reads, stock = write_again(tmp_path, "IVF_FLAT", lambda entries: entries // 200, partitions=1)
     assert sum(reads) == stock.entry_count
-    assert max(reads) * stock.entry_bytes <= PIECE_BYTES
-    assert len(reads) <= 3 + 1.1 * stock.entry_count * stock.entry_bytes / PIECE_BYTES
+    assert max(reads) * stock.entry_bytes <= file_pieces.PIECE_BYTES
+    assert len(reads) <= 3 + 1.1 * stock.entry_count * stock.entry_bytes / file_pieces.PIECE_BYTES
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "version"), [("IVF_FLAT", "f2", "2.1"), ("IVF_SQ", "f4", "2.2")]
+)
+def test_wide_codes_are_mapped_as_lance_reads_them(tmp_path, kind, dtype, version):
+    points = np.random.default_rng(0).normal(size=(300, 264)).astype(dtype)
+    rows = pa.table({"id": np.arange(300), "v": tables.vector_array(points)})
+    dataset = tables.write(tmp_path, rows, 1, data_storage_version=version)
+    assert raylance.recluster(tables.index_vectors(dataset, kind=kind), "v").ok
+    tables.assert_same_neighbours(dataset, tables.latest(dataset), points[:2])
+    files = known_files(snapshot_of(tables.latest(dataset)).segments[0].folder)
+    ((name, pages),) = files._plain_pages.items()
+    assert len(pages) > 3
+    assert files.read(range(7, 290), [name])[name] == files.read(range(7, 290))[name]

@@ -7,14 +7,18 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import stores
+import tables
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from uploads import open_uploads
+from uploads import client_of, open_uploads
 
+import raylance
+from raylance.jobs.checkpoints import Workspace
 from raylance.runtime.engine import LocalEngine
-from raylance.storage import concatenation
+from raylance.storage import concatenation, file_pieces
 from raylance.storage.file_pieces import FilePiece, join_pieces
 from raylance.storage.location import Location
+from raylance.storage.uploads import Upload
 from raylance.table.resolve import locate
 
 MB = 1 << 20
@@ -134,6 +138,44 @@ def test_pieces_become_the_parts_of_one_upload(s3, proxy, fault, expected):
     kinds = filter(None, (kind_of(request) for _, request, _ in proxy.requests()))
     assert sorted(kinds) == sorted(expected.split())
     assert not open_uploads(s3)
+
+
+def test_a_file_too_large_to_stage_is_streamed_and_never_replaced(s3, monkeypatch):
+    monkeypatch.setattr(file_pieces, "_MOST_STAGED_BYTES", 0)
+    root = locate(s3.uri, s3.storage_options | {"connect_timeout": "9s"}).root  # only Lance's
+    with closing(Repeating()) as engine:
+        target = join_and_check(engine, root, rows(200, 8), [70, 70])
+    ((task, args),) = engine.calls
+    target.write(b"committed")
+    task(*args)
+    assert target.read().to_pybytes() == b"committed"
+
+
+def test_only_the_uploads_of_a_killed_job_are_aborted(s3, many_writers, monkeypatch):
+    def die(*_):
+        raise SystemExit
+
+    options, client = {"storage_options": s3.storage_options}, client_of(s3)
+    dataset = tables.indexed(s3.uri, tables.rows(60).select(["id", "v"]), fragments=1, **options)
+    with monkeypatch.context() as patch:
+        patch.setattr(Upload, "complete", die)
+        patch.setattr(Upload, "abort", lambda _: None)
+        with pytest.raises(SystemExit):
+            raylance.recluster(s3.uri, "v", **options)
+    (left,) = open_uploads(s3)
+    assert left.endswith("/auxiliary.idx")
+    table = locate(s3.uri, s3.storage_options)
+    (killed,) = Workspace.all_of(table)
+    own = sorted([left, f"tables/{killed.scratch.path}/piece"])
+    others = [f"{left.rpartition('/')[0]}0/file", "tables/data/file", "tables2/file"]
+    for key in (own[1], *others):
+        client.create_multipart_upload(Bucket=s3.uri.split("/")[2], Key=key)
+    # To another job, a killed one is like one that still runs.
+    Workspace.create(killed.read_set(), table, "another").remove(table.latest())
+    assert open_uploads(s3) == sorted(own + others)
+    assert raylance.recluster(s3.uri, "v", **options).ok
+    assert open_uploads(s3) == others
+    tables.assert_same_neighbours(dataset, tables.latest(dataset))
 
 
 @settings(max_examples=50, deadline=None)

@@ -13,11 +13,13 @@ import pyarrow as pa
 
 from raylance.format import protos
 from raylance.format.data_files import format_version
+from raylance.format.file_writer import ZippedPage
 from raylance.indices.ivf import legacy_files
 from raylance.indices.kinds import kind_of
 from raylance.kernels import code_layouts
-from raylance.kernels.arrays import U64, Array, offsets_of
+from raylance.kernels.arrays import U64, Array, cut_at, offsets_of
 from raylance.runtime.memory import cached_by_bytes
+from raylance.storage.file_pieces import source_file
 from raylance.storage.location import Location
 from raylance.table.segments import Segment
 
@@ -160,8 +162,36 @@ class VectorFiles:
         return sum(map(_bytes_of, self.schema.types))
 
     def read(self, entries: range, columns: list[str] | None = None) -> pa.Table:
+        name = columns[0] if columns and len(columns) == 1 else ROW_ID
+        if entries and name != ROW_ID and (pages := self._plain_pages.get(name)):
+            return pa.table({name: self._mapped(pages, entries, name)})
         reader = (self.folder / ENTRIES).open_lance(columns)
         return reader.read_range(entries.start, len(entries), batch_size=1 << 20).to_table()
+
+    @cached_property
+    def _plain_pages(self) -> dict[str, list[range]]:
+        """For a local file's columns that need no decoding, the bytes of each page."""
+        if not self.folder.is_local or self.file_version in WITHOUT_MINI_BLOCKS:
+            return {}
+        file, found = source_file(self.folder / ENTRIES), {}
+        for field, column in zip(self.schema, file.columns, strict=True):
+            pages, width = [ZippedPage.of(file, p) for p in column.pages], _bytes_of(field.type)
+            is_whole = sum(page.rows for page in column.pages) == self.entry_count
+            if is_whole and all(page and page.has_plain_lists(width) for page in pages):
+                spans = ((page.buffer_offsets[0], page.buffer_sizes[0]) for page in column.pages)
+                found[field.name] = [range(start, start + size) for start, size in spans]
+        return found
+
+    def _mapped(self, pages: list[range], entries: range, name: str) -> pa.ChunkedArray:
+        """Map a column's bytes into memory, which saves the copy that Lance's reader makes."""
+        type_ = self.schema.field(name).type
+        width, chunks = _bytes_of(type_), []
+        for _, span in next(cut_at(pages, (entries.start * width, entries.stop * width))):
+            buffers = [None, (self.folder / ENTRIES).read(span.start, len(span))]
+            count = len(span) // type_.value_type.byte_width
+            values = pa.Array.from_buffers(type_.value_type, count, buffers)
+            chunks.append(pa.FixedSizeListArray.from_arrays(values, type=type_))
+        return pa.chunked_array(chunks, type_)
 
     def ids(self, entries: range) -> U64:
         ids: U64 = self.read(entries, [ROW_ID]).column(0).to_numpy()

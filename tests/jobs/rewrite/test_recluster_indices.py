@@ -26,6 +26,7 @@ def recluster(before, column="v", **options):
 
 
 @pytest.mark.parametrize("kind", index_kinds.VECTOR)
+@pytest.mark.usefixtures("many_writers")
 def test_each_kind_of_vector_index_finds_the_same_neighbours(tmp_path, kind):
     before = tables.index_vectors(tables.write(tmp_path), kind=kind)
     after = recluster(before, target_rows_per_fragment=500)
@@ -36,6 +37,7 @@ def test_each_kind_of_vector_index_finds_the_same_neighbours(tmp_path, kind):
 
 
 @pytest.mark.parametrize("kind", index_kinds.VECTOR)
+@pytest.mark.usefixtures("many_writers")
 def test_segments_a_tail_and_deletes_leave_the_recall_of_lances_own_build(tmp_path, kind):
     before = tables.index_vectors(tables.write(tmp_path / "ours"), kind=kind)
     tables.append(tables.add_segment(before)).delete("id % 5 = 0")

@@ -117,12 +117,14 @@ def grow(uri):
     ],
 )
 def test_old_lancedb_and_pylance_still_search_and_write(
-    tmp_path, old_python, job, kind, monkeypatch
+    tmp_path, old_python, job, kind, monkeypatch, request
 ):
     def client(step):
         indexer = "raylance" if job is train else "client"
         subprocess.run([old_python, "-c", CLIENT, tmp_path, step, kind, indexer], check=True)
 
+    if (job, kind) == (recluster, "BTREE"):
+        request.getfixturevalue("many_writers")
     if (job, kind) == (merge, "LABEL_LIST"):
         index_kinds.write_bitmaps_in_pieces(monkeypatch)
     pyarrow.feather.write_feather(tables.rows(1800), tmp_path / "rows.arrow")
