@@ -1,5 +1,6 @@
 """Jobs on a head without CPUs, whose workers come and go. The tests share it, and run in order."""
 
+import contextlib
 import json
 import os
 import runpy
@@ -11,6 +12,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from urllib.error import URLError
 from urllib.request import Request, urlopen
 
 import clusters
@@ -199,7 +201,9 @@ def test_maintain_exports_metrics_and_holds_nothing_between_turns(cluster, datas
         address = f"http://127.0.0.1:{cluster.head_node.metrics_export_port}/metrics"
         token = Path.home() / ".ray/auth_token"  # a recent Ray makes one for this cluster
         headers = {"Authorization": f"Bearer {token.read_text().strip()}"} if token.exists() else {}
-        page = urlopen(Request(address, headers=headers)).read()
+        page = b""
+        with contextlib.suppress(URLError):  # the node's agent is still starting
+            page = urlopen(Request(address, headers=headers)).read()
         families = text_string_to_metric_families(page.decode())
         return {
             (sample.name, sample.labels["table"], sample.labels.get("outcome")): sample.value
@@ -214,6 +218,10 @@ def test_maintain_exports_metrics_and_holds_nothing_between_turns(cluster, datas
         try:
             eventually(lambda: ("ray_raylance_actions_total", dataset.uri, None) in published())
             eventually(lambda: not clusters.actors() and clusters.workers_are_idle(cluster))
+            # An older Ray publishes each metric by itself.
+            eventually(
+                lambda: ("ray_raylance_written_bytes_total", dataset.uri, None) in published()
+            )
             metrics = published()
         finally:
             stop.set()
