@@ -164,6 +164,20 @@ class FileWriter:
             spans = zip(page.buffer_offsets, page.buffer_sizes, strict=True)
             page.buffer_offsets[:] = [self._append(file.read(*span)) for span in spans]
 
+    def start_column(self, number: int, like: protos.Column) -> protos.Column:
+        column = self._columns[number] = protos.Column.FromString(like.SerializeToString())
+        column.ClearField("pages")
+        return column
+
+    def add_page(
+        self, number: int, like: ZippedPage, values: Iterable[memoryview], rows: int
+    ) -> None:
+        """Write rows of one width as the next page of a column."""
+        start, width = self._append(b""), like.layout.value_bits // 8
+        if sum(map(self._sink.write, values)) != rows * width:
+            raise InvariantError("The rows of a page do not have the width of its column.")
+        self._end_page(self._columns[number], like, start, np.broadcast_to(width, rows))
+
     def filter_column(
         self,
         number: int,
@@ -171,8 +185,7 @@ class FileWriter:
         pages: Iterator[tuple[ZippedPage, NDArray[np.bool_]]],
     ) -> None:
         """Write the rows of each page that its mask keeps. Small pages of one layout are joined."""
-        column = self._columns[number] = protos.Column.FromString(like.SerializeToString())
-        column.ClearField("pages")
+        column = self.start_column(number, like)
         first: ZippedPage | None = None
         start, lengths = 0, list[NDArray[np.int64]]()
         for page, kept in pages:
