@@ -108,7 +108,10 @@ def unindexed(path):
 def assert_answers(path, rows):
     dataset = lance.dataset(path)
     assert rows_of(path).equals(rows)
-    for column in FILTERS.keys() & set(rows.schema.names):
+    indexed = {
+        name for index in tables.user_indices(dataset).values() for name in index.field_names
+    }
+    for column in FILTERS.keys() & indexed:
         tables.assert_filters_match_scan(dataset, FILTERS[column])
     if "text" in rows.schema.names:
         found = dataset.to_table(["id", "_score"], full_text_query="cedar")["id"].to_pylist()

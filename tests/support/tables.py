@@ -1,11 +1,13 @@
 """Small tables, and judges that use stock pylance only. Every table has a unique `id`."""
 
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
 import lance
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from lance.file import LanceFileSession
 
 DIMENSIONS = 16
@@ -150,11 +152,21 @@ def assert_same_neighbours(before, after, queries=None, **options):
         assert set(old["id"].filter(inside).to_pylist()) <= set(new["id"].to_pylist())
 
 
+def _exact_ids(dataset, queries, **options):
+    """One scan serves all queries, unless each has several vectors."""
+    scan = partial(neighbours, dataset, use_index=False, **options)
+    if np.ndim(queries) > 2:
+        return [scan(query)["id"] for query in queries]
+    found = scan(np.asarray(queries))
+    return [found.filter(pc.field("query_index") == n)["id"] for n in range(len(queries))]
+
+
 def recall(dataset, queries=None, **options):
     """The share of a plain scan's neighbours that the index finds."""
+    queries = vectors(20, seed=7) if queries is None else queries
     found = wanted = 0
-    for query in vectors(20, seed=7) if queries is None else queries:
-        exact = set(neighbours(dataset, query, use_index=False, **options)["id"].to_pylist())
+    for query, nearest in zip(queries, _exact_ids(dataset, queries, **options), strict=True):
+        exact = set(nearest.to_pylist())
         found += len(exact & set(neighbours(dataset, query, **options)["id"].to_pylist()))
         wanted += len(exact)
     return found / wanted
