@@ -62,14 +62,13 @@ class ReadSet:
         chosen = (
             snapshot.fragments[id_] for id_ in (snapshot.fragment_ids if ids is None else ids)
         )
-        fragments = [
-            FragmentState(
-                f.id, _files(f), f.physical_rows, f.physical_rows - f.num_rows, _updates(f)
-            )
-            for f in chosen
-        ]
         key_fields = sorted({id_ for field in key for id_ in snapshot.fields[field].family})
-        return ReadSet(snapshot.version, _types(snapshot), fragments, key_fields)
+        return ReadSet(
+            snapshot.version, _types(snapshot), list(map(fragment_state, chosen)), key_fields
+        )
+
+    def has_type_of(self, latest: Snapshot, field: int) -> bool:
+        return _types(latest).get(str(field)) == self.types[str(field)]
 
     def patched(self, latest: Snapshot, reader: "DeletionReader") -> "ReadSet":
         """Return the read set of a copy that has been given the `changed_columns` of `latest`."""
@@ -168,7 +167,7 @@ class IndexValidation:
     def rebase_first(self, segment: Segment, latest: Snapshot) -> Rebased:
         """Rebase a column's first vector index."""
         (field,) = segment.fields
-        if segment.name in latest.indices or vector_index_on(latest, field):
+        if is_taken(segment, latest):
             raise StaleIndexError("somebody else made an index meanwhile")
         column = self._pinned.fields[field]
         if field not in latest.fields or latest.fields[field].arrow.type != column.arrow.type:
@@ -269,6 +268,11 @@ def vector_index_on(snapshot: Snapshot, field: int) -> str | None:
     return next((s.name for s in on_field if kind_of(s).is_vector), None)
 
 
+def is_taken(first: Segment, latest: Snapshot) -> bool:
+    """Whether somebody has given the name, or the column, of this first index an index."""
+    return first.name in latest.indices or bool(vector_index_on(latest, first.fields[0]))
+
+
 def may_have_removed_values(after: int, latest: Snapshot) -> bool:
     """Whether a later version deleted, replaced or dropped anything, or can no longer tell."""
     versions = range(latest.version, after, -1)
@@ -315,6 +319,11 @@ def _operation(table: Table, version: int) -> str | None:
             raise
         return None
     return type(transaction.operation).__name__ if transaction else None
+
+
+def fragment_state(fragment: lance.FragmentMetadata) -> FragmentState:
+    rows, deleted = fragment.physical_rows, fragment.physical_rows - fragment.num_rows
+    return FragmentState(fragment.id, _files(fragment), rows, deleted, _updates(fragment))
 
 
 def _files(fragment: lance.FragmentMetadata) -> list[DataFileState]:

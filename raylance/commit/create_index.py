@@ -4,6 +4,8 @@ from abc import abstractmethod
 from collections.abc import Callable
 from functools import cache
 
+from pyroaring import FrozenBitMap
+
 from raylance.commit.conflicts import IndexValidation, Rebased
 from raylance.commit.metadata import superseded_segments, swap_segments
 from raylance.commit.transaction import Operation, Publication, commit
@@ -12,6 +14,8 @@ from raylance.storage.location import Location, missing
 from raylance.table.resolve import refuse_unknown_features
 from raylance.table.segments import Segment, coverage_of
 from raylance.table.snapshot import Snapshot, Table
+
+Rebase = Callable[[Segment, Snapshot], Rebased]
 
 
 def publish_merges(table: Table, merged: list[Segment], are_parts: bool = False) -> dict[str, str]:
@@ -26,20 +30,18 @@ def publish_merges(table: Table, merged: list[Segment], are_parts: bool = False)
 
 def publish_index(pinned: Snapshot, segment: Segment) -> None:
     """Commit a column's first vector index, built from `pinned`, or raise StaleIndexError."""
-    _publish_whole(pinned, segment, IndexValidation(pinned, pinned.fragment_ids).rebase_first)
+    rebase = IndexValidation(pinned, pinned.fragment_ids).rebase_first
+    publish_first(pinned.table, segment, pinned.fragment_ids, rebase)
+
+
+def publish_first(table: Table, segment: Segment, indexed: FrozenBitMap, rebase: Rebase) -> None:
+    _WholeIndex(segment, indexed, rebase, is_first=True).commit(table)
 
 
 def publish_retrained(pinned: Snapshot, segment: Segment) -> None:
     """Replace a whole index with a segment built from `pinned`, or raise StaleIndexError."""
-    _publish_whole(pinned, segment, IndexValidation(pinned, segment.coverage).rebase_retrained)
-
-
-def _publish_whole(
-    pinned: Snapshot, segment: Segment, rebase: Callable[[Segment, Snapshot], Rebased]
-) -> None:
-    _, lost = _WholeIndex(pinned, segment, rebase).publish(pinned.table)
-    if lost:
-        raise StaleIndexError(FILES_GONE)
+    rebase = IndexValidation(pinned, segment.coverage).rebase_retrained
+    _WholeIndex(segment, pinned.fragment_ids, rebase, is_first=False).commit(pinned.table)
 
 
 class _NewSegments(Publication):
@@ -116,12 +118,21 @@ class _WholeIndex(_NewSegments):
     """One segment that is to be all of its index. A conflict raises StaleIndexError."""
 
     def __init__(
-        self, pinned: Snapshot, segment: Segment, rebase: Callable[[Segment, Snapshot], Rebased]
+        self,
+        segment: Segment,
+        indexed: FrozenBitMap,
+        rebase: Rebase,
+        is_first: bool,
     ) -> None:
         super().__init__([segment])
-        self._indexed, self._rebase = pinned.fragment_ids, rebase
-        if segment.name not in pinned.indices:  # so any run of the step can undo it
+        self._indexed, self._rebase = indexed, rebase
+        if is_first:  # so any run of the step can undo it
             self.replaced[segment.uuid] = []
+
+    def commit(self, table: Table) -> None:
+        _, lost = self.publish(table)
+        if lost:
+            raise StaleIndexError(FILES_GONE)
 
     def rebase(self, segment: Segment, latest: Snapshot) -> Segment:
         self.replaced[segment.uuid], coverage = self._rebase(segment, latest)

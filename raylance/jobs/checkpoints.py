@@ -31,6 +31,7 @@ import pyarrow.compute as pc
 from pyroaring import AbstractBitMap
 
 from raylance.commit.conflicts import ReadSet
+from raylance.commit.pending_index import PendingIndex
 from raylance.errors import (
     CancelledError,
     CommitOutcomeUnknownError,
@@ -51,6 +52,8 @@ from raylance.table.snapshot import Snapshot, Table
 T = TypeVar("T")
 FOLDER = "_raylance"
 _MERGE_PREFIX = "merge-"
+NEW_INDEX_PREFIX = "index-"
+"""In the name of a rewrite's workspace, if it builds an index."""
 _FAILED_STEP = "failed"
 _HEADER = b'{"checksum": "%08x", '
 _HEADER_BYTES = len(_HEADER % 0)
@@ -168,7 +171,16 @@ class Workspace:
             return not names or (
                 bool(part) and one_covers(latest.indices[names[0]], part & latest.fragment_ids)
             )
-        return read_set.why_void(latest) is not None
+        return read_set.why_void(latest) is not None and not self.index_to_publish(latest)
+
+    @property
+    def pending_index(self) -> Checkpoint[PendingIndex]:
+        return self.checkpoint("pending index", kind=PendingIndex)
+
+    def index_to_publish(self, latest: Snapshot) -> PendingIndex | None:
+        """The index that its rewrite built, if the job has not made the commit that must follow."""
+        pending = self.pending_index.load() if self.name.startswith(NEW_INDEX_PREFIX) else None
+        return pending if pending and pending.is_due(latest) else None
 
     def unused_files(self, latest: Snapshot) -> list[Location]:
         """The tracked files and index folders that no version refers to."""
@@ -236,8 +248,8 @@ def digest(*inputs: Any) -> str:
     return hashlib.sha256(json.dumps(inputs, default=asdict).encode()).hexdigest()[:20]
 
 
-def remove_void_workspaces(latest: Snapshot) -> None:
-    for workspace in with_retries(Workspace.all_of, latest.table):
+def remove_void_workspaces(latest: Snapshot, among: list[Workspace] | None = None) -> None:
+    for workspace in with_retries(Workspace.all_of, latest.table) if among is None else among:
         if with_retries(workspace.is_void, latest):
             workspace.remove(latest)
 

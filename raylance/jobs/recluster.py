@@ -1,4 +1,4 @@
-"""The recluster job: index the key's vectors if need be, rewrite the rows, and store the key."""
+"""The recluster job: rewrite the rows, index the key's vectors if need be, and store the key."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -18,17 +18,14 @@ from raylance.jobs.dispatch import Dispatcher
 from raylance.jobs.rewrite.planner import NoWork, RewritePlan, RewriteRequest, plan_rewrite
 from raylance.jobs.rewrite.remap_indices import (
     remapped_index_bytes,
-    remove_dead_entries,
-    restore_coverage,
 )
 from raylance.jobs.rewrite.runner import (
-    Rewritten,
     has_no_leftovers,
     remove_leftovers,
-    rewrite_rows,
 )
 from raylance.jobs.rewrite.shuffle.planner import TaskSizes
 from raylance.jobs.rewrite.shuffle.runner import refuse_oversized_rows
+from raylance.jobs.rewrite.sorting import Sorted, sort_rows
 from raylance.jobs.train.runner import check_trainable, create_index
 from raylance.report import Forecast, IndexOutcome, Report
 from raylance.runtime.engine import Job
@@ -79,25 +76,19 @@ def recluster(
 
 
 def _run(plan: RewritePlan, options: IndexOptions, new: list[IndexOptions], job: Job) -> Report:
-    engine, table, budget = job.engine, plan.snapshot.table, plan.request.memory_budget
+    engine, table, request = job.engine, plan.snapshot.table, plan.request
     preview = with_retries(_preview, plan, new, engine.cpus, engine.default_shuffle_budget)
-    if new:
+    fields, done = plan.sort_order.unindexed, None
+    # A sort of all rows builds one index in passing. Any others are committed before it.
+    in_passing = fields[-1:] if request.where is None else []
+    if fields != in_passing:
         refuse_oversized_rows(job, plan)
-    for field in plan.sort_order.unindexed:
-        create_index(job, table, field, options, budget)
-    if isinstance(done := rewrite_rows(job, plan), NoWork):
-        return with_retries(_finish, plan.snapshot, plan.request, done, job)
-    rewrites, after = [done], with_retries(remove_leftovers, job, table)
-    # A job that was taken up again lacks the rows that came between it and this call.
-    if rest := plan.fragments & after.fragment_ids:
-        more = with_retries(plan_rewrite, after, replace(plan.request, fragments=rest))
-        if isinstance(more, RewritePlan) and isinstance(done := rewrite_rows(job, more), Rewritten):
-            rewrites, after = [*rewrites, done], with_retries(remove_leftovers, job, table)
-    merges = [m for done in rewrites if (m := restore_coverage(job, done.rewrite, after, budget))]
-    after = with_retries(table.latest) if merges else after
-    if merged := remove_dead_entries(job, after, budget):
-        merges, after = [*merges, merged], with_retries(table.latest)
-    return with_retries(_report, preview, plan, rewrites, merges, after)
+    for field in fields:
+        sort = request if field in in_passing else None
+        done = create_index(job, table, field, options, request.memory_budget, sort)
+    if isinstance(outcome := done or sort_rows(job, plan), NoWork):
+        return with_retries(_finish, plan.snapshot, request, outcome, job)
+    return with_retries(report_sort, preview, outcome)
 
 
 def _is_finished(snapshot: Snapshot, request: RewriteRequest, plan: NoWork) -> bool:
@@ -194,26 +185,20 @@ def _action(snapshot: Snapshot, name: str, rewritten: FrozenBitMap) -> str:
     return "keep" if keeps_files else "remap" if codec else "rebuild"
 
 
-def _report(
-    before: Report,
-    plan: RewritePlan,
-    rewrites: list[Rewritten],
-    merges: list[Report],
-    after: Snapshot,
-) -> Report:
+def report_sort(before: Report, done: Sorted) -> Report:
     """Complete the preview, `before`, which was made while the job's first version was there."""
-    others = plan.snapshot.fragment_ids - plan.fragments
-    new = [fragment for done in rewrites for fragment in done.rewrite.fragments_in(after)]
+    after, rewrites = done.after, done.rewrites
+    others = done.plan.snapshot.fragment_ids - done.plan.fragments
+    new = [fragment for each in rewrites for fragment in each.rewrite.fragments_in(after)]
     unsorted = after.live_rows(after.fragment_ids - others) - sum(f.num_rows for f in new)
-    failed = (index for merge in merges for index in merge.indices if index.error)
-    planned = {index.name: index for index in (*before.indices, *failed)}
+    planned = {index.name: index for index in (*before.indices, *done.failed)}
     return replace(
         before,
         version_after=after.version,
-        rows_rewritten=sum(done.rows for done in rewrites),
-        bytes_written=sum(done.size for done in rewrites) + sum(m.bytes_written for m in merges),
+        rows_rewritten=sum(each.rows for each in rewrites),
+        bytes_written=done.size,
         fragments_after=len(after.fragment_ids),
-        shuffle_rounds=sum(done.shuffle_rounds for done in rewrites),
+        shuffle_rounds=sum(each.shuffle_rounds for each in rewrites),
         indices=tuple(
             replace(
                 planned.get(name)

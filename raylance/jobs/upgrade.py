@@ -13,7 +13,7 @@ from raylance.indices.segment_writer import segment_bytes
 from raylance.jobs.attempts import until_not_stale
 from raylance.jobs.dispatch import Dispatcher
 from raylance.jobs.options import Options
-from raylance.jobs.train.runner import private_workspace
+from raylance.jobs.train.build import private_workspace
 from raylance.report import Action, Report
 from raylance.runtime.engine import Job
 from raylance.runtime.retry import with_retries

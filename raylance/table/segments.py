@@ -91,6 +91,18 @@ class Segment:
         parsed.index_version = version
         return replace(self, version=version, metadata=parsed.SerializeToString())
 
+    def described_as(self, other: "Segment") -> "Segment":
+        """This segment with the details and format version of another."""
+        parsed = self._parsed()
+        parsed.details.CopyFrom(other._parsed().details)
+        parsed.index_version = other.version
+        return replace(Segment.parse(parsed.SerializeToString(), self.folder), folder=self.folder)
+
+    def built_from(self, version: int) -> "Segment":
+        parsed = self._parsed()
+        parsed.dataset_version = version
+        return replace(self, built_at=version, metadata=parsed.SerializeToString())
+
     def sized(self) -> "Segment":
         """This segment with its files listed. Lance lists those that it builds."""
         return self if self.size else self.with_files_listed()

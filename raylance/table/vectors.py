@@ -56,8 +56,10 @@ class VectorColumn:
             spans.append(Span(ids[slots], skip, len(rows)))
         return spans
 
-    def read(self, span: Span, batch_bytes: int, metric: str) -> Iterator[tuple[U64, Array]]:
-        """Read batches of row ids and vectors, as `indexable` leaves them."""
+    def read(
+        self, span: Span, batch_bytes: int, metric: str, by_address: bool = False
+    ) -> Iterator[tuple[U64, Array]]:
+        """Read batches of row ids, or addresses, and vectors as `indexable` leaves them."""
         dataset, seen = self.snapshot.dataset, 0
         fragment_bytes = span.rows * self.point_bytes / len(span.fragments)
         scanner = dataset.scanner(
@@ -65,7 +67,8 @@ class VectorColumn:
             fragments=[dataset.get_fragment(id_) for id_ in span.fragments],
             offset=span.skip,
             limit=span.rows,
-            with_row_id=True,
+            with_row_id=not by_address,
+            with_row_address=by_address,
             batch_size=max(batch_bytes // self.point_bytes, 1),
             batch_readahead=2,
             fragment_readahead=int(np.clip(4 * batch_bytes // fragment_bytes, 1, REQUESTS_AT_ONCE)),
@@ -75,7 +78,7 @@ class VectorColumn:
             seen += len(batch)
             kept, vectors = self.indexable(batch.column(0), metric)
             if len(kept):
-                yield batch["_rowid"].to_numpy()[kept], vectors
+                yield batch["_rowaddr" if by_address else "_rowid"].to_numpy()[kept], vectors
         if seen != span.rows:
             raise InvariantError(f"A scan of {self.path} gave {seen} of {span.rows} rows.")
 

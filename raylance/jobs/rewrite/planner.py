@@ -8,9 +8,12 @@ from functools import cached_property
 import numpy as np
 from pyroaring import AbstractBitMap, BitMap, FrozenBitMap
 
-from raylance.errors import InvalidInputError, UnsupportedTableError
+from raylance.commit.conflicts import vector_index_on
+from raylance.errors import InvalidInputError, StaleIndexError, UnsupportedTableError
 from raylance.format.faults import is_storage_failure
+from raylance.indices.codec import reference_segment
 from raylance.indices.formats import refuse_rewrite
+from raylance.indices.ivf.files import vector_files
 from raylance.jobs.options import Options
 from raylance.jobs.row_sizes.projection import Projection, sample_sizes
 from raylance.jobs.row_sizes.runner import RowSizer, survey
@@ -23,7 +26,7 @@ from raylance.table.file_sizes import fragment_sizes
 from raylance.table.resolve import refuse_unknown_features
 from raylance.table.row_array import RowSpace
 from raylance.table.row_ids import LINEAGE_COLUMNS
-from raylance.table.segments import coverage_of
+from raylance.table.segments import Segment, coverage_of
 from raylance.table.snapshot import Snapshot
 from raylance.units import format_bytes
 
@@ -40,6 +43,34 @@ _BYTES_PER_ROW_ID, _BYTES_PER_VERSION_RUN = 4, 10
 
 
 @dataclass(frozen=True)
+class NewIndex:
+    """An index of a vector in the key, which a rewrite builds from the rows that it writes."""
+
+    model: Segment
+    """Its IVF model, as a segment without entries."""
+    replaces: str | None
+    """The id of the model that the column's index has now, if there is one."""
+    readers: str | None = None
+    """If it is tuned, for which readers."""
+
+    @property
+    def field(self) -> int:
+        return self.model.fields[0]
+
+    def why_stale(self, snapshot: Snapshot) -> str | None:
+        """Say how others have changed the column or its index, if they have. Theirs stands."""
+        if self.field not in snapshot.fields:
+            return "the column was dropped or cast"
+        segments = snapshot.indices.get(self.model.name)
+        if self.replaces is None:
+            is_taken = segments or vector_index_on(snapshot, self.field)
+            return "somebody else made an index meanwhile" if is_taken else None
+        files = vector_files(reference_segment(snapshot, segments)) if segments else None
+        is_same = files and files.model_id == self.replaces
+        return None if is_same else f"index {self.model.name} was replaced or dropped"
+
+
+@dataclass(frozen=True)
 class RewriteRequest(Options):
     """A call's options, and which rows to rewrite in which order."""
 
@@ -52,6 +83,7 @@ class RewriteRequest(Options):
     """Those that upkeep chose. They are rewritten even if they are in order."""
     pools_buckets: bool = False
     """Whether small buckets share fragments even if there are few."""
+    new_index: NewIndex | None = None
 
     def sorting(
         self, by: object, bucket_by: object, within: object, where: object
@@ -112,6 +144,8 @@ class RewritePlan:
     @property
     def is_merge(self) -> bool:
         """Whether so many of its rows are in order already that it may need no shuffle."""
+        if self.request.new_index:
+            return False
         runs = (run.fragments(self.snapshot) for run in self.sort_order.runs_in(self.snapshot))
         in_order = union_of(runs) & self.fragments
         return not self.sort_order.parts or 2 * self.snapshot.live_rows(in_order) >= self.rows
@@ -126,7 +160,10 @@ class NoWork:
 def plan_rewrite(snapshot: Snapshot, request: RewriteRequest) -> RewritePlan | NoWork:
     """Choose the fragments to rewrite, and refuse what cannot be done."""
     refuse_unknown_features(snapshot)
+    if (new := request.new_index) and (reason := new.why_stale(snapshot)):
+        raise StaleIndexError(reason)
     key = parse_sort_order(snapshot, request.by, request.bucket_by, request.within)
+    key = key.with_model(new.model) if new else key
     if request.fragments is not None:
         fragments = request.fragments & snapshot.fragment_ids
     elif not key.parts:
@@ -137,11 +174,13 @@ def plan_rewrite(snapshot: Snapshot, request: RewriteRequest) -> RewritePlan | N
         fragments = snapshot.fragment_ids
     if not (rows := snapshot.live_rows(fragments)):
         return NoWork("no row matches" if request.where else "the table has no rows", key)
-    if request.fragments is None and _is_in_order(snapshot, key, fragments, request):
+    if request.fragments is None and not new and _is_in_order(snapshot, key, fragments, request):
         names = ", ".join(snapshot.field_paths[part.field] for part in key.parts)
         return NoWork(f"the rows are already in order of {names}", key)
     # A key's index must take in the rows that it lacks, so it counts wherever they lie.
-    of_key = (segment for v in key.vectors if v.index for segment in snapshot.indices[v.index])
+    of_key = (
+        segment for v in key.vectors if v.index for segment in snapshot.indices.get(v.index, ())
+    )
     refuse_rewrite(snapshot, fragments | coverage_of(of_key), request.upgraded)
     budgets = {"memory_budget": request.memory_budget, "shuffle_budget": request.shuffle_budget}
     row_bytes, manifest_bytes = estimate_row_bytes(snapshot, fragments, budgets), 0

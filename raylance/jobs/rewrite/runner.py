@@ -10,8 +10,10 @@ from pyroaring import FrozenBitMap
 
 from raylance.commit import metadata
 from raylance.commit.conflicts import DeletionReader, ReadSet, may_have_removed_values
+from raylance.commit.pending_index import PendingIndex
 from raylance.commit.rewrite import Rewrite, check_rows, publish
 from raylance.errors import (
+    FILES_GONE,
     ROWS_RETURNED,
     ConflictError,
     RaylanceError,
@@ -21,19 +23,27 @@ from raylance.errors import (
 )
 from raylance.indices.remap import RowAddressMap
 from raylance.jobs.attempts import stale_if_cleaned_up, until_not_stale
-from raylance.jobs.checkpoints import Workspace, digest, remove_void_workspaces, removed_if_hopeless
+from raylance.jobs.checkpoints import (
+    NEW_INDEX_PREFIX,
+    Workspace,
+    digest,
+    remove_void_workspaces,
+    removed_if_hopeless,
+)
 from raylance.jobs.rewrite.binary_copy import copy_rows
 from raylance.jobs.rewrite.catch_up_columns import patch_columns
 from raylance.jobs.rewrite.filtered_copy import copy_live_rows
+from raylance.jobs.rewrite.new_index import Accepts, NewIndexWriter, publish_pending_indices
 from raylance.jobs.rewrite.planner import NoWork, RewritePlan, plan_rewrite
 from raylance.jobs.rewrite.remap_indices import IndexRemapper, merge_first, must_merge_first
 from raylance.jobs.rewrite.shuffle.runner import NewFragments, refuse_oversized_rows, shuffle_rows
 from raylance.jobs.small_work import new_workspace
 from raylance.runtime.engine import Job
 from raylance.runtime.retry import with_retries
-from raylance.storage.location import Location
+from raylance.storage.location import Location, missing
 from raylance.table.file_sizes import fragment_sizes
 from raylance.table.properties import Run
+from raylance.table.segments import Segment
 from raylance.table.snapshot import Snapshot, Table
 
 _ROW_ATTEMPTS, _INDEX_ATTEMPTS = 4, 8
@@ -46,6 +56,7 @@ class Rewritten:
     merged_bytes: int
     """The size of the segments that had to be merged first."""
     snapshot: Snapshot
+    new_index: Segment | None
 
     @property
     def rows(self) -> int:
@@ -55,16 +66,23 @@ class Rewritten:
     def size(self) -> int:
         """The bytes of the data, blob and index files that the table gained."""
         data = sum(with_retries(fragment_sizes, self.snapshot, self.rewrite.fragments))
-        return self.merged_bytes + data + sum(swap.segment.size for swap in self.rewrite.swaps)
+        segments = {*(swap.segment for swap in self.rewrite.swaps), self.new_index}
+        return self.merged_bytes + data + sum(segment.size for segment in segments if segment)
 
 
-def rewrite_rows(job: Job, plan: RewritePlan) -> Rewritten | NoWork:
-    """Run the plan. Each further attempt takes up the checkpoints of the last."""
-    attempt = partial(_attempt, job, plan)
+def rewrite_rows(job: Job, plan: RewritePlan, accepts: Accepts | None = None) -> Rewritten | NoWork:
+    """Run the plan. Each further attempt takes up the checkpoints of the last.
+
+    With a new index, nothing is committed unless it `accepts` that. StaleIndexError means that
+    the index is no longer wanted, or that its model is gone.
+    """
+    attempt = partial(_attempt, job, plan, accepts)
     return until_not_stale(job, attempt, {StaleRowsError: "the rows"}, _ROW_ATTEMPTS)
 
 
-def _attempt(job: Job, first: RewritePlan, is_last: bool) -> Rewritten | NoWork:
+def _attempt(
+    job: Job, first: RewritePlan, accepts: Accepts | None, is_last: bool
+) -> Rewritten | NoWork:
     is_small = bool(job.engine.local_scratch)
     if isinstance(plan := _at_latest(first), NoWork):
         return plan
@@ -84,14 +102,24 @@ def _attempt(job: Job, first: RewritePlan, is_last: bool) -> Rewritten | NoWork:
     try:
         with removed_if_hopeless(job, workspace):
             written = attempt.write_rows()
-            return Rewritten(attempt.commit(written), written.rounds, merged, plan.snapshot)
+            if accepts and not attempt.is_accepted(written, accepts):
+                workspace.remove(with_retries(table.latest))
+                return NoWork("the new index is no better", plan.sort_order)
+            rewrite, index = attempt.commit(written)
+            return Rewritten(rewrite, written.rounds, merged, plan.snapshot, index)
     except StaleRowsError:
-        remove_void_workspaces(with_retries(table.latest))
+        job.engine.abandon_tasks()
+        latest, new = with_retries(table.latest), plan.request.new_index
+        if new and (new.why_stale(latest) or missing(new.model.files)):
+            workspace.remove(latest)
+        remove_void_workspaces(latest)
         raise
 
 
 def _at_latest(first: RewritePlan) -> RewritePlan | NoWork:
     """Bring the plan up to date, since this may be a second attempt or a second coordinator."""
+    if first.request.new_index and missing(first.request.new_index.model.files):
+        raise StaleIndexError(FILES_GONE)
     plan = first.at(first.snapshot.table.recent())
     if isinstance(plan, RewritePlan) and plan.sort_order.unindexed:
         raise ConflictError("Somebody dropped the key's index. Nothing was committed.")
@@ -123,11 +151,23 @@ class _Attempt:
             work = self.job, self.plan, self.workspace
             return copy_rows(*work) or copy_live_rows(*work) or shuffle_rows(*work)
 
-    def commit(self, written: NewFragments) -> Rewrite:
-        """Remap the indices and commit, catching up with columns that others add or rewrite."""
+    def is_accepted(self, written: NewFragments, accepts: Accepts) -> bool:
+        """Write the new index, and have it judged on the rows as they were read."""
+        self._latest()
+        with self.job.phase("reserve"):
+            rewrite, writer = self._reserve(written, self.read_set), self._index_writer(written)
+        assert writer is not None
+        with self._reading(self.plan.snapshot, StaleRowsError, rewrite.files):
+            return accepts(writer.stage(rewrite))
+
+    def commit(self, written: NewFragments) -> tuple[Rewrite, Segment | None]:
+        """Remap the indices and commit, catching up with columns that others add or rewrite.
+
+        Also returns the new index, if the plan has one.
+        """
         current, read_set = written, self.read_set
 
-        def attempt(_: bool) -> Rewrite:
+        def attempt(_: bool) -> tuple[Rewrite, PendingIndex | None]:
             nonlocal current, read_set
             latest = self._latest()
             if reason := read_set.why_patch(latest, self.deletions):
@@ -137,7 +177,15 @@ class _Attempt:
             return self._remap_and_commit(current, read_set, latest)
 
         redone = {StaleIndexError: "the indices", StaleColumnsError: None}
-        return until_not_stale(self.job, attempt, redone, _INDEX_ATTEMPTS)
+        rewrite, pending = until_not_stale(self.job, attempt, redone, _INDEX_ATTEMPTS)
+        if pending:
+            self.job.engine.commit(self.table.uri, PendingIndex.publish, pending, self.table)
+        return rewrite, pending.segment if pending else None
+
+    def _index_writer(self, written: NewFragments) -> NewIndexWriter | None:
+        if (new := self.plan.request.new_index) is None:
+            return None
+        return NewIndexWriter(self.job, self.plan, self.workspace, new.model, written.entries)
 
     def _catch_up(self, written: NewFragments, latest: Snapshot) -> tuple[NewFragments, ReadSet]:
         """Add the changed columns to the fragments as first written, so that no files pile up."""
@@ -150,31 +198,29 @@ class _Attempt:
 
     def _remap_and_commit(
         self, written: NewFragments, read_set: ReadSet, latest: Snapshot
-    ) -> Rewrite:
-        job, workspace = self.job, self.workspace
+    ) -> tuple[Rewrite, PendingIndex | None]:
+        job, workspace, writer = self.job, self.workspace, self._index_writer(written)
         merge_first(job, self.plan, latest)
-        address_map = self._reserve(written)
-        fragments = [
-            replace(fragment, id=id_)
-            for id_, fragment in enumerate(written.fragments, address_map.first_fragment)
-        ]
+        with job.phase("reserve"):
+            rewrite = self._reserve(written, read_set)
+            self._store_runs(written, rewrite.address_map.first_fragment)
         latest, budget = self._latest(is_just_seen=True), self.plan.request.memory_budget
         if reason := read_set.why_patch(latest, self.deletions):
             raise StaleColumnsError(reason)
-        rewrite = Rewrite(
-            self.table, read_set, address_map, fragments, [], self.is_last, written.blob_files
-        )
         with self._reading(latest, StaleIndexError, rewrite.files):
-            remapper = IndexRemapper(job, workspace, latest, rewrite, written.built, budget)
+            remapper = IndexRemapper(job, workspace, latest, rewrite, written.built, budget, writer)
             rewrite = replace(rewrite, swaps=remapper.remap_all())
+            pending = writer.note_pending(rewrite, latest) if writer else None
         with job.phase("commit"), self._reading(None, StaleIndexError):
             job.engine.commit(self.table.uri, publish, rewrite, workspace.track)
-        return rewrite
+        return rewrite, pending
 
     def _latest(self, is_just_seen: bool = False) -> Snapshot:
         """Open the latest version, and raise if the written rows cannot be committed on it."""
         latest = self.table.recent() if is_just_seen else self.table.latest()
         check_rows(self.read_set, latest, self.is_last)
+        if (new := self.plan.request.new_index) and (reason := new.why_stale(latest)):
+            raise StaleRowsError(reason)
         with self._reading(latest, StaleIndexError):
             if _rows_returned(self.plan, latest, self.deletions):
                 raise StaleRowsError(ROWS_RETURNED)
@@ -185,6 +231,8 @@ class _Attempt:
         self, snapshot: Snapshot | None, stale: type[ConflictError], files: Sequence[Location] = ()
     ) -> Iterator[None]:
         """If a step fails because others removed its inputs, say what they did instead."""
+        if new := self.plan.request.new_index:
+            files = [*files, *new.model.files]
         with (
             stale_if_cleaned_up(stale, snapshot=snapshot),
             stale_if_cleaned_up(StaleRowsError, self.workspace, files=files),
@@ -198,21 +246,28 @@ class _Attempt:
                     raise StaleRowsError(reason) from error
                 raise
 
-    def _reserve(self, written: NewFragments) -> RowAddressMap:
+    def _reserve(self, written: NewFragments, read_set: ReadSet) -> Rewrite:
         """Reserve fragment ids. Done late, because an append fails a concurrent `add_columns`."""
-        table, plan, count = self.table, self.plan, len(written.fragments)
+        table, count = self.table, len(written.fragments)
         checkpoint = self.workspace.checkpoint("reservation", written.new_addresses.files, kind=int)
-        commit = partial(self.job.engine.commit, table.uri)
-        with self.job.phase("reserve"):
-            first = checkpoint.load()
-            if first is None or not metadata.is_reserved(table.latest(), first, first + count):
-                first = commit(metadata.reserve_fragment_ids, table, count + 1)
-                checkpoint.save(first)
-            if plan.sort_order.parts:
-                key = plan.sort_order.as_property(plan.snapshot) if plan.request.names_key else None
-                runs = list(_runs(plan, first, written))
-                commit(metadata.store_runs, table, runs, plan.fragments.max(), key)
-        return RowAddressMap(written.new_addresses, first, first + count)
+        first = checkpoint.load()
+        if first is None or not metadata.is_reserved(table.latest(), first, first + count):
+            first = self.job.engine.commit(
+                table.uri, metadata.reserve_fragment_ids, table, count + 1
+            )
+            checkpoint.save(first)
+        address_map = RowAddressMap(written.new_addresses, first, first + count)
+        fragments = [replace(f, id=id_) for id_, f in enumerate(written.fragments, first)]
+        return Rewrite(
+            table, read_set, address_map, fragments, [], self.is_last, written.blob_files
+        )
+
+    def _store_runs(self, written: NewFragments, first: int) -> None:
+        table, plan = self.table, self.plan
+        if plan.sort_order.parts:
+            key = plan.sort_order.as_property(plan.snapshot) if plan.request.names_key else None
+            runs = list(_runs(plan, first, written)), plan.fragments.max(), key
+            self.job.engine.commit(table.uri, metadata.store_runs, table, *runs)
 
 
 def _runs(plan: RewritePlan, first: int, written: NewFragments) -> Iterator[Run]:
@@ -232,7 +287,10 @@ def _signature(plan: RewritePlan) -> str:
     if removed := request.removed:
         unused = [values.to_pylist() for values in removed.in_dictionaries.values()]
         scope += [removed.are_in_blob_files, repr(unused)]
-    return digest(asdict(plan.sort_order.run(0, 0, "")), settings, scope)
+    order = asdict(plan.sort_order.run(0, 0, ""))
+    if new := request.new_index:
+        return NEW_INDEX_PREFIX + digest(order, settings, scope, new.model.uuid, new.readers)
+    return digest(order, settings, scope)
 
 
 def _read_set(plan: RewritePlan) -> ReadSet:
@@ -260,6 +318,8 @@ def _resume(plan: RewritePlan, wanted: FrozenBitMap) -> tuple[RewritePlan, Works
             continue
         if request.purge and may_have_removed_values(read_set.version, latest):
             continue  # its copies would bring those values back into the table's files
+        if request.new_index and request.new_index.why_stale(pinned):
+            continue
         earlier = plan_rewrite(pinned, request)
         if isinstance(earlier, NoWork) or earlier.fragments != read_set.fragment_ids:
             continue
@@ -282,15 +342,21 @@ def _rows_returned(
 
 
 def has_no_leftovers(snapshot: Snapshot) -> bool:
-    left = Workspace.all_of(snapshot.table)
-    return not metadata.superseded_segments(snapshot) and not any(w.is_void(snapshot) for w in left)
+    left = (
+        w.is_void(snapshot) or w.index_to_publish(snapshot)
+        for w in Workspace.all_of(snapshot.table)
+    )
+    return not metadata.superseded_segments(snapshot) and not any(left)
 
 
 def remove_leftovers(job: Job, table: Table) -> Snapshot:
-    """Remove superseded segments and finished workspaces, also those of a call that died."""
+    """Remove superseded segments and finished workspaces, and finish a call that died."""
     with job.phase("cleanup"):
         if metadata.superseded_segments(latest := table.recent()):
             job.engine.commit(table.uri, metadata.remove_superseded_segments, table)
             latest = table.recent()
-        remove_void_workspaces(latest)
+        workspaces = with_retries(Workspace.all_of, table)
+        if publish_pending_indices(job, latest, workspaces):
+            latest = table.latest()
+        remove_void_workspaces(latest, workspaces)
     return latest

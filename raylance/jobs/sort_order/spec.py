@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
-from raylance.errors import InvalidInputError, UnsupportedTableError
+from raylance.errors import InvalidInputError, StaleIndexError, UnsupportedTableError
 from raylance.indices.codec import codec_for, reference_segment
 from raylance.indices.ivf.files import known_files
 from raylance.indices.ivf.formats import is_upgradable_vector, stored_options, vector_format_refusal
@@ -16,6 +16,7 @@ from raylance.table import properties
 from raylance.table.blobs import Blobs
 from raylance.table.properties import WITHIN, Run, SortOrderProperty
 from raylance.table.resolve import find_field
+from raylance.table.segments import Segment
 from raylance.table.snapshot import Snapshot
 
 _MOST_FIELDS = 6
@@ -83,6 +84,13 @@ class SortOrder:
     def by_locality(self) -> VectorSortField | None:
         """The vector that orders the rows of one rank."""
         return self.vectors[0] if self.vectors and self.within == "locality" else None
+
+    def with_model(self, model: Segment) -> "SortOrder":
+        """This order, by the centroids of a segment that the table does not have yet."""
+        if model.fields[0] not in (vector.field for vector in self.vectors):
+            raise StaleIndexError("the column was renamed or replaced")
+        parts = (_by_centroids(model) if p.field in model.fields else p for p in self.parts)
+        return replace(self, parts=tuple(parts))
 
     def run(self, first: int, last: int, bucket: str, model_id: str | None = None) -> Run:
         by, fields = self.bucketing, [part.field for part in self.parts]
@@ -235,5 +243,10 @@ def _sort_field(snapshot: Snapshot, field: int) -> VectorSortField | ScalarSortF
             or f"Vector index {name} is untrained, or has a format that raylance does not know. "
             "optimize trains one; for the other, use create_index(..., replace=True)."
         )
-    files = known_files(reference.folder)
-    return VectorSortField(field, name, files.metric, len(files.centroids), files.centroids_digest)
+    return _by_centroids(reference)
+
+
+def _by_centroids(segment: Segment) -> VectorSortField:
+    files = known_files(segment.folder)
+    model = files.metric, len(files.bounds) - 1, files.centroids_digest
+    return VectorSortField(segment.fields[0], segment.name, *model)

@@ -22,7 +22,8 @@ from raylance.indices.kinds import kind_of
 from raylance.indices.lance_builder import SegmentBuilder
 from raylance.indices.segment_writer import SegmentInputs
 from raylance.jobs.attempts import until_not_stale
-from raylance.jobs.train.runner import private_workspace, retrain
+from raylance.jobs.train.build import private_workspace
+from raylance.jobs.train.runner import retrain
 from raylance.kernels.arrays import Array
 from raylance.runtime.engine import Job
 from raylance.runtime.retry import with_retries

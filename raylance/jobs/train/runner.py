@@ -1,45 +1,39 @@
 """The training jobs: a column's first vector index, or a retrained one after drift."""
 
-import uuid
 from bisect import bisect_left
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
-from pyroaring import AbstractBitMap, BitMap
+from pyroaring import BitMap
 
-from raylance.commit.conflicts import ReadSet, vector_index_on
-from raylance.commit.create_index import publish_index, publish_retrained
+from raylance.commit.conflicts import vector_index_on
 from raylance.commit.metadata import set_index_property
-from raylance.commit.staging import stage_segment
 from raylance.errors import (
-    CommitOutcomeUnknownError,
     ConflictError,
     InvalidInputError,
     RaylanceError,
     StaleIndexError,
     UnsupportedTableError,
 )
-from raylance.indices.ivf.codec import check_built_segment
-from raylance.indices.ivf.files import known_files
 from raylance.indices.ivf.index import VectorIndex
 from raylance.indices.ivf.options import IndexOptions
 from raylance.indices.ivf.training import Training
-from raylance.indices.lance_builder import SegmentBuilder
-from raylance.jobs.attempts import stale_if_cleaned_up, until_not_stale
-from raylance.jobs.checkpoints import Workspace
+from raylance.jobs.attempts import until_not_stale
 from raylance.jobs.merge_indices.planner import plan_merge
 from raylance.jobs.merge_indices.runner import merge_indices
+from raylance.jobs.rewrite.new_index import StagedIndex
+from raylance.jobs.rewrite.planner import RewriteRequest
+from raylance.jobs.rewrite.sorting import Sorted
 from raylance.jobs.sort_order.spec import stored_sort_order
+from raylance.jobs.train.build import IndexBuild, newer_format
 from raylance.jobs.train.drift import measure_initial_fit
 from raylance.jobs.train.recall import compare_recall
 from raylance.runtime.engine import Job
 from raylance.runtime.retry import with_retries
 from raylance.table import properties
 from raylance.table.resolve import refuse_unknown_features
-from raylance.table.segments import Segment
 from raylance.table.snapshot import Snapshot, Table
 from raylance.table.vectors import VectorColumn
 
@@ -52,6 +46,8 @@ class Retrained:
     """Recall of the top 10, when a query scans as many entries as before."""
     bytes_written: int
     """The size of the new index, whether or not it was kept."""
+    sort: Sorted | None = None
+    """The sort that built it, if one did."""
 
 
 def check_trainable(snapshot: Snapshot, field_id: int, options: IndexOptions) -> IndexOptions:
@@ -69,74 +65,44 @@ def check_trainable(snapshot: Snapshot, field_id: int, options: IndexOptions) ->
 
 
 def create_index(
-    job: Job, table: Table, field_id: int, options: IndexOptions, memory_budget: int
-) -> str:
-    """Build a vector index and return its name. If somebody else makes one first, theirs stands."""
+    job: Job,
+    table: Table,
+    field_id: int,
+    options: IndexOptions,
+    memory_budget: int,
+    sort: RewriteRequest | None = None,
+) -> Sorted | None:
+    """Build a column's first vector index. If somebody else makes one meanwhile, theirs stands.
 
-    def attempt(_: bool) -> str:
+    Returns the `sort`, if it was done in the same pass.
+    """
+
+    def attempt(_: bool) -> Sorted | None:
         snapshot = table.latest()
-        if name := vector_index_on(snapshot, field_id):
-            return name
+        if vector_index_on(snapshot, field_id):
+            return None
         filled = check_trainable(snapshot, field_id, options)
         version = snapshot.dataset.data_storage_version
         training = Training(vector_column(snapshot, field_id), filled, memory_budget, version)
-        training.sample_rows()  # refuses a budget that is too small, before anything is written
-        with private_workspace(job, snapshot) as workspace:
-            model = train_model(job, training, workspace)
-            segment = index_rows(job, training, workspace, model, snapshot.fragment_ids)
-            with job.phase("commit"):
-                job.engine.commit(table.uri, publish_index, snapshot, segment)
-        return segment.name
+        built = IndexBuild(training, sort, asked=options).run(job)
+        return built.sort if built else None
 
     return until_not_stale(job, attempt, {StaleIndexError: "the new index"})
 
 
 def retrain(
-    job: Job, table: Table, name: str, memory_budget: int, keeps_any: bool = False
+    job: Job,
+    table: Table,
+    name: str,
+    memory_budget: int,
+    keeps_any: bool = False,
+    sort: RewriteRequest | None = None,
 ) -> Retrained:
     """Train a vector index again. Keep the new one if its recall is no lower, or `keeps_any`."""
-    attempt = partial(_retrain, job, table, name, memory_budget, keeps_any)
+    attempt = partial(_retrain, job, table, name, memory_budget, keeps_any, sort)
     outcome = until_not_stale(job, lambda _: attempt(), {StaleIndexError: f"index {name}"})
     with_retries(note_retrain, job, table, name)
     return outcome
-
-
-@contextmanager
-def private_workspace(job: Job, snapshot: Snapshot) -> Iterator[Workspace]:
-    """Make a workspace for one attempt, and remove it unless a commit may still be under way."""
-    table = snapshot.table
-    workspace = Workspace.create(ReadSet.of(snapshot), table, f"train-{uuid.uuid4().hex}")
-    try:
-        with stale_if_cleaned_up(StaleIndexError, workspace, snapshot):
-            yield workspace
-    except CommitOutcomeUnknownError:
-        raise
-    except Exception:
-        job.engine.abandon_tasks()
-        workspace.remove(with_retries(table.latest))
-        raise
-    workspace.remove(with_retries(table.latest))
-
-
-def train_model(job: Job, training: Training, workspace: Workspace) -> Segment:
-    folder = workspace.table.root / "_indices" / str(uuid.uuid4())
-    workspace.track([folder])
-    with job.phase("train"):
-        return training.run(job.engine, folder)
-
-
-def index_rows(
-    job: Job, training: Training, workspace: Workspace, model: Segment, fragments: AbstractBitMap
-) -> Segment:
-    snapshot, budget = training.column.snapshot, training.memory_budget
-    builder = SegmentBuilder(
-        job.engine, snapshot, lambda built: workspace.track([built.folder]), budget
-    )
-    build = builder.at_once if known_files(model.folder).has_graphs else builder.whole
-    with job.phase("encode"):
-        segment = build(model, fragments).with_files_listed()
-        check_built_segment(job.engine, snapshot, segment)
-    return segment
 
 
 def vector_column(snapshot: Snapshot, field_id: int) -> VectorColumn:
@@ -150,23 +116,29 @@ def vector_column(snapshot: Snapshot, field_id: int) -> VectorColumn:
     )
 
 
-def _retrain(job: Job, table: Table, name: str, memory_budget: int, keeps_any: bool) -> Retrained:
+def _retrain(
+    job: Job,
+    table: Table,
+    name: str,
+    memory_budget: int,
+    keeps_any: bool,
+    sort: RewriteRequest | None,
+) -> Retrained:
     old = _with_all_rows_indexed(job, _find_index(table, name), memory_budget)
-    training = _training_like(old, memory_budget)
-    with private_workspace(job, old.snapshot) as workspace:
-        model = train_model(job, training, workspace)
-        _check_format(old.reference, model)
-        segment = index_rows(job, training, workspace, model, old.coverage)
+    outcome = Retrained(False, 0, 0, 0)
+
+    def accepts(new: StagedIndex) -> bool:
+        nonlocal outcome
+        before = VectorIndex.find(new.source, name)  # a sort that resumes has read earlier rows
         with job.phase("recall"):
-            staged = job.engine.run(stage_segment, old.snapshot, segment, workspace.scratch)
-            new = VectorIndex.find(staged, name)
-            assert new is not None
-            before, after = compare_recall(job.engine, old, new, memory_budget)
-        if is_kept := keeps_any or after >= before:
-            with job.phase("commit"):
-                built = replace(segment, built_at=old.snapshot.version)
-                job.engine.commit(table.uri, publish_retrained, old.snapshot, built)
-    return Retrained(is_kept, before, after, segment.size)
+            recalls = compare_recall(job.engine, before or old, new.index, memory_budget)
+        is_kept = keeps_any or recalls[1] >= recalls[0]
+        outcome = Retrained(is_kept, *recalls, new.index.reference.size)
+        return is_kept
+
+    training = _training_like(old, memory_budget)
+    built = IndexBuild(training, sort, old, accepts, keeps_format=True).run(job)
+    return replace(outcome, kept=built is not None, sort=built.sort if built else None)
 
 
 def _find_index(table: Table, name: str) -> VectorIndex:
@@ -174,7 +146,7 @@ def _find_index(table: Table, name: str) -> VectorIndex:
     refuse_unknown_features(snapshot)
     if name in snapshot.indices and (index := VectorIndex.find(snapshot, name)):
         if index.has_earlier_format:
-            raise _newer_format(name)
+            raise newer_format(name)
         return index
     raise ConflictError(f"Index {name} was dropped or replaced meanwhile, so it was not retrained.")
 
@@ -195,19 +167,6 @@ def _training_like(old: VectorIndex, memory_budget: int) -> Training:
     filled = options.for_column(old.column, old.rows)
     filled = replace(filled, target_partition_size=options.target_partition_size)
     return Training(old.column, filled, memory_budget, old.files.file_version)
-
-
-def _check_format(old: Segment, new: Segment) -> None:
-    forms = [(s.version, sorted(known_files(s.folder).schema.names)) for s in (old, new)]
-    if forms[0] != forms[1]:
-        raise _newer_format(old.name)
-
-
-def _newer_format(name: str) -> UnsupportedTableError:
-    return UnsupportedTableError(
-        f"Retrained, index {name} would have a newer format, which older clients drop. If you "
-        "have none, build the index again with replace=True."
-    )
 
 
 def note_retrain(job: Job, table: Table, name: str) -> None:

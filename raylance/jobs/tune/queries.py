@@ -11,6 +11,7 @@ from raylance.errors import InvalidInputError
 from raylance.format.probing import default_probes
 from raylance.indices.ivf.index import VectorIndex
 from raylance.indices.ivf.model import points_of, usable
+from raylance.indices.remap import RowAddressMap
 from raylance.jobs.train.neighbours import Neighbours, count_correct, stock_results
 from raylance.jobs.tune.planner import LEAST_QUERIES, TunePlan
 from raylance.kernels.arrays import GONE, U64, Array
@@ -80,6 +81,12 @@ class Queries:
         inside = replace(self, searched=self.searched.within(fragments))
         has_enough = np.isfinite(inside.truth.distances[:, self.k - 1])
         return replace(self, searched=inside.searched[has_enough])
+
+    def remapped(self, address_map: RowAddressMap) -> "Queries":
+        """The same queries, for the rows as a rewrite has moved them."""
+        addresses, is_row = self.searched.addresses.copy(), np.isfinite(self.searched.distances)
+        addresses[is_row] = address_map(addresses[is_row])
+        return replace(self, searched=replace(self.searched, addresses=addresses))
 
     @cached_property
     def truth(self) -> Neighbours:

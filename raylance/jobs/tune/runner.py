@@ -10,8 +10,12 @@ from raylance.commit import metadata
 from raylance.errors import StaleIndexError
 from raylance.indices.ivf.cost import IndexShape
 from raylance.jobs.attempts import stale_if_cleaned_up, until_not_stale
+from raylance.jobs.checkpoints import Workspace
 from raylance.jobs.dispatch import Dispatcher
+from raylance.jobs.recluster import report_sort
+from raylance.jobs.rewrite.new_index import publish_pending_indices
 from raylance.jobs.rewrite.planner import RewriteRequest
+from raylance.jobs.rewrite.sorting import Sorted
 from raylance.jobs.sort_order.spec import parse_sort_order
 from raylance.jobs.tune.planner import TunePlan, TuneRequest, plan_tune
 from raylance.jobs.tune.queries import recall_of_rows
@@ -39,7 +43,9 @@ def tune(
         report = replace(empty_report(plan), tuning=tuning, skipped=(skipped,))
     else:
         size = plan.rows * plan.column.point_bytes
-        report = dispatcher.report(partial(tune_index, plan=plan), size, table)
+        report = dispatcher.report(partial(_tune_and_sort, plan, sort, sorting), size, table)
+    if report.rows_rewritten:
+        return report
     if sorting and report.ok and not request.dry_run:
         after = with_retries(plan_tune, open_latest(table), request)
         sort = after.sort_request if report.bytes_written or after.has_outdated_runs else None
@@ -72,36 +78,69 @@ def recluster_to_recall(
     plans = [with_retries(plan_tune, snapshot, each) for each in requests]
     tuned = []
     for plan in plans:
-        flow = partial(tune_index, plan=plan, will_sort=True)
+        sort = request if plan is plans[-1] and request.where is None else None
+        flow = partial(_tune_and_sort, plan, sort, preview)
         tuned.append(
             replace(dispatcher.report(flow, preview.bytes_written, table), job=preview.job)
         )
         if not tuned[-1].ok:
             return tuned[-1]
-    last = preview if request.dry_run else recluster(open_latest(table), request, dispatcher)
-    return reduce(lambda later, earlier: _joined(earlier, later), reversed(tuned), last)
+    if request.dry_run:
+        tuned.append(preview)
+    elif not tuned[-1].rows_rewritten:
+        tuned.append(recluster(open_latest(table), request, dispatcher))
+    return reduce(lambda later, earlier: _joined(earlier, later), reversed(tuned))
 
 
-def tune_index(job: Job, plan: TunePlan, will_sort: bool = False, may_build: bool = True) -> Report:
-    """Give the column the best index for its target, unless it has one, and store the settings."""
+def _tune_and_sort(
+    plan: TunePlan, sort: RewriteRequest | None, preview: Report | None, job: Job
+) -> Report:
+    """Tune the index. If the sort has built it, report that too, by completing its `preview`."""
+    report, done = tune_index(job, plan, preview is not None, sort)
+    if not (done and preview):
+        return report
+    preview = replace(preview, dry_run=False, forecast=None, job=report.job)
+    sorting = with_retries(report_sort, preview, done)
+    return _joined(
+        replace(report, bytes_written=0), replace(sorting, version_after=report.version_after)
+    )
 
-    def attempt(_: bool) -> Report:
-        latest = plan.snapshot.table.latest()
+
+def tune_index(
+    job: Job,
+    plan: TunePlan,
+    will_sort: bool = False,
+    sort: RewriteRequest | None = None,
+    may_build: bool = True,
+) -> tuple[Report, Sorted | None]:
+    """Give the column the best index for its target, unless it has one, and store the settings.
+
+    Also returns the `sort`, if that was done in the same pass as a new index.
+    """
+
+    def attempt(_: bool) -> tuple[Report, Sorted | None]:
+        latest = (table := plan.snapshot.table).latest()
+        if (
+            will_sort
+            and not plan.request.dry_run
+            and publish_pending_indices(job, latest, Workspace.all_of(table))
+        ):
+            latest = table.latest()
         is_same = latest.version == plan.snapshot.version
         with stale_if_cleaned_up(StaleIndexError, snapshot=latest):
             current = plan if is_same else plan_tune(latest, plan.request)
-            return Tuner.start(job, current, will_sort).run(may_build)
+            return Tuner.start(job, current, will_sort, sort).run(may_build)
 
-    report = until_not_stale(job, attempt, {StaleIndexError: f"index {plan.name}"})
+    report, done = until_not_stale(job, attempt, {StaleIndexError: f"index {plan.name}"})
     after = plan.snapshot if plan.request.dry_run else with_retries(plan.snapshot.table.latest)
-    return replace(report, version_before=plan.snapshot.version, version_after=after.version)
+    return replace(report, version_before=plan.snapshot.version, version_after=after.version), done
 
 
 def check_recall(job: Job, plan: TunePlan) -> float:
     """Measure and store a tuned index's recall. If it has other centroids, choose settings anew."""
     index, stored, table = plan.present, plan.stored, plan.snapshot.table
     if not index or not stored or stored.model_id != index.files.centroids_digest:
-        tuning = tune_index(job, plan, may_build=False).tuning
+        tuning = tune_index(job, plan, may_build=False)[0].tuning
         return tuning.recall if tuning else 0
     with job.phase("recall"):
         query = {str(name): value for name, value in stored.query.items()}

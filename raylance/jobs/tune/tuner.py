@@ -3,17 +3,19 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from raylance.commit import metadata
-from raylance.commit.create_index import publish_index, publish_retrained
-from raylance.commit.staging import stage_segment
+from raylance.commit.conflicts import ReadSet
 from raylance.indices.ivf.cost import IndexShape
 from raylance.indices.ivf.index import VectorIndex
 from raylance.indices.ivf.training import Training
-from raylance.jobs.train.runner import index_rows, private_workspace, train_model
+from raylance.jobs.rewrite.new_index import StagedIndex
+from raylance.jobs.rewrite.planner import RewriteRequest
+from raylance.jobs.rewrite.sorting import Sorted
+from raylance.jobs.train.build import IndexBuild
 from raylance.jobs.tune.frontier import Candidate, Frontier, Setting
 from raylance.jobs.tune.planner import LEAST_QUERIES, TunePlan
 from raylance.jobs.tune.queries import Queries, recall_of_rows
@@ -39,6 +41,11 @@ class _Measured:
     rows_lead: float | None = None
 
 
+class _Tuned(NamedTuple):
+    measured: _Measured
+    sort: Sorted | None
+
+
 @dataclass(frozen=True)
 class Tuner:
     job: Job
@@ -48,22 +55,25 @@ class Tuner:
     rows_lead: float
     """Added to the target, where rows stand in for the user's queries of an earlier call."""
     is_in_key: bool
+    sort: RewriteRequest | None
+    """The sort that may build the new index."""
 
     @staticmethod
-    def start(job: Job, plan: TunePlan, will_sort: bool) -> "Tuner":
+    def start(job: Job, plan: TunePlan, will_sort: bool, sort: RewriteRequest | None) -> "Tuner":
         with job.phase("exact search"):
             chosen_by, held_out = Queries.find(job.engine, plan, plan.queries).halves()
             is_in_key = will_sort or plan.sort_order is not None
             frontier = Frontier.of(job.engine, plan, chosen_by, is_in_key and not plan.is_sorted)
         lead = plan.stored.rows_lead if plan.stored and plan.request.queries_digest else 0
-        return Tuner(job, plan, frontier, held_out, lead, is_in_key)
+        return Tuner(job, plan, frontier, held_out, lead, is_in_key, sort)
 
     @property
     def wanted(self) -> float:
         return min(self.plan.target.recall + self.rows_lead, 1)
 
-    def run(self, may_build: bool) -> Report:
-        plan = self.plan
+    def run(self, may_build: bool) -> tuple[Report, Sorted | None]:
+        """Return a report of the tuning alone, and the sort if that built the index."""
+        plan, built = self.plan, None
         present = (
             self._measure(plan.present)
             if plan.present and self._can_measure(plan.present)
@@ -78,13 +88,14 @@ class Tuner:
         if plan.request.dry_run and better:
             report = self._preview(better[0])
         elif built := self._build_best(better, limit):
-            report = self._store(built, "tuned")
+            report = self._store(built.measured, "tuned")
         else:
             report = self._keep(present and self._with_rows_lead(present))
         if report.tuning:
             points = tuple(self._points(allowed, present))
             report = replace(report, tuning=replace(report.tuning, frontier=points))
-        return replace(report, notes=(*report.notes, *self._notes(simulated, allowed, present)))
+        notes = *report.notes, *self._notes(simulated, allowed, present)
+        return replace(report, notes=notes), built.sort if built else None
 
     def _can_measure(self, index: VectorIndex) -> bool:
         if index.indexed_share < _LEAST_INDEXED and self.plan.may_replace:
@@ -124,7 +135,7 @@ class Tuner:
             )
         return replace(measured, rows_lead=round(recall - measured.setting.recall.value, 4))
 
-    def _build_best(self, candidates: list[Candidate], limit: float) -> _Measured | None:
+    def _build_best(self, candidates: list[Candidate], limit: float) -> _Tuned | None:
         """Build the best candidate. If it falls short, try finer codes, and then other kinds.
 
         Far from the origin, for one, Lance's float32 blurs IVF_RQ at any number of bits.
@@ -141,32 +152,46 @@ class Tuner:
                 candidates = [c for c in candidates if c.shape.options.index_type not in kinds]
         return None
 
-    def _build(self, candidate: Candidate, limit: float) -> _Measured | None:
+    def _build(self, candidate: Candidate, limit: float) -> _Tuned | None:
         """Build an index, and swap it in if its measured price is below the limit."""
-        job, plan, snapshot = self.job, self.plan, self.plan.snapshot
+        plan = self.plan
         options = candidate.shape.options.for_column(plan.column, plan.rows)
-        version = snapshot.dataset.data_storage_version
+        version = plan.snapshot.dataset.data_storage_version
         training = Training(plan.column, options, plan.request.memory_budget, version, plan.is_cold)
         expected = (candidate.reaching(self.wanted) or candidate.settings[-1]).query
-        with private_workspace(job, snapshot) as workspace:
-            model = train_model(job, training, workspace)
-            segment = index_rows(job, training, workspace, model, snapshot.fragment_ids)
-            staged = job.engine.run(stage_segment, snapshot, segment, workspace.scratch)
-            index = VectorIndex.find(staged, plan.name)
-            assert index is not None
-            measured = self._measure(index, 4 * expected.get("refine_factor", 1))
-            if not self._price(measured) < limit:
-                return None
-            measured = self._with_rows_lead(measured)
-            with job.phase("commit"):
-                publish = publish_retrained if plan.present else publish_index
-                job.engine.commit(
-                    snapshot.table.uri,
-                    publish,
-                    snapshot,
-                    replace(segment, built_at=snapshot.version),
-                )
-        return measured
+        measured: list[_Measured] = []
+
+        def accepts(staged: StagedIndex) -> bool:
+            tuner = self._for_rows_of(staged)
+            found = tuner._measure(staged.index, 4 * expected.get("refine_factor", 1))
+            if is_cheaper := self._price(found) < limit:
+                measured.append(tuner._with_rows_lead(found))
+            return is_cheaper
+
+        build = IndexBuild(
+            training,
+            self.sort,
+            plan.present,
+            accepts,
+            plan.target.readers,
+            asked=candidate.shape.options,
+        )
+        built = build.run(self.job)
+        return _Tuned(measured[-1], built.sort) if built else None
+
+    def _for_rows_of(self, staged: StagedIndex) -> "Tuner":
+        """This tuner, with the true neighbours where they lie beside the staged index."""
+        if staged.address_map is None:
+            return self
+        plan = replace(self.plan, column=staged.index.column)
+        halves = self.frontier.queries, self.held_out
+        if ReadSet.of(staged.source).fragments == ReadSet.of(self.plan.snapshot).fragments:
+            chosen_by, held_out = (queries.remapped(staged.address_map) for queries in halves)
+        else:  # the sort has resumed, or others have written since the search
+            with self.job.phase("exact search"):
+                chosen_by, held_out = Queries.find(self.job.engine, plan, plan.queries).halves()
+        frontier = replace(self.frontier, plan=plan, queries=chosen_by)
+        return replace(self, plan=plan, frontier=frontier, held_out=held_out)
 
     def _keep(self, present: _Measured | None) -> Report:
         plan = self.plan

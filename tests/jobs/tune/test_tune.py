@@ -201,10 +201,11 @@ def test_what_others_write_meanwhile_is_kept(uri, action):
     assert judges.leftovers(meddler.left) == []
 
 
-def test_a_call_that_died_before_its_sort_is_finished_by_the_next(uri):
+def test_a_call_that_died_before_its_sort_is_finished_by_the_next(uri, monkeypatch):
     def die():
         raise RuntimeError("died")
 
+    monkeypatch.setattr("raylance.jobs.train.build.can_encode", lambda *_: False)  # two passes
     raylance.recluster(uri, "v")
     with pytest.raises(RuntimeError, match="died"):
         tune(uri, on_progress=training.once_at("write", die))

@@ -31,7 +31,8 @@ from raylance.jobs.attempts import until_not_stale
 from raylance.jobs.checkpoints import Workspace
 from raylance.jobs.optimize.purge.planner import PurgePlan
 from raylance.jobs.options import Options
-from raylance.jobs.train.runner import private_workspace, retrain
+from raylance.jobs.train.build import private_workspace
+from raylance.jobs.train.runner import retrain
 from raylance.report import Action
 from raylance.runtime.engine import Job, OutOfTimeError
 from raylance.table import properties

@@ -30,6 +30,7 @@ from raylance.jobs.rewrite.remap_indices import (
     restore_coverage,
 )
 from raylance.jobs.rewrite.runner import remove_leftovers, rewrite_rows
+from raylance.jobs.rewrite.sorting import Sorted
 from raylance.jobs.sort_order.pooling import Pooling
 from raylance.jobs.sort_order.spec import SortOrder
 from raylance.jobs.train.drift import Drift
@@ -90,9 +91,26 @@ class TableState:
     @cached_property
     def rewritten(self) -> FrozenBitMap:
         """The fragments that this call is certain to rewrite, which also merges their segments."""
-        may_stop = self.options.max_bytes is not None or self.options.deadline is not None
-        may_stop |= bool(self.settings.source_limits(self.options.max_bytes))
-        return union_of(() if may_stop else (step.fragments for step in self.rewrites))
+        return union_of(() if self._may_stop else (step.fragments for step in self.rewrites))
+
+    @property
+    def _may_stop(self) -> bool:
+        is_limited = self.options.max_bytes is not None or self.options.deadline is not None
+        return is_limited or bool(self.settings.source_limits(self.options.max_bytes))
+
+    def request(self, fragments: FrozenBitMap, pools_buckets: bool) -> RewriteRequest:
+        """The request to rewrite these fragments, in the table's sort order if it has one."""
+        request = RewriteRequest(**vars(self.options), pools_buckets=pools_buckets)
+        if key := self.sort_order.as_property(self.snapshot):
+            request = request.sorting(key.by, key.bucket_by, key.within, None)
+        return replace(request, fragments=fragments)
+
+    def sort_after_training(self, name: str) -> RewriteRequest | None:
+        """The sort that new centroids of this index call for, if it is certain to run whole."""
+        is_of_key = any(part.index == name for part in self.sort_order.vectors)
+        if is_of_key and not (self._may_stop or self.held):
+            return self.request(self.fragments, self.has_value_buckets)
+        return None
 
     @cached_property
     def pooling(self) -> Pooling | None:
@@ -162,6 +180,16 @@ class StepResult:
     failed: Sequence[IndexOutcome] = ()
     new_fragments: Mapping[int, int] = field(default_factory=dict)
     """The rows written to each."""
+
+    @staticmethod
+    def of_training(action: Action, sort: Sorted | None) -> "StepResult":
+        """The result of a step that built an index, with the sort if that was in the same pass."""
+        if sort is None:
+            return StepResult([action])
+        rows = {f.id: f.physical_rows for done in sort.rewrites for f in done.rewrite.fragments}
+        reason = f"{sum(rows.values()):,} rows, by the new centroids"
+        sorting = Action("sort", reason, sort.size - action.bytes, done=True)
+        return StepResult([action, sorting], sort.failed, rows)
 
 
 @dataclass(frozen=True)
@@ -258,10 +286,7 @@ class RewriteStep(Step):
     def plan(self, batch: list[Self], state: TableState) -> RewritePlan | NoWork:
         """Plan one rewrite for the whole batch. It keeps their buckets apart."""
         fragments = union_of(step.fragments for step in batch)
-        request = RewriteRequest(**vars(state.options), pools_buckets=self.pools_buckets)
-        if key := state.sort_order.as_property(state.snapshot):
-            request = request.sorting(key.by, key.bucket_by, key.within, None)
-        return plan_rewrite(state.snapshot, replace(request, fragments=fragments))
+        return plan_rewrite(state.snapshot, state.request(fragments, self.pools_buckets))
 
     def run(self, batch: list[Self], job: Job, state: TableState) -> StepResult:
         plan = with_retries(self.plan, batch, state)

@@ -37,13 +37,15 @@ class Retrain(IndexStep):
         return other is self
 
     def run(self, batch: list[Self], job: Job, state: TableState) -> StepResult:
-        table = state.snapshot.table
-        result = retrain(job, table, self.index, state.options.memory_budget)
-        if result.kept and any(part.index == self.index for part in state.sort_order.vectors):
+        table, sort = state.snapshot.table, state.sort_after_training(self.index)
+        result = retrain(job, table, self.index, state.options.memory_budget, sort=sort)
+        is_of_key = any(part.index == self.index for part in state.sort_order.vectors)
+        if result.kept and is_of_key and not result.sort:
             job.engine.commit(table.uri, metadata.forget_runs, table)  # so they are sorted anew
         reason = f"{self.reason}; recall {result.recall_before:.1%} -> {result.recall_after:.1%}"
         reason += "" if result.kept else ", so the old index stays"
-        return StepResult([Action(self.kind, reason, result.bytes_written, done=True)])
+        action = Action(self.kind, reason, result.bytes_written, done=True)
+        return StepResult.of_training(action, result.sort)
 
 
 class IndexRows(IndexStep):

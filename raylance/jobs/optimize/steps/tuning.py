@@ -53,15 +53,16 @@ class Tune(IndexStep):
     def run(self, batch: list[Self], job: Job, state: TableState) -> StepResult:
         plan, table = _plan(state, self.index), state.snapshot.table
         try:
-            report = tune_index(job, plan)
+            report, sort = tune_index(job, plan, sort=state.sort_after_training(self.index))
         except TooFewVectorsError:
             return _unmeasured(self, job, plan)
-        if report.bytes_written and plan.sort_order:
+        if report.bytes_written and plan.sort_order and not sort:
             job.engine.commit(table.uri, metadata.forget_runs, table)  # so they are sorted anew
         with_retries(note_retrain, job, table, self.index)
         found = f"{report.tuning.index}, recall {report.tuning.recall:.3f}" if report.tuning else ""
         reason = f"{self.reason}; {'now' if report.bytes_written else 'still'} {found}"
-        return StepResult([Action(self.kind, reason, report.bytes_written, done=True)])
+        action = Action(self.kind, reason, report.bytes_written, done=True)
+        return StepResult.of_training(action, sort)
 
 
 class MeasureRecall(Step):

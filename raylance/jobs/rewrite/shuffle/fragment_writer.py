@@ -12,7 +12,9 @@ import pyarrow.compute as pc
 
 from raylance.errors import FILES_GONE, InvariantError, StaleRowsError
 from raylance.format import internals
-from raylance.jobs.rewrite.planner import VERSION_SORT_ROWS
+from raylance.indices.ivf.entry_runs import EntryRun
+from raylance.jobs.rewrite.planner import VERSION_SORT_ROWS, NewIndex
+from raylance.jobs.rewrite.shuffle.new_entries import FragmentEncoder, NewEntries
 from raylance.jobs.rewrite.shuffle.tasks import KeyRanges, Shuffle
 from raylance.jobs.sort_order.spec import SortOrder, VectorSortField
 from raylance.kernels import dictionaries, nested, sorted_runs
@@ -35,6 +37,8 @@ _PAGE_BYTES, _ROW_GROUP_ROWS = 8 << 20, 1024  # Lance's own defaults
 _SMALL_DICTIONARIES = "lance-encoding:dict-divisor", "64"  # rows for each distinct value
 _PAGE_SHARE = 8  # of the memory budget, for the unfinished pages of all fields
 _DICTIONARY_SHARE = 4  # of a block, for a dictionary that each block repeats
+_Ordering = Callable[[Array], Array]
+"""Orders the points of one rank."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,8 @@ class WrittenFragment:
     """With stable row ids, its encoded `LINEAGE_COLUMNS`."""
     new_addresses: Scattered
     blob_files: list[Location]
+    entries: list[EntryRun]
+    """Its part of a new index."""
 
     def with_lineage(self) -> lance.FragmentMetadata:
         return with_lineage(self.fragment, self.lineage) if self.lineage else self.fragment
@@ -57,36 +63,56 @@ class WrittenFile(NamedTuple):
 
 
 def write_fragment(
-    sort_order: SortOrder, shuffle: Shuffle, number: int, ranges: KeyRanges, mode: str = "append"
+    sort_order: SortOrder,
+    shuffle: Shuffle,
+    number: int,
+    ranges: KeyRanges,
+    mode: str = "append",
+    new: NewEntries | None = None,
 ) -> tuple[WrittenFragment, list[Location]]:
     """Write a fragment and its part of the row address map. Each attempt has files of its own."""
     scratch = shuffle.workspace.scratch
     kept = [*(LINEAGE_COLUMNS if shuffle.snapshot.has_stable_row_ids else []), -1]
     trailing: list[list[U64]] = []  # of each block: any lineage columns, then the keys
+    readers = _readers(shuffle.snapshot, new.index if new else None)
+    vector = sort_order.by_locality
+    ordering = cluster_points if vector and vector.index in readers else order_points
+    encoder = FragmentEncoder(new, shuffle, number) if new else None
 
     def blocks() -> Iterator[pa.Table]:
         for tables in ranges:
-            for block in _in_order(sort_order, shuffle, tables):
+            for block in _in_order(sort_order, shuffle, tables, ordering):
                 trailing.append([block[name].to_numpy().copy() for name in kept])
+                if new and encoder:
+                    names = shuffle.snapshot.fields[new.index.field].names
+                    encoder.add(block, _column(block, names))
                 yield block
 
     with one_blas_thread():  # tasks fill the cores already
-        if (written := write_data_file(shuffle, blocks(), mode)) is None:
+        if (written := write_data_file(shuffle, blocks(), mode, readers)) is None:
             raise InvariantError(f"New fragment {number} got no rows.")
     fragment, file, blob_files = written
     *lineage, keys = (np.concatenate(column) for column in zip(*trailing, strict=True))
     if fragment.physical_rows != len(keys):
         raise InvariantError(f"Lance wrote {fragment.physical_rows:,} of {len(keys):,} rows.")
     old = (keys & np.uint64((1 << shuffle.row_bits) - 1)).view(np.int64)
-    new = np.uint64(number << 32) + np.arange(len(keys), dtype=np.uint64)
-    addresses = scatter(scratch, shuffle.ranks.space, old, new)
+    moved = np.uint64(number << 32) + np.arange(len(keys), dtype=np.uint64)
+    addresses = scatter(scratch, shuffle.ranks.space, old, moved)
+    entries = encoder.finish() if encoder else []
     encoded = list(encode_lineage(*lineage)) if lineage else []
-    result = WrittenFragment(fragment, encoded, addresses, blob_files)
-    return result, [file, *blob_files, scratch / addresses.file]
+    result = WrittenFragment(fragment, encoded, addresses, blob_files, entries)
+    return result, [file, *blob_files, scratch / addresses.file, *(run.file for run in entries)]
+
+
+def _readers(snapshot: Snapshot, new: NewIndex | None = None) -> dict[str, str]:
+    """For each index that is tuned, or is to be, the readers that it is for."""
+    tunings = {name: properties.tuning(snapshot, name) for name in snapshot.indices}
+    readers = {name: tuning.target.readers for name, tuning in tunings.items() if tuning}
+    return {**readers, **({new.model.name: new.readers} if new and new.readers else {})}
 
 
 def _in_order(
-    sort_order: SortOrder, shuffle: Shuffle, tables: list[pa.Table]
+    sort_order: SortOrder, shuffle: Shuffle, tables: list[pa.Table], ordering: _Ordering
 ) -> Iterator[pa.Table]:
     """The rows of a key range as sorted blocks. Only the deciding column is joined to sort it."""
     snapshot = shuffle.snapshot
@@ -97,11 +123,13 @@ def _in_order(
             if group[number].num_chunks > 1:
                 joined = pa.concat_arrays(group[number].chunks)
                 group = group.set_column(number, group.field(number), joined)
-        order = _order_rows(sort_order, snapshot, group, shuffle.row_bits)
+        order = _order_rows(sort_order, snapshot, group, shuffle.row_bits, ordering)
         yield from sorted_runs.blocks(Selection(group, order), shuffle.block_bytes)
 
 
-def _order_rows(sort_order: SortOrder, snapshot: Snapshot, block: pa.Table, row_bits: int) -> Array:
+def _order_rows(
+    sort_order: SortOrder, snapshot: Snapshot, block: pa.Table, row_bits: int, ordering: _Ordering
+) -> Array:
     """The order in which to write a block of whole ranks. Ties keep the order that they had."""
     keys = sorted_runs.keys_of(block)
     ranks = keys >> np.uint64(row_bits)
@@ -113,9 +141,8 @@ def _order_rows(sort_order: SortOrder, snapshot: Snapshot, block: pa.Table, row_
     order = np.argsort(keys, kind="stable")
     if not (vector := sort_order.by_locality):
         return order
-    is_tuned = vector.index and properties.tuning(snapshot, vector.index)
     column = _column(block, snapshot.fields[vector.field].names)
-    _order_by_locality(vector, column, ranks, order, cluster_points if is_tuned else order_points)
+    _order_by_locality(vector, column, ranks, order, ordering)
     if snapshot.has_stable_row_ids:
         # The manifest spends bytes on each change of version, and rows this near may be swapped.
         created, updated = (block[name].to_numpy()[order] for name in LINEAGE_COLUMNS[1:])
@@ -129,7 +156,7 @@ def _order_by_locality(
     column: pa.Array,
     ranks: U64,
     order: Array,
-    ordering: Callable[[Array], Array],
+    ordering: _Ordering,
 ) -> None:
     vectors, bounds = _as_matrix(column), run_bounds(ranks[order])
     width = as_points(vectors[:0], vector.metric).shape[1]
@@ -139,7 +166,8 @@ def _order_by_locality(
 
 
 def _column(block: pa.Table, names: tuple[str, ...]) -> pa.Array:
-    column = block[names[0]].chunk(0)
+    chunks = block[names[0]].chunks
+    column = pa.concat_arrays(chunks) if len(chunks) > 1 else chunks[0]
     for name in names[1:]:
         column = pc.struct_field(column, [column.type.get_field_index(name)])
     return column
@@ -154,7 +182,9 @@ def _as_matrix(column: pa.Array) -> Array:
     return vectors
 
 
-def write_data_file(shuffle: Shuffle, blocks: Iterator[pa.Table], mode: str) -> WrittenFile | None:
+def write_data_file(
+    shuffle: Shuffle, blocks: Iterator[pa.Table], mode: str, readers: dict[str, str] | None = None
+) -> WrittenFile | None:
     """Write these blocks as one data file. The result is None if they have no rows.
 
     Nothing is committed: `mode` only says whether Lance takes field ids from the snapshot.
@@ -179,7 +209,7 @@ def write_data_file(shuffle: Shuffle, blocks: Iterator[pa.Table], mode: str) -> 
     group_rows = np.clip(shuffle.block_bytes // max(shuffle.largest_row, 1), 1, most_rows)
     (fragment,) = lance.fragment.write_fragments(
         pa.RecordBatchReader.from_batches(first[0].schema, source),
-        _with_encoding_hints(snapshot),
+        _with_encoding_hints(snapshot, readers or _readers(snapshot)),
         mode=mode,
         max_rows_per_file=(1 << 32) - 1,
         max_bytes_per_file=1 << 62,
@@ -199,9 +229,9 @@ def write_data_file(shuffle: Shuffle, blocks: Iterator[pa.Table], mode: str) -> 
     return WrittenFile(fragment, file, blob_files)
 
 
-def _with_encoding_hints(snapshot: Snapshot) -> lance.LanceDataset:
+def _with_encoding_hints(snapshot: Snapshot, readers: dict[str, str]) -> lance.LanceDataset:
     """For cold readers, allow only small dictionaries: a take loads a page's whole dictionary."""
-    if any(properties.has_cold_readers(snapshot, name) for name in snapshot.indices):
+    if "cold" in readers.values():
         return internals.with_encoding_hint(snapshot.dataset, *_SMALL_DICTIONARIES)
     return snapshot.dataset
 

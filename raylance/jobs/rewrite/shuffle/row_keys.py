@@ -1,6 +1,7 @@
 """Finds each row's key in a shuffle: its rank under the sort order, and then its row number.
 
 Scalar sort fields are read from the table, and a vector's partition is read from its index.
+For a new index, it is computed.
 """
 
 from collections.abc import Iterator
@@ -11,7 +12,9 @@ import numpy as np
 import pyarrow as pa
 
 from raylance.errors import InvalidInputError, InvariantError
+from raylance.indices.ivf.encoder import assign_rows, task_spans
 from raylance.indices.ivf.files import known_files
+from raylance.indices.ivf.model import VectorModel
 from raylance.indices.lance_builder import SegmentBuilder
 from raylance.indices.remap import RowRemapper
 from raylance.indices.segment_writer import SegmentInputs
@@ -26,9 +29,10 @@ from raylance.runtime.engine import Engine
 from raylance.storage.location import Location
 from raylance.table.routing import Scattered, Share, gather, route, scatter
 from raylance.table.row_array import PIECE_ROWS, RowArray, RowSpace, save
-from raylance.table.scans import scan
+from raylance.table.scans import Span, scan
 from raylance.table.segments import Segment
 from raylance.table.snapshot import Snapshot
+from raylance.table.vectors import VectorColumn
 from raylance.table.window import RowSlice
 
 MOST_BUCKETS = 1 << 20
@@ -48,6 +52,8 @@ class RowKeys:
     groups: list[Group]
     prebuilt: list[Segment]
     """Segments for the rows that an index lacked. Their codes need not be computed again."""
+    partition_ranks: Location | None
+    """If a new index's vector is the only sort field, a file with each partition's rank."""
 
 
 def row_space(plan: RewritePlan) -> RowSpace:
@@ -78,6 +84,7 @@ class _SavedKeys:
     sample_file: str
     groups: list[Group]
     prebuilt: list[Segment]
+    partition_ranks: Location | None
 
 
 def find_row_keys(
@@ -87,17 +94,21 @@ def find_row_keys(
     saved, scratch = workspace.checkpoint("keys", kind=_SavedKeys).get(rank_rows), workspace.scratch
     ranks = RowArray(scratch, row_space(plan), saved.rank_files)
     sample = np.frombuffer((scratch / saved.sample_file).read(), np.uint64)
-    return RowKeys(ranks, sample, saved.groups, saved.prebuilt)
+    return RowKeys(ranks, sample, saved.groups, saved.prebuilt, saved.partition_ranks)
 
 
 def _rank_rows(
     engine: Engine, plan: RewritePlan, workspace: Workspace, sample_rate: float
 ) -> tuple[_SavedKeys, list[Location]]:
-    scratch, space = workspace.scratch, row_space(plan)
+    scratch = workspace.scratch
+    space = replace(row_space(plan), folder=scratch)
     columns = _KeyColumns.of(plan, space)
     ranking = _fit_ranking(engine, plan, columns, sample_rate)
+    new = plan.request.new_index
     indices = {
-        vector.field: _read_index(engine, plan, vector, workspace, space)
+        vector.field: _assign_rows(engine, plan, new.model, scratch, space)
+        if new and vector.field == new.field
+        else _read_index(engine, plan, vector, workspace, space)
         for vector in plan.sort_order.vectors
     }
 
@@ -111,8 +122,11 @@ def _rank_rows(
     files, samples = zip(*engine.map(_gather_ranks, calls), strict=True)
     sample = save(scratch, np.sort(np.concatenate(samples)))
     prebuilt = [segment for index in indices.values() for segment in index.prebuilt]
-    saved = _SavedKeys(list(files), sample, ranking.groups(plan.rows), prebuilt)
-    return saved, [scratch / name for name in [*files, sample]]
+    ranks = None
+    if new and len(plan.sort_order.parts) == 1:
+        ranks = scratch / save(scratch, indices[new.field].ranks)
+    saved = _SavedKeys(list(files), sample, ranking.groups(plan.rows), prebuilt, ranks)
+    return saved, [*(scratch / name for name in [*files, sample]), *([ranks] if ranks else [])]
 
 
 @dataclass(frozen=True)
@@ -253,6 +267,35 @@ def _read_index(
     shares = route(engine, workspace.scratch, space, engine.map(_scatter_partitions, reads))
     prebuilt = [segment for segment in whole.shares if segment not in inputs.shares]
     return _RowPartitions(shares, engine.get(ranks), prebuilt)
+
+
+def _assign_rows(
+    engine: Engine, plan: RewritePlan, model: Segment, scratch: Location, space: RowSpace
+) -> _RowPartitions:
+    (ranks,) = engine.submit(rank_partitions, model.folder)
+    column, budget = VectorColumn.of(plan.snapshot, model.fields[0]), plan.request.memory_budget
+    assert column is not None
+    spans = task_spans(engine, column, plan.fragments, budget // _BYTES_PER_ENTRY)
+    calls = ((column, span, model.folder, space, scratch, budget) for span in spans)
+    shares = route(engine, scratch, space, engine.map(_assign_span, calls))
+    return _RowPartitions(shares, engine.get(ranks), [])
+
+
+def _assign_span(
+    column: VectorColumn,
+    span: Span,
+    folder: Location,
+    space: RowSpace,
+    scratch: Location,
+    budget: int,
+) -> Scattered:
+    model = VectorModel(known_files(folder), span.rows)
+    addresses, partitions = [np.empty(0, np.uint64)], [np.empty(0, np.uint64)]
+    for some, _, assigned in assign_rows(column, span, model, budget, by_address=True):
+        addresses.append(some)
+        partitions.append(assigned)
+    numbers = space.numbers(np.concatenate(addresses))
+    return scatter(scratch, space, numbers, np.concatenate(partitions))
 
 
 def _scatter_partitions(

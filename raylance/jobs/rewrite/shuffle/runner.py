@@ -1,7 +1,7 @@
 """Runs a shuffle: from old fragments to new ones, and a map of each row's new address."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
 from typing import Any, TypeVar
@@ -10,10 +10,12 @@ import lance
 import numpy as np
 
 from raylance.errors import InvariantError
+from raylance.indices.ivf.entry_runs import EntryRun
 from raylance.jobs.checkpoints import Workspace
 from raylance.jobs.rewrite.planner import RewritePlan, check_budgets, check_manifest_size
 from raylance.jobs.rewrite.shuffle import tasks
 from raylance.jobs.rewrite.shuffle.fragment_writer import WrittenFragment, write_fragment
+from raylance.jobs.rewrite.shuffle.new_entries import NewEntries
 from raylance.jobs.rewrite.shuffle.planner import (
     ShuffleInput,
     ShufflePlan,
@@ -48,6 +50,8 @@ class NewFragments:
     """Index segments at the old addresses, for rows that the sort order's indices lacked."""
     blob_files: list[Location]
     """Some of the new blob files. While these exist, all do."""
+    entries: list[EntryRun] = field(default_factory=list)
+    """Those of the plan's new index."""
 
 
 def shuffle_rows(
@@ -73,7 +77,9 @@ def shuffle_rows(
         shuffle_plan = checkpoint.get(lambda: (plan_shuffle(job.engine, source, keys), []))
 
     shuffle = Shuffle.of(source, keys.ranks, row_bits(space), keeps_order=not order.parts)
-    write = writer_for(shuffle_plan) if writer_for else partial(write_fragment, order)
+    index, rows = plan.request.new_index, source.task_sizes.fragment
+    new = NewEntries(index, rows, keys.partition_ranks) if index else None
+    write = writer_for(shuffle_plan) if writer_for else partial(write_fragment, order, new=new)
     written = run_shuffle(job, shuffle, shuffle_plan, write, WrittenFragment)
     if order.parts:
         lineage_bytes = sum(len(part) for result in written for part in result.lineage)
@@ -89,6 +95,7 @@ def shuffle_rows(
         rounds=len(shuffle_plan.rounds),
         built=keys.prebuilt,
         blob_files=[file for result in written for file in result.blob_files],
+        entries=[run for result in written for run in result.entries],
     )
 
 

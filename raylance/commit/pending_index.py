@@ -1,0 +1,87 @@
+"""The commit that must follow a rewrite which has built an index.
+
+A `Rewrite` cannot add a segment, so a column's first index is added next, and until then queries
+scan the column. It can swap in one of another IVF model, but then keeps the old one's details and
+format version in the manifest, so these are corrected next.
+"""
+
+from dataclasses import dataclass, replace
+
+import lance
+from pyroaring import BitMap, FrozenBitMap
+
+from raylance.commit.conflicts import ReadSet, Rebased, fragment_state, is_taken
+from raylance.commit.create_index import publish_first
+from raylance.commit.metadata import swap_segments
+from raylance.commit.transaction import Operation, commit
+from raylance.errors import StaleIndexError
+from raylance.indices.ivf.files import vector_files
+from raylance.table.segments import Segment
+from raylance.table.snapshot import Snapshot, Table
+
+
+@dataclass(frozen=True)
+class PendingIndex:
+    segment: Segment
+    """It has an entry for each row of the new fragments, whatever was deleted or is restored."""
+    quantizer_id: str
+    is_first: bool
+    read_set: ReadSet
+    """Of the new fragments."""
+    pending_remaps: list[str]
+
+    @staticmethod
+    def of(
+        before: Snapshot, segment: Segment, fragments: list[lance.FragmentMetadata]
+    ) -> "PendingIndex":
+        states = list(map(fragment_state, fragments))
+        read_set = replace(ReadSet.of(before, BitMap(), segment.fields), fragments=states)
+        quantizer_id, is_first = _quantizer_id(segment), segment.name not in before.indices
+        return PendingIndex(segment, quantizer_id, is_first, read_set, before.pending_remaps)
+
+    def is_due(self, latest: Snapshot) -> bool:
+        """Whether the rewrite has been committed, and this has not but still can be."""
+        if self.is_first:
+            return bool(self._coverage(latest) & latest.fragment_ids)
+        return bool(self._with_old_details(latest))
+
+    def publish(self, table: Table) -> None:
+        """Commit it. For a first index, raise StaleIndexError if others have made that unsafe."""
+        if self.is_first:
+            publish_first(table, self.segment, self.segment.coverage, self._rebase)
+        else:
+            commit(table, self._correct_details)
+
+    def _rebase(self, _: Segment, latest: Snapshot) -> Rebased:
+        if not (coverage := self._coverage(latest)):
+            raise StaleIndexError("the column or its indices changed after the rows were sorted")
+        return [], coverage
+
+    def _coverage(self, latest: Snapshot) -> FrozenBitMap:
+        if (
+            is_taken(self.segment, latest)
+            or not self.read_set.has_type_of(latest, self.segment.fields[0])
+            or latest.pending_remaps != self.pending_remaps
+        ):
+            return FrozenBitMap()
+        return self.segment.coverage - self.read_set.rewritten(latest, self.read_set.key_fields)
+
+    def _with_old_details(self, latest: Snapshot) -> list[Segment]:
+        """Ours, and the segments that others have derived from it meanwhile."""
+        ours = self.segment
+        return [
+            segment
+            for segment in latest.indices.get(ours.name, ())
+            if (segment.details, segment.version) != (ours.details, ours.version)
+            and _quantizer_id(segment) == self.quantizer_id
+        ]
+
+    def _correct_details(self, latest: Snapshot) -> Operation | None:
+        old = self._with_old_details(latest)
+        return swap_segments([segment.described_as(self.segment) for segment in old], old)
+
+
+def _quantizer_id(segment: Segment) -> str:
+    """A digest of its IVF model but for the centroids, which Lance's upkeep may split."""
+    files = vector_files(segment)
+    return replace(files, centroids_digest="").model_id if files else ""

@@ -1,0 +1,104 @@
+"""Newly encoded vector entries on their way into a segment: scratch files, sorted by partition."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from raylance.indices.ivf.entry_writer import Partitions
+from raylance.indices.ivf.files import ROW_ID, VectorFiles, known_files
+from raylance.kernels.arrays import U64, Array, run_bounds, stable_order
+from raylance.storage.location import Location
+from raylance.table.row_array import save
+
+ENTRY_COPIES = 4
+"""A writer holds its entries as given, sorted and as saved, beside their order."""
+_MOST_LISTED_BYTES = 1 << 10
+
+
+@dataclass(frozen=True)
+class EntryRun:
+    """A file of records, and after them the numbers and bounds of their partitions."""
+
+    file: Location
+    model: Location
+    entries: int
+    listing: bytes
+    """That end of the file, if it is short."""
+    id_offset: int = 0
+    has_codes_by_row = True
+
+    def partitions(self) -> Partitions:
+        start = self.entries * entry_type(known_files(self.model)).itemsize
+        listing = self.listing or self.file.read(start, self.file.size() - start)
+        values = np.frombuffer(listing, np.int64)
+        return Partitions(values[: len(values) // 2], values[len(values) // 2 :])
+
+    def read(self, entries: range) -> pa.Table:
+        files = known_files(self.model)
+        size = (kind := entry_type(files)).itemsize
+        records = np.frombuffer(self.file.read(entries.start * size, len(entries) * size), kind)
+
+        def column(field: pa.Field) -> pa.Array:
+            values = records[field.name]
+            if values.ndim > 1:
+                return pa.FixedSizeListArray.from_arrays(values.ravel(), type=field.type)
+            return pa.array(values + np.uint64(self.id_offset) if field.name == ROW_ID else values)
+
+        return pa.table([column(field) for field in files.schema], names=files.schema.names)
+
+
+class RunWriter:
+    """Takes entries in any order, and saves a run whenever it has `capacity` of them."""
+
+    def __init__(self, files: VectorFiles, scratch: Location, capacity: int) -> None:
+        self._files, self._scratch, self._runs = files, scratch, list[EntryRun]()
+        self._records = np.empty(max(capacity, 1), entry_type(files))
+        self._partitions, self._count = np.empty(len(self._records), np.uint32), 0
+
+    def add(self, ids: U64, partitions: Array, codes: Mapping[str, Array]) -> None:
+        columns, done = {**codes, ROW_ID: ids}, 0
+        while done < len(ids):
+            size = min(len(ids) - done, len(self._records) - self._count)
+            given = slice(done, done := done + size)
+            held = slice(self._count, self._count + size)
+            self._partitions[held], self._count = partitions[given], held.stop
+            for name in self._files.schema.names:
+                self._records[name][held] = columns[name][given]
+            if self._count == len(self._records):
+                self._save()
+
+    def finish(self) -> list[EntryRun]:
+        if self._count:
+            self._save()
+        return self._runs
+
+    def _save(self) -> None:
+        order = stable_order(self._partitions[: self._count])
+        partitions = self._partitions[order]
+        bounds = run_bounds(partitions)
+        listing = np.concatenate([partitions[bounds[:-1]], bounds]).astype(np.int64).view(np.uint8)
+        records = self._records.view(np.uint8).reshape(len(self._records), -1)
+        content = np.empty(len(order) * records.shape[1] + len(listing), np.uint8)
+        records.take(order, 0, content[: -len(listing)].reshape(len(order), -1), "clip")
+        content[-len(listing) :] = listing
+        file = self._scratch / save(self._scratch, content)
+        short = listing.tobytes() if len(listing) <= _MOST_LISTED_BYTES else b""
+        self._runs.append(EntryRun(file, self._files.folder, len(order), short))
+        self._count = 0
+
+
+def run_capacity(files: VectorFiles, memory: int) -> int:
+    """How many entries a `RunWriter` can take in this much memory."""
+    return max(memory // (ENTRY_COPIES * (files.entry_bytes + 8)), 1)
+
+
+def entry_type(files: VectorFiles) -> np.dtype[np.void]:
+    """The type of a record that has an entry's columns."""
+
+    def member(type_: pa.DataType) -> np.dtype[np.generic]:
+        values = pa.array([], getattr(type_, "value_type", type_)).to_numpy().dtype
+        return np.dtype((values, (type_.list_size,) if pa.types.is_nested(type_) else ()))
+
+    return np.dtype([(field.name, member(field.type)) for field in files.schema])
