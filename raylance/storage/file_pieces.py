@@ -19,7 +19,7 @@ from raylance.format.file_writer import PageRun, SourceFile, metadata_after
 from raylance.kernels.arrays import spans_of
 from raylance.kernels.range_bounds import task_multiple, task_size
 from raylance.runtime.engine import Engine, LocalEngine
-from raylance.runtime.retry import with_retries
+from raylance.runtime.retry import is_out_of_space, with_retries
 from raylance.storage import uploads
 from raylance.storage.concatenation import FileSpan, concatenate, concatenate_here
 from raylance.storage.location import Location
@@ -103,11 +103,14 @@ def join_pieces(
     if pieces:
         spans.append(with_retries(_write_metadata, pieces, schema, version, buffers))
         if concatenate(engine, spans, target):
-            return
+            return None
     if 0 < sum(len(span.bytes) for span in spans) <= _MOST_STAGED_BYTES:
-        engine.run(concatenate_here, spans, target)
-    else:
-        engine.run(_join_in_a_stream, pieces, target, schema, version, buffers)
+        try:
+            return engine.run(concatenate_here, spans, target)
+        except OSError as error:
+            if not is_out_of_space(error):  # in the worker's temporary folder
+                raise
+    return engine.run(_join_in_a_stream, pieces, target, schema, version, buffers)
 
 
 def _write_metadata(

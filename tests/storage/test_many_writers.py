@@ -1,5 +1,6 @@
 """One Lance file from the pieces of many tasks: on a disk, on S3, and where parts are refused."""
 
+import errno
 from contextlib import closing
 from itertools import pairwise
 
@@ -141,11 +142,14 @@ def test_pieces_become_the_parts_of_one_upload(s3, proxy, fault, expected):
 
 
 def test_a_file_too_large_to_stage_is_streamed_and_never_replaced(s3, monkeypatch):
-    monkeypatch.setattr(file_pieces, "_MOST_STAGED_BYTES", 0)
+    def fill_the_disk(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(file_pieces, "concatenate_here", fill_the_disk)
     root = locate(s3.uri, s3.storage_options | {"connect_timeout": "9s"}).root  # only Lance's
     with closing(Repeating()) as engine:
         target = join_and_check(engine, root, rows(200, 8), [70, 70])
-    ((task, args),) = engine.calls
+    task, args = engine.calls[-1]
     target.write(b"committed")
     task(*args)
     assert target.read().to_pybytes() == b"committed"
