@@ -25,7 +25,7 @@ from raylance.jobs.sort_order.ranking import Buckets, Group, Ranking, rank_parti
 from raylance.jobs.sort_order.spec import SortOrder, VectorSortField
 from raylance.kernels.arrays import GONE, U64, Array, spans_of
 from raylance.kernels.quantiles import buckets_of, comparable, tally
-from raylance.runtime.engine import Engine
+from raylance.runtime.engine import Engine, Handle
 from raylance.storage.location import Location
 from raylance.table.routing import Scattered, Share, gather, route, scatter
 from raylance.table.row_array import PIECE_ROWS, RowArray, RowSpace, save
@@ -112,11 +112,13 @@ def _rank_rows(
         for vector in plan.sort_order.vectors
     }
 
-    def partitions_of(piece: int) -> dict[int, tuple[list[Share], U64]]:
-        return {id_: (i.shares[piece], i.ranks) for id_, i in indices.items()}
+    def partitions_of(piece: int) -> dict[int, list[Share]]:
+        return {id_: index.shares[piece] for id_, index in indices.items()}
 
+    handles = [index.ranks for index in indices.values()]  # these travel once to each node
+    ranks_by_field = dict(zip(indices, map(engine.get, handles), strict=True))
     calls = (
-        (columns, ranking, rows, partitions_of(piece), scratch, sample_rate)
+        (columns, ranking, rows, partitions_of(piece), scratch, sample_rate, *handles)
         for piece, rows in enumerate(space.pieces)
     )
     files, samples = zip(*engine.map(_gather_ranks, calls), strict=True)
@@ -124,7 +126,7 @@ def _rank_rows(
     prebuilt = [segment for index in indices.values() for segment in index.prebuilt]
     ranks = None
     if new and len(plan.sort_order.parts) == 1:
-        ranks = scratch / save(scratch, indices[new.field].ranks)
+        ranks = scratch / save(scratch, ranks_by_field[new.field])
     saved = _SavedKeys(list(files), sample, ranking.groups(plan.rows), prebuilt, ranks)
     return saved, [*(scratch / name for name in [*files, sample]), *([ranks] if ranks else [])]
 
@@ -238,7 +240,7 @@ class _RowPartitions:
     """Each row's partition in a vector index, and each partition's rank."""
 
     shares: list[list[Share]]
-    ranks: U64
+    ranks: Handle
     prebuilt: list[Segment]
 
 
@@ -266,7 +268,7 @@ def _read_index(
     )
     shares = route(engine, workspace.scratch, space, engine.map(_scatter_partitions, reads))
     prebuilt = [segment for segment in whole.shares if segment not in inputs.shares]
-    return _RowPartitions(shares, engine.get(ranks), prebuilt)
+    return _RowPartitions(shares, ranks, prebuilt)
 
 
 def _assign_rows(
@@ -278,7 +280,7 @@ def _assign_rows(
     spans = task_spans(engine, column, plan.fragments, budget // _BYTES_PER_ENTRY)
     calls = ((column, span, model.folder, space, scratch, budget) for span in spans)
     shares = route(engine, scratch, space, engine.map(_assign_span, calls))
-    return _RowPartitions(shares, engine.get(ranks), [])
+    return _RowPartitions(shares, ranks, [])
 
 
 def _assign_span(
@@ -315,17 +317,19 @@ def _gather_ranks(
     columns: _KeyColumns,
     ranking: Ranking,
     rows: range,
-    indices: dict[int, tuple[list[Share], U64]],
+    indices: dict[int, list[Share]],
     scratch: Location,
     sample_rate: float,
+    *index_ranks: U64,
 ) -> tuple[str, U64]:
     """Save the ranks of one piece, and return their file and a sample of keys.
 
-    `indices` has, by field, where this piece's partitions lie, and each partition's rank.
+    `indices` has, by field, where this piece's partitions lie. `index_ranks` has, for each of
+    those fields, each partition's rank.
     """
     live = np.flatnonzero(RowSlice.in_space(columns.snapshot, columns.space, rows).is_live)
     cells, bucket_numbers = columns.cells(ranking, rows, len(live))
-    for field, (shares, partition_ranks) in indices.items():
+    for (field, shares), partition_ranks in zip(indices.items(), index_ranks, strict=True):
         partitions, given = gather(scratch, rows, shares)
         if given != np.count_nonzero(partitions != GONE):
             raise InvariantError(
