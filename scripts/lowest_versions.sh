@@ -14,8 +14,10 @@ install_project ".[dev]" --python $lowest --constraint $lowest/pins.txt
 tests=(
     tests/actors
     tests/cli
+    tests/indices/test_vector_writer.py
     tests/kernels
     tests/storage/test_credentials.py
+    tests/storage/test_many_writers.py
     tests/jobs/rewrite/test_recluster_types.py
     tests/test_pylance_contract.py
     tests/test_docs.py
