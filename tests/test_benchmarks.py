@@ -34,6 +34,7 @@ ON_THREADS = {
     "search reads": [1],
     "tenants": [5, 2],
     "train": [1, 1, 2],
+    "train faiss": [1],
     "tune warm --time-stock": [6, 2],
     "upkeep compaction": [8],
     "upkeep growth": [2],

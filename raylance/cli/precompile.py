@@ -14,6 +14,7 @@ import raylance
 from raylance.errors import RaylanceError, StorageError
 from raylance.indices import quick_builds
 from raylance.kernels import code_cache
+from raylance.kernels.centroid_training import MOST_FLAT_CENTROIDS, train_centroids
 from raylance.kernels.hashing import hash_values
 from raylance.kernels.key_sort import merged_order
 from raylance.kernels.pq import train_codebook
@@ -46,6 +47,8 @@ def call_every_kernel() -> None:
         merged_order(total_order_keys(numbers.cast(kind)))
         hash_values(numbers.cast(kind))
     train_codebook(np.eye(4, dtype=np.float32), width=2, words=16, iterations=1)
+    many = MOST_FLAT_CENTROIDS + 1
+    train_centroids(np.eye(many, dtype=np.float32), many, by_dot=False, most_steps=1)
     with tempfile.TemporaryDirectory() as uri:
         _keep_up_a_bitmap(uri)
 

@@ -7,10 +7,12 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic, models, register_model
 
+from raylance.kernels.arrays import Array
 from raylance.kernels.code_cache import CodeCache
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -23,6 +25,13 @@ def compiled(function: F) -> F:
     dispatcher = numba.njit(nogil=True)(function)
     dispatcher._cache = CodeCache(function)
     return cast(F, dispatcher)
+
+
+def read_only(values: Array) -> Array:
+    """Return a read-only view, like Arrow's arrays, so that numba compiles only one signature."""
+    view = np.ascontiguousarray(values).view()
+    view.flags.writeable = False
+    return view
 
 
 def _pointer(context: Any, builder: Any, kind: Any, array: Any, at: Any, to: Any) -> Any:

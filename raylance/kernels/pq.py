@@ -13,10 +13,13 @@ from raylance.kernels.intrinsics import (
     if_less,
     load,
     multiply_add,
+    read_only,
     store,
 )
 
 _TILE = 4
+_LEAST_NORM = 0.1
+"""Of the mean squared norm. It bounds the weights."""
 _BLOCK_ROWS = 16 * SIMD_WIDTH
 # Moving a codeword this far past its mean converges sooner. The last iterations do not overshoot.
 _OVERSHOOT, _EXACT_ITERATIONS = 1.5, 2
@@ -35,14 +38,27 @@ def encode(points: Array, codebook: Array) -> Array:
     norms = np.einsum("swd,swd->sw", words, words)
     tiles = (-2 * words).reshape(len(words), -1, _TILE, words.shape[2]).transpose(0, 1, 3, 2)
     codes = np.empty((len(points), len(words)), np.uint8)
-    _encode(_read_only(points), centres.ravel(), tiles.copy(), norms, codes)
+    _encode(read_only(points), centres.ravel(), tiles.copy(), norms, codes)
     return codes
 
 
-def train_codebook(points: Array, width: int, words: int, iterations: int) -> Array:
+def relative_weights(squared_norms: Array) -> Array:
+    """Weigh residuals by their squared norms, the short ones most.
+
+    They lie where neighbours are close together, and so where a small error reorders them.
+    """
+    relative = squared_norms / squared_norms.mean(dtype=np.float64).clip(1e-30)
+    weights: Array = (relative + _LEAST_NORM) ** -2
+    return weights.astype(np.float32)
+
+
+def train_codebook(
+    points: Array, width: int, words: int, iterations: int, weights: Array | None = None
+) -> Array:
     """Train a codebook by Lloyd's algorithm, each iteration on another and larger batch.
 
-    The points are in random order.
+    The points are in random order. Weights decide where codewords are dense, but the last
+    iterations put each in the plain middle of its points, by which drift is judged.
     """
     parts = points.reshape(len(points), -1, width)
     codebook = parts[np.arange(words) % len(points)].transpose(1, 0, 2).copy()
@@ -50,33 +66,30 @@ def train_codebook(points: Array, width: int, words: int, iterations: int) -> Ar
     batches = np.geomspace(_LAST_BATCH * words, _FIRST_BATCH * words, iterations).astype(int)
     for left, size in reversed(list(enumerate(batches.tolist()))):
         start = start if start + size <= len(points) else 0
-        batch, start = _read_only(points[start : start + size]), start + size
+        rows, is_early = slice(start, start := start + size), left >= _EXACT_ITERATIONS
+        batch = read_only(points[rows])
+        counted = weights[rows] if is_early and weights is not None else np.ones_like(batch[:, 0])
         sums, sizes = np.zeros(codebook.shape), np.zeros((len(codebook), words, 1))
-        _sum_by_codeword(batch, encode(batch, codebook), sums, sizes)
-        step = _OVERSHOOT if left >= _EXACT_ITERATIONS else 1
-        codebook += step * (sums - sizes * codebook) / sizes.clip(1)
+        _sum_by_codeword(batch, read_only(counted), encode(batch, codebook), sums, sizes)
+        step = _OVERSHOOT if is_early else 1
+        codebook += step * (sums - sizes * codebook) / sizes.clip(1e-30)
         if size >= _RESEED_BATCH * words:
             subs, unused, _ = np.nonzero(sizes == 0)
             codebook[subs, unused] = parts[rng.integers(len(points), size=len(subs)), subs]
     return codebook
 
 
-def _read_only(points: Array) -> Array:
-    """Return a read-only view, like Arrow's arrays, so that numba compiles only one signature."""
-    view = np.ascontiguousarray(points).view()
-    view.flags.writeable = False
-    return view
-
-
 @compiled
-def _sum_by_codeword(points: Array, codes: Array, sums: Array, sizes: Array) -> None:
+def _sum_by_codeword(
+    points: Array, weights: Array, codes: Array, sums: Array, sizes: Array
+) -> None:
     width = sums.shape[2]
     for row in range(len(points)):
         for sub in range(len(sums)):
-            word = codes[row, sub]
-            sizes[sub, word, 0] += 1
+            word, weight = codes[row, sub], np.float64(weights[row])
+            sizes[sub, word, 0] += weight
             for d in range(width):
-                sums[sub, word, d] += points[row, sub * width + d]
+                sums[sub, word, d] += weight * points[row, sub * width + d]
 
 
 @compiled

@@ -82,18 +82,29 @@ class VectorColumn:
         if seen != span.rows:
             raise InvariantError(f"A scan of {self.path} gave {seen} of {span.rows} rows.")
 
-    def sample(self, fragments: AbstractBitMap, count: int, metric: str, seed: int = 0) -> Array:
-        """Draw up to `count` vectors in random order, as `indexable` leaves them."""
+    def sample(
+        self,
+        fragments: AbstractBitMap,
+        count: int,
+        metric: str,
+        seed: int = 0,
+        part: tuple[int, int] = (0, 1),
+    ) -> Array:
+        """Draw up to `count` vectors in random order, as `indexable` leaves them.
+
+        With `part` (i, n), they come from the i-th of n even ranges of the fragments' rows.
+        """
         sizes = np.array([f.num_rows for f in self.snapshot.fragments.values()], np.int64)
         chosen = np.array([id_ in fragments for id_ in self.snapshot.fragments], bool)
         starts, ends = offsets_of(sizes)[:-1][chosen], offsets_of(sizes[chosen])
         rng, found, draws = np.random.default_rng(seed), self._take(ends[:0], metric), count
+        first, stop = (int(ends[-1]) * number // part[1] for number in (part[0], part[0] + 1))
         for _ in range(3):
-            draws = min(draws, int(ends[-1]))
-            rows = np.sort(rng.choice(ends[-1], draws, replace=False, shuffle=False))
+            draws = min(draws, stop - first)
+            rows = first + np.sort(rng.choice(stop - first, draws, replace=False, shuffle=False))
             within = np.searchsorted(ends, rows, "right") - 1
             found = self._take(starts[within] + rows - ends[within], metric)
-            if len(found) >= 0.9 * count or draws in (ends[-1], _MOST_DRAWS * count):
+            if len(found) >= 0.9 * count or draws in (stop - first, _MOST_DRAWS * count):
                 break
             draws = min(draws * count // (len(found) + 1), _MOST_DRAWS * count)
         return found[rng.permutation(len(found))[:count]]

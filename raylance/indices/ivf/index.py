@@ -12,9 +12,9 @@ from raylance.indices.codec import codec_for, reference_segment
 from raylance.indices.ivf.files import STRUCTURE, VectorFiles, known_files, open_files
 from raylance.indices.ivf.options import (
     GRAPH_OPTIONS,
-    MOST_PARTITIONS,
     PARTITION_ROWS,
     IndexOptions,
+    most_partitions,
 )
 from raylance.indices.kinds import kind_of
 from raylance.kernels.arrays import Array
@@ -114,7 +114,8 @@ class VectorIndex:
     def partitions_due(self) -> int:
         """The number of partitions that a retrain should make."""
         present = len(self.files.centroids)
-        due = min(self.rows // max(self.partition_rows, self.options.sample_rate), MOST_PARTITIONS)
+        due = self.rows // max(self.partition_rows, self.options.sample_rate)
+        due = min(due, most_partitions(self.column))
         return due if due >= _OUTGROWN * present else present
 
     @cached_property

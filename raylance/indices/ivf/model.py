@@ -1,21 +1,31 @@
 """An IVF model: the partition and code that it gives a vector, and how well it fits a sample."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from raylance.indices.ivf.files import PQ_CODE, RQ_SIGNS, VectorFiles
+from raylance.indices.ivf.files import PQ_CODE, RQ_SIGNS, VectorFiles, centroids_digest
 from raylance.kernels import fit, rabitq
 from raylance.kernels.arrays import Array
+from raylance.kernels.centroid_training import MOST_FLAT_CENTROIDS, train_heads
 from raylance.kernels.code_layouts import interleave_extra_bits
 from raylance.kernels.fit import Estimate
-from raylance.kernels.kmeans import assign, directions, scores, squared_norms
+from raylance.kernels.kmeans import Scorer, assign, directions, scores, squared_norms
+from raylance.runtime.memory import cached_by_bytes
+
+if TYPE_CHECKING:
+    from raylance.kernels.centroid_tree import CentroidTree
 
 _REPAYS_NUMBA = 1 << 26
 """Values that one process encodes. numpy loses 10 ms a million; numba takes 0.4 s to load, and
 in a fresh container seconds to compile."""
 _values_so_far = 0
+_LEAST_TREE_ROWS, _LEAST_TREE_WORK = 2048, 1 << 32
+"""For one task: the rows, and the products of two values that exact assignment would take."""
+_TREES_CACHE_BYTES = 64 << 20
 _NEGLIGIBLE = 1e-3
 """Of the points' variance."""
 _SCANNED_SHARE = 0.1
@@ -38,6 +48,36 @@ def usable(vectors: Array) -> Array:
 def to_quantize(points: Array, own_centroids: Array, by_dot: bool) -> Array:
     """What a PQ code stands for: the way from the centroid, but by dot product the whole point."""
     return points if by_dot else points - own_centroids
+
+
+def assigner(
+    centroids: Array, by_dot: bool, rows: int, digest: str | None = None
+) -> Callable[[Array], Array]:
+    """Return a function that gives partitions to batches of points, `rows` of them in all.
+
+    Few are compared with every centroid, and many go through a tree.
+    """
+    is_small = rows < _LEAST_TREE_ROWS or rows * centroids.size < _LEAST_TREE_WORK
+    if is_small or len(centroids) <= MOST_FLAT_CENTROIDS:
+        return Scorer.of(centroids, by_dot).nearest
+    from raylance.kernels.centroid_tree import TreeAssigner  # loads numba
+
+    return TreeAssigner(_tree(digest or centroids_digest(centroids), centroids, by_dot))
+
+
+@cached_by_bytes(
+    _TREES_CACHE_BYTES,
+    lambda tree: tree.tiles.nbytes,
+    key=lambda digest, centroids, by_dot: (digest, centroids.shape, by_dot),
+)
+def _tree(digest: str, centroids: Array, by_dot: bool) -> "CentroidTree":
+    """Derive the tree once in a process. It takes as long as some thousand exact assignments."""
+    from raylance.kernels.centroid_tree import CentroidTree
+
+    points = directions(centroids) if by_dot else centroids
+    heads = train_heads(points)
+    assert heads is not None
+    return CentroidTree.of(centroids, assign(points, heads, by_dot=False), by_dot)
 
 
 @dataclass(frozen=True)
@@ -72,14 +112,22 @@ class VectorModel:
 
     def partitions(self, points: Array) -> Array:
         """The nearest centroid of each point, which a query for that point probes first."""
-        return assign(points, self.centroids, self.by_dot)
+        return self._scorer.nearest(points)
+
+    @cached_property
+    def _scorer(self) -> Scorer:
+        return Scorer.of(self.centroids, self.by_dot)
+
+    @cached_property
+    def _assigner(self) -> Callable[[Array], Array]:
+        return assigner(self.centroids, self.by_dot, self.rows, self.files.centroids_digest)
 
     def assign(self, vectors: Array) -> Array:
         """The partition in which to index each vector, as uint32.
 
         Any partition gives right answers, so this need not be the nearest, nor the same each time.
         """
-        return self.partitions(points_of(vectors))
+        return self._assigner(points_of(vectors))
 
     @cached_property
     def _repays_numba(self) -> bool:
@@ -187,13 +235,14 @@ class Fit:
     def recall(self, queries: Array) -> Estimate:
         """The recall within the sample, when each query scans a fixed share of it."""
         centroids, by_dot = self.model.centroids, self.model.by_dot
-        ranks = scores(queries, centroids, by_dot).argsort().argsort().astype(np.uint32)
+        used, homes = np.unique(self.partitions, return_inverse=True)
+        ranks = scores(queries, centroids[used], by_dot).argsort().argsort().astype(np.uint32)
         exact, estimated = (
             fit.distances(points, queries, by_dot).T.copy()
             for points in (self.points, self._decoded)
         )
         scanned = int(len(self) * max(_SCANNED_SHARE, 2 / len(centroids))) + fit.NEIGHBOURS + 1
-        return Estimate.mean_of(fit.recalls(exact, estimated, ranks[:, self.partitions], scanned))
+        return Estimate.mean_of(fit.recalls(exact, estimated, ranks[:, homes], scanned))
 
     @cached_property
     def _with_centroids(self) -> tuple[Array, Array]:

@@ -18,8 +18,7 @@ from raylance.units import parse_count
 PARTITION_ROWS = {"IVF_FLAT": 4096, "IVF_PQ": 8192, "IVF_SQ": 8192, "IVF_RQ": 4096} | {
     f"IVF_HNSW_{compression}": 1 << 20 for compression in ("FLAT", "PQ", "SQ")
 }
-MOST_PARTITIONS = 4096
-"""The limit for a default. `num_partitions` may ask for more."""
+_MOST_PARTITIONS, _MOST_CENTROID_BYTES = 1 << 18, 256 << 20
 GRAPH_OPTIONS = ("m", "ef_construction", "max_level")
 _METRICS = {"l2": "l2", "euclidean": "l2", "cosine": "cosine", "dot": "dot", "hamming": "hamming"}
 _BITS = {"PQ": (8, 4), "SQ": (8,), "RQ": (5, 1, 2, 3, 4, 6, 7, 8, 9)}  # the default first
@@ -142,11 +141,20 @@ class IndexOptions:
             return replace(self, num_partitions=count, target_partition_size=target)
         if asked and asked > rows:
             raise InvalidInputError(f"num_partitions={asked} is more than the {rows} rows.")
-        usual = min(rows // (target or PARTITION_ROWS[str(self.index_type)]), MOST_PARTITIONS)
+        usual = rows // (target or PARTITION_ROWS[str(self.index_type)])
+        usual = min(usual, most_partitions(column))
         # Lance, too, makes no more partitions than it has a full sample for.
         count = max(min(asked or usual, rows // self.sample_rate), 1)
         target = target or (asked and -(-rows // count))
         return replace(self, num_partitions=count, target_partition_size=target)
+
+
+def most_partitions(column: VectorColumn) -> int:
+    """The limit for a default. `num_partitions` may ask for more.
+
+    Every query reads all centroids, and training holds them four times in the default budget.
+    """
+    return min(_MOST_CENTROID_BYTES // column.point_bytes, _MOST_PARTITIONS)
 
 
 def _parse(name: str, value: Any) -> Any:

@@ -1,44 +1,48 @@
-"""Trains a vector index's model, and gives it as a segment that covers no rows.
+"""Trains a vector index's model in tasks, and gives it as a segment that covers no rows.
 
-Lance writes that segment, from a table of a few vectors, so its files and metadata are Lance's own.
+Each task draws a shard of the sample from its own range of the rows. Shards, tallies and centroids
+go from task to task, and never through the coordinator.
 """
 
-import tempfile
-from dataclasses import dataclass
-from itertools import chain
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
 
-import lance
 import numpy as np
-import pyarrow as pa
-from pyroaring import BitMap
 
 from raylance.errors import InvalidInputError
-from raylance.format import protos
-from raylance.indices.ivf.files import known_files
-from raylance.indices.ivf.model import points_of, to_quantize, usable
-from raylance.indices.ivf.options import GRAPH_OPTIONS, IndexOptions
+from raylance.indices.ivf.model import assigner, points_of, to_quantize, usable
+from raylance.indices.ivf.model_writer import EmptySegment
+from raylance.indices.ivf.options import IndexOptions
 from raylance.kernels.arrays import Array, spans_of
-from raylance.kernels.kmeans import assign, one_blas_thread, refine_centroids, train_centroids
-from raylance.runtime.engine import Engine
+from raylance.kernels.centroid_training import (
+    MOST_FLAT_CENTROIDS,
+    Clusters,
+    Search,
+    Step,
+    Tally,
+    batches,
+    plan_steps,
+    share_of,
+    train_centroids,
+    train_heads,
+)
+from raylance.kernels.kmeans import directions, one_blas_thread, squared_norms
+from raylance.runtime.engine import Engine, Handle
 from raylance.storage.location import Location
 from raylance.table.segments import Segment
-from raylance.table.snapshot import Table
 from raylance.table.vectors import VectorColumn
 from raylance.units import format_bytes
 
-_SAMPLE_COPIES = 4
-"""The sample is held as read, as points, as scikit-learn centres them, and as residuals."""
+_COPIES = 4
+"""A shard is held as read, as points and as residuals. Centroids are held in as many forms."""
 _SQ_LEVELS = 256
-_CHEAP_SAMPLE = 1 << 15
-_LEAST_TASK_VALUES = 1 << 18
-_PASSED_ON = ("metric", "target_partition_size", "num_sub_vectors", "num_bits", "sample_rate")
-
-
-@dataclass(frozen=True)
-class _Coarse:
-    centroids: Array
-    examples: Array
-    """A vector of each partition, and those with the least and the greatest value."""
+_CODEWORD_ROWS = 512
+_LEAST_SHARD_WORK, _READING_WORK = 1 << 31, 64
+"""In products of two values. Reading a vector takes as long as comparing it with so many others."""
+_MOST_SHARDS, _FEW_TALLIES = 128, 1024
+"""Each step has a tally for each pair of a shard and a part of the clusters."""
+_LEAST_CODEBOOK_VALUES = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -54,129 +58,228 @@ class Training:
     def by_dot(self) -> bool:
         return self.options.metric == "dot"
 
+    @property
+    def task_rows(self) -> int:
+        return self.memory_budget // (_COPIES * self.column.point_bytes)
+
     def sample_rows(self) -> int:
-        options, row_bytes = self.options, _SAMPLE_COPIES * self.column.point_bytes
+        """As many as Lance reads, which draws one sample for centroids and one for codes."""
+        options = self.options
         least = max(options.num_partitions or 1, options.codewords)
-        if self.memory_budget < least * row_bytes:
+        if self.task_rows < least:
             raise InvalidInputError(
                 f"memory_budget={format_bytes(self.memory_budget)} is too small to train this "
-                f"index. It must be at least {least * row_bytes:,} bytes."
+                f"index. It must be at least {least * _COPIES * self.column.point_bytes:,} bytes."
             )
-        # As many as Lance reads, which draws one sample for the centroids and one for the codes.
         codes = _SQ_LEVELS if options.compression == "SQ" else options.codewords
-        wanted = ((options.num_partitions or 1) + codes) * options.sample_rate
-        return min(wanted, self.memory_budget // row_bytes)
+        return ((options.num_partitions or 1) + codes) * options.sample_rate
 
     def run(self, engine: Engine, folder: Location) -> Segment:
         """Write the model into `folder`, which is among the table's indices."""
-        options = self.options
-        subs = (options.num_sub_vectors or 0) if options.pq_codebook is None else 0
-        rows = min(self.sample_rows(), self.column.snapshot.dataset.count_rows())
-        tasks = min(engine.cpus, 1 + rows * self.column.dimensions // _LEAST_TASK_VALUES)
-        groups = spans_of(subs, -(-subs // tasks))
-        memory = rows * _SAMPLE_COPIES * self.column.point_bytes
-        # The sample goes from task to task, and never through the coordinator.
-        if not groups:
-            (coarse,), samples = engine.submit(_train_centroids_only, self, memory=memory), []
-        else:
-            *samples, coarse = engine.submit(
-                _train_coarse, self, groups, returns=len(groups) + 1, memory=memory
+        return _Trainer(self, engine).run().write(self.column, folder)
+
+
+class _Trainer:
+    """Submits one training's tasks. It holds as much of the sample as fits one shard for a CPU."""
+
+    def __init__(self, training: Training, engine: Engine) -> None:
+        self._training, self._engine = training, engine
+        column, snapshot = training.column, training.column.snapshot
+        self._wanted = training.sample_rows()
+        self._rows = min(self._wanted, snapshot.live_rows(snapshot.fragment_ids))
+        compared = min(training.options.num_partitions or 1, MOST_FLAT_CENTROIDS) + _READING_WORK
+        by_work = self._rows * column.point_bytes // 4 * compared // _LEAST_SHARD_WORK
+        by_memory = (self._rows - 1) // training.task_rows
+        self._count = min(1 + max(by_work, by_memory), engine.cpus, _MOST_SHARDS)
+        self._shard_rows = min(-(-self._wanted // self._count), training.task_rows)
+        self._memory = _COPIES * column.point_bytes * -(-self._rows // self._count)
+        self._memory = min(self._memory, training.memory_budget)
+        self._shards: list[Handle] = []
+        self._draws = self._held = 0
+        self._extremes: list[Array] = []
+
+    def run(self) -> EmptySegment:
+        training, self._held = self._training, self._draw()
+        if not self._held:
+            raise InvalidInputError(
+                f"Column {training.column.path} has no vectors to train an index on: they are "
+                "null, not finite or, for the cosine metric, zero."
             )
-        codebooks = [engine.submit(_train_codebook, self, sample)[0] for sample in samples]
-        metadata = engine.run(_write_model, self, folder, coarse, *codebooks)
-        return Segment.parse(metadata, self.column.snapshot.table.root / "_indices")
-
-
-def _train_centroids_only(training: Training) -> object:
-    return _train_coarse(training, [])[0]
-
-
-def _train_coarse(training: Training, groups: list[range]) -> list[object]:
-    """What each group of sub-vectors is to be trained on, and then the centroids."""
-    column, options, by_dot = training.column, training.options, training.by_dot
-    vectors = _sample(training)
-    points = points_of(vectors)
-    given = options.ivf_centroids
-    centroids = _centroids(training, points) if given is None else given.astype(column.dtype)
-    partitions = assign(points, points_of(centroids), by_dot)
-    extremes = np.array([vectors.argmin(), vectors.argmax()]) // column.dimensions
-    examples = vectors[[*np.unique(partitions, return_index=True)[1], *extremes]]
-    rows = slice(2 * options.codewords * options.sample_rate)
-    targets = to_quantize(points[rows], points_of(centroids)[partitions[rows]], by_dot)
-    width = column.dimensions // (options.num_sub_vectors or 1)
-    shares = [targets[:, group.start * width : group.stop * width].copy() for group in groups]
-    return [*shares, _Coarse(centroids, examples)]
-
-
-def _centroids(training: Training, points: Array) -> Array:
-    options, dtype, by_dot = training.options, training.column.dtype, training.by_dot
-    is_short = 2 * len(points) < training.sample_rows()  # many rows may have no vector
-    most = len(points) // options.sample_rate if is_short else len(points)
-    count = max(min(options.num_partitions or 1, most), 1)
-    wanted = count * options.sample_rate
-    with one_blas_thread():  # scikit-learn has threads of its own
-        some = points[: max(2 * wanted, _CHEAP_SAMPLE)]
-        trained = train_centroids(some, count, by_dot, options.max_iters)
-    if seeds := range(1, round(wanted / len(points))):  # the budget holds a part of the sample
-        more = (points_of(_sample(training, seed)) for seed in seeds)
-        trained = refine_centroids(trained, chain([points], filter(len, more)), by_dot)
-    return np.packbits(trained > 0.5, 1) if dtype == np.uint8 else trained.astype(dtype)
-
-
-def _sample(training: Training, seed: int = 0) -> Array:
-    column, metric = training.column, str(training.options.metric)
-    fragments = column.snapshot.fragment_ids
-    vectors = usable(column.sample(fragments, training.sample_rows(), metric, seed))
-    if not len(vectors) and not seed:
-        raise InvalidInputError(
-            f"Column {column.path} has no vectors to train an index on: they are null, not finite "
-            "or, for the cosine metric, zero."
-        )
-    return vectors
-
-
-def _train_codebook(training: Training, points: Array) -> Array:
-    from raylance.kernels.pq import train_codebook  # loads numba
-
-    options = training.options
-    width = training.column.dimensions // (options.num_sub_vectors or 1)
-    return train_codebook(points, width, options.codewords, options.max_iters)
-
-
-def _write_model(training: Training, folder: Location, coarse: _Coarse, *books: Array) -> bytes:
-    column, options = training.column, training.options
-    settings = {name: getattr(options, name) for name in (*_PASSED_ON, "max_iters", *GRAPH_OPTIONS)}
-    codebook = np.concatenate(books) if books else options.pq_codebook
-    if codebook is not None:
-        settings["pq_codebook"] = codebook.astype(column.dtype)
-    with tempfile.TemporaryDirectory() as scratch:
-        examples = pa.table({"v": _as_lists(coarse.examples)})
-        lance.write_dataset(
-            examples, scratch, data_storage_version=training.file_version
-        ).create_index(
-            "v",
-            str(options.index_type),
-            options.name,
-            ivf_centroids=_as_lists(coarse.centroids),
-            **{name: value for name, value in settings.items() if value is not None},
-        )
-        (written,) = Table(Location(scratch)).latest().segments
-        if training.is_full_zip:
-            files = known_files(written.folder).as_full_zip()
-            with files.create_like(folder, files.file_version, np.diff(0 * files.bounds)):
-                pass
+        if training.options.ivf_centroids is None:
+            centroids = self._train_centroids()
         else:
-            folder.copy_folder_from(written.folder)
-    metadata = protos.IndexMetadata.FromString(written.covering(BitMap()).metadata)
-    metadata.uuid.value = bytes.fromhex(folder.name.replace("-", ""))
-    metadata.fields[:] = [column.field]
-    metadata.dataset_version = column.snapshot.version
-    if options.target_partition_size is None:  # Lance has taken it from the few examples
-        details = protos.VectorDetails.FromString(metadata.details.value)
-        details.ClearField("target_partition_size")
-        metadata.details.value = details.SerializeToString()
-    return bytes(metadata.SerializeToString())
+            centroids = training.options.ivf_centroids.astype(training.column.dtype)
+        codebooks = self._train_codebooks(centroids)
+        made = self._submit(_make_segment, training, centroids, self._extremes[0], *codebooks)
+        segment: EmptySegment = self._engine.get(made[0])
+        return segment
+
+    def _submit(self, task: Callable[..., Any], *args: Any, returns: int = 1) -> list[Handle]:
+        return self._engine.submit(task, *args, returns=returns, memory=self._memory)
+
+    def _draw(self) -> int:
+        """Draw new shards, and return their rows. Unless there are none, they replace the old."""
+        training, count, self._draws = self._training, self._count, self._draws + 1
+        drawn = [
+            self._submit(_draw, training, self._shard_rows, (part, count), self._draws, returns=3)
+            for part in range(count)
+        ]
+        sizes = [self._engine.get(size) for _, size, _ in drawn]
+        if any(sizes):
+            self._shards = [shard for (shard, *_), size in zip(drawn, sizes, strict=True) if size]
+            self._extremes = self._submit(_extremes, *self._extremes, *(e for *_, e in drawn))
+        return int(sum(sizes))
+
+    def _train_centroids(self) -> Handle:
+        training, options = self._training, self._training.options
+        asked = min(self._count * self._shard_rows, self._wanted)
+        rows = min(self._wanted * self._held // asked, self._rows)
+        is_short = 2 * self._held < asked  # many rows may have no vector
+        most = min(rows // options.sample_rate if is_short else rows, self._held)
+        count = max(min(options.num_partitions or 1, most), 1)
+        rows = rows if 3 * self._held < 2 * rows else self._held
+        if len(self._shards) == 1 and rows == self._held:
+            return self._submit(_train_alone, training, count, self._shards[0])[0]
+        share = count / self._held
+        seeds = [self._submit(_seeds, training, shard, share)[0] for shard in self._shards]
+        # A part's tallies, from all shards, must fit one task.
+        tallied = min(self._held, count * len(self._shards))
+        parts = min(-(-tallied // training.task_rows), count)
+        clusters = self._submit(_start, count, parts, *seeds, returns=parts)
+        for step, start, stop in batches(plan_steps(count, rows, options.max_iters), self._held):
+            (search,) = self._submit(Search.of, step, *clusters)
+            needs_more = not start and rows > self._held and step.remembers(self._held)
+            if needs_more or parts * len(self._shards) > _FEW_TALLIES:
+                self._engine.get(self._submit(_nothing, search)[0])  # or results would pile up
+            if needs_more:
+                self._draw()
+            heads = self._submit(_next_heads, search)[0] if count > MOST_FLAT_CENTROIDS else None
+            tallies = [
+                self._submit(_tally, training, search, shard, start, stop, returns=parts)
+                for shard in self._shards
+            ]
+            clusters = [
+                self._submit(_move, part, step, heads, *own)[0]
+                for part, *own in zip(clusters, *tallies, strict=True)
+            ]
+        return self._submit(_finish, training, *clusters)[0]
+
+    def _train_codebooks(self, centroids: Handle) -> list[Handle]:
+        """Train each group of sub-vectors in a task of its own."""
+        training, options = self._training, self._training.options
+        if not options.num_sub_vectors or options.pq_codebook is not None:
+            return []
+        wanted = options.codewords * max(_CODEWORD_ROWS, 2 * options.sample_rate)
+        rows = min(wanted, self._held)
+        tasks = 1 + rows * training.column.dimensions // _LEAST_CODEBOOK_VALUES
+        size = -(-options.num_sub_vectors // min(tasks, self._engine.cpus))
+        groups = spans_of(options.num_sub_vectors, size)
+        share = min(rows, training.task_rows * options.num_sub_vectors // size) / self._held
+        residuals = [
+            self._submit(_residuals, training, centroids, shard, share, groups, returns=len(groups))
+            for shard in self._shards
+        ]
+        return [
+            self._submit(_train_codebook, training, *own)[0] for own in zip(*residuals, strict=True)
+        ]
 
 
-def _as_lists(vectors: Array) -> pa.Array:
-    return pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1])
+def _as_results(values: list[Any]) -> Any:
+    """What a task returns for so many results: a single one stands by itself."""
+    return values if len(values) > 1 else values[0]
+
+
+def _nothing(_: object) -> None:
+    """A task to wait for, where the result of the one before it is too large to fetch."""
+
+
+def _draw(training: Training, rows: int, part: tuple[int, int], seed: int) -> list[Any]:
+    column, metric = training.column, str(training.options.metric)
+    vectors = usable(column.sample(column.snapshot.fragment_ids, rows, metric, seed, part))
+    return [vectors, len(vectors), _extremes(vectors)]
+
+
+def _extremes(*matrices: Array) -> Array:
+    """The vectors with the least and the greatest value."""
+    vectors = np.concatenate(matrices) if len(matrices) > 1 else matrices[0]
+    places = [vectors.argmin(), vectors.argmax()] if len(vectors) else []
+    return vectors[[place // vectors.shape[1] for place in places]]
+
+
+def _points(training: Training, vectors: Array) -> Array:
+    return directions(points_of(vectors)) if training.by_dot else points_of(vectors)
+
+
+def _as_stored(training: Training, centroids: Array) -> Array:
+    dtype = training.column.dtype
+    centroids = directions(centroids) if training.by_dot else centroids
+    return np.packbits(centroids > 0.5, 1) if dtype == np.uint8 else centroids.astype(dtype)
+
+
+@one_blas_thread()
+def _train_alone(training: Training, count: int, shard: Array) -> Array:
+    points, steps = _points(training, shard), training.options.max_iters
+    return _as_stored(training, train_centroids(points, count, False, steps))
+
+
+def _seeds(training: Training, shard: Array, share: float) -> Array:
+    return _points(training, shard[-1 - int(share * len(shard)) :])
+
+
+@one_blas_thread()
+def _start(count: int, parts: int, *seeds: Array) -> Any:
+    chosen = np.random.default_rng(0).permutation(np.concatenate(seeds))[:count]
+    heads = train_heads(chosen)
+    return _as_results([Clusters.at(some, heads) for some in np.array_split(chosen, parts)])
+
+
+@one_blas_thread()
+def _next_heads(search: Search) -> Array | None:
+    return search.next_heads()
+
+
+@one_blas_thread()
+def _tally(training: Training, search: Search, shard: Array, start: float, stop: float) -> Any:
+    return _as_results(search.tally(_points(training, share_of(shard, start, stop))))
+
+
+@one_blas_thread()
+def _move(clusters: Clusters, step: Step, heads: Array | None, *tallies: Tally) -> Clusters:
+    return clusters.moved(step, heads, *tallies)
+
+
+def _finish(training: Training, *parts: Clusters) -> Array:
+    return _as_stored(training, np.concatenate([part.centroids for part in parts]))
+
+
+@one_blas_thread()
+def _residuals(
+    training: Training, stored: Array, shard: Array, share: float, groups: list[range]
+) -> Any:
+    """What each group of sub-vectors is to be trained on, with the whole vectors' squared norms."""
+    points, centroids = points_of(shard[: 1 + int(share * len(shard))]), points_of(stored)
+    partitions = assigner(centroids, training.by_dot, len(points))(points)
+    targets = to_quantize(points, centroids[partitions], training.by_dot)
+    width = training.column.dimensions // (training.options.num_sub_vectors or 1)
+    norms = squared_norms(targets)
+    shares = [targets[:, group.start * width : group.stop * width].copy() for group in groups]
+    return _as_results([(some, norms) for some in shares])
+
+
+def _train_codebook(training: Training, *parts: tuple[Array, Array]) -> Array:
+    from raylance.kernels.pq import relative_weights, train_codebook  # loads numba
+
+    points, norms = map(np.concatenate, zip(*parts, strict=True))
+    options, order = training.options, np.random.default_rng(0).permutation(len(points))
+    points, weights = points[order], None if training.by_dot else relative_weights(norms[order])
+    width = training.column.dimensions // (options.num_sub_vectors or 1)
+    return train_codebook(points, width, options.codewords, options.max_iters, weights)
+
+
+def _make_segment(
+    training: Training, centroids: Array, extremes: Array, *books: Array
+) -> EmptySegment:
+    codebook = np.concatenate(books) if books else training.options.pq_codebook
+    codebook = None if codebook is None else codebook.astype(training.column.dtype)
+    options = replace(training.options, ivf_centroids=centroids, pq_codebook=codebook)
+    return EmptySegment.of(options, extremes, training.file_version, training.is_full_zip)

@@ -6,14 +6,15 @@ from raylance.indices.ivf.files import open_files
 from raylance.indices.ivf.index import VectorIndex
 from raylance.indices.ivf.model import points_of, usable
 from raylance.jobs.train.neighbours import Neighbours, count_correct
-from raylance.kernels.arrays import Array
+from raylance.kernels.arrays import Array, spans_of
 from raylance.kernels.fit import NEIGHBOURS
-from raylance.kernels.kmeans import scores
+from raylance.kernels.kmeans import Scorer
 from raylance.runtime.engine import Engine
 from raylance.table.vectors import VectorColumn
 
 _QUERIES = 512
 _PROBED_SHARE, _MOST_PROBES = 0.1, 20
+_MOST_COUNTED_PROBES, _QUERIES_AT_ONCE = 4096, 32
 
 
 def compare_recall(
@@ -47,10 +48,14 @@ def compare_recall(
 def _costs(index: VectorIndex, truth: Neighbours) -> Array:
     """Count the entries that each query scans with one probe, with two, and so on."""
     segments = [files for s in index.segments if (files := open_files(s.folder))]
-    sizes = np.zeros((len(truth), max(len(s.centroids) for s in segments)), np.int64)
+    probes = min(max(len(s.centroids) for s in segments), _MOST_COUNTED_PROBES)
+    sizes = np.zeros((len(truth), probes), np.int64)
     for files in segments:
-        ranked = scores(truth.points, points_of(files.centroids), truth.by_dot)
-        sizes[:, : len(files.centroids)] += np.diff(files.bounds)[ranked.argsort()]
+        scorer, lengths = Scorer.of(points_of(files.centroids), truth.by_dot), np.diff(files.bounds)
+        for span in spans_of(len(truth), _QUERIES_AT_ONCE):
+            rows = slice(span.start, span.stop)
+            probed = scorer.scores(truth.points[rows]).argsort()[:, :probes]
+            sizes[rows, : len(lengths)] += lengths[probed]
     return sizes.cumsum(axis=1)
 
 

@@ -22,13 +22,12 @@ from raylance.jobs.tune.planner import TunePlan
 from raylance.jobs.tune.queries import Queries, read_points
 from raylance.kernels import rabitq
 from raylance.kernels.arrays import Array, offsets_of
+from raylance.kernels.centroid_training import train_centroids
 from raylance.kernels.fit import Estimate, distances
 from raylance.kernels.kmeans import (
     assign,
     one_blas_thread,
-    one_thread,
     squared_norms,
-    train_centroids,
 )
 from raylance.kernels.locality import rank_centroids
 from raylance.kernels.neighbours import Ranks, result_ranks
@@ -191,7 +190,7 @@ class _Sample:
         rows = min(wanted, plan.request.memory_budget // (4 * column.point_bytes))
         points = points_of(usable(column.sample(plan.snapshot.fragment_ids, rows, plan.metric)))
         counts = [options.num_sub_vectors for options in plan.codes if options.num_sub_vectors]
-        with one_thread():
+        with one_blas_thread():
             return _Sample(points, {count: _pq_error(points, count) for count in counts})
 
     def centroids(self, count: int, by_dot: bool) -> tuple[Array, Array]:
@@ -234,7 +233,7 @@ def _simulate(
     plan, queries, found = frontier.plan, frontier.queries, []
     if count > 1 and count * _ROWS_PER_CENTROID > 4 * len(sample.points):
         count = max(4 * len(sample.points) // _ROWS_PER_CENTROID, 1)  # the most that it can train
-    with one_thread():
+    with one_blas_thread():
         centroids, shares = sample.centroids(count, queries.truth.by_dot)
         routing = _Routing.of(queries, neighbours, centroids, shares * plan.rows)
     noise = np.random.default_rng(0).standard_normal(queries.truth.distances.shape, np.float32)
@@ -301,7 +300,7 @@ def _estimate_takes(plan: TunePlan, queries: Queries, is_to_be_sorted: bool) -> 
 def _sorted_rows(plan: TunePlan, queries: list[Array]) -> list[Array]:
     """Guess the row numbers that these addresses get in a sorted table, from fine centroids."""
     sample, rng, rows = _Sample.draw(plan), np.random.default_rng(0), []
-    with one_thread():
+    with one_blas_thread():
         centroids, shares = sample.centroids(plan.partition_counts[-1], by_dot=False)
         ranks = rank_centroids(centroids)
         starts = offsets_of(np.round(shares[np.argsort(ranks)] * plan.rows).astype(np.int64))[ranks]

@@ -15,7 +15,7 @@ from raylance.errors import InvalidInputError, UnsupportedTableError
 from raylance.indices.formats import refused_indices
 from raylance.indices.ivf.index import VectorIndex
 from raylance.indices.ivf.model import usable
-from raylance.indices.ivf.options import MOST_PARTITIONS, IndexOptions
+from raylance.indices.ivf.options import IndexOptions, most_partitions
 from raylance.indices.kinds import kind_of
 from raylance.jobs.options import Options
 from raylance.jobs.rewrite.planner import RewriteRequest
@@ -36,6 +36,8 @@ _TYPES = ("IVF_RQ", "IVF_SQ", "IVF_PQ", "IVF_FLAT")
 _FORMATS_BEFORE_RQ = ("0.1", "2.0", "2.1")
 _PQ_WIDTHS = (16, 8, 4, 2)
 _MOST_PARTITION_ROWS, _LEAST_PARTITION_ROWS = 1 << 18, 256
+_POINTS_TO_TRY_ONE, _ALWAYS_TRIED = 64, 4096
+"""The vectors that a task holds to simulate each partition, and a count that any budget tries."""
 _LEAST_BUDGET = 16 << 20
 
 
@@ -201,8 +203,10 @@ class TunePlan:
 
     @property
     def partition_counts(self) -> list[int]:
-        """Powers of two, up to about the square root of the rows."""
-        most = min(1.5 * self.rows**0.5, self.rows / _LEAST_PARTITION_ROWS, MOST_PARTITIONS)
+        """Powers of two, up to about the square root of the rows, as far as a task can try them."""
+        tried = self.request.memory_budget // (_POINTS_TO_TRY_ONE * self.column.point_bytes)
+        limit = min(max(tried, _ALWAYS_TRIED), most_partitions(self.column))
+        most = min(1.5 * self.rows**0.5, self.rows / _LEAST_PARTITION_ROWS, limit)
         counts = [1 << power for power in range(int(most).bit_length())]
         return [n for n in counts[:-1] if self.rows <= n * _MOST_PARTITION_ROWS] + counts[-1:]
 

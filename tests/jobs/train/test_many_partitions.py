@@ -1,0 +1,163 @@
+"""Training in many tasks, and assignment through a tree, as stock pylance sees their results."""
+
+import json
+from contextlib import closing
+
+import lance
+import numpy as np
+import pytest
+import tables
+from lance.file import LanceFileReader
+from training import field_id, indexed_distances, table_of, train
+
+import raylance
+from raylance.indices.ivf.options import IndexOptions
+from raylance.indices.ivf.training import Training
+from raylance.runtime.engine import LocalEngine
+from raylance.table.resolve import locate
+from raylance.table.vectors import VectorColumn
+
+PARTITIONS = 260
+
+
+@pytest.fixture(autouse=True)
+def as_for_a_large_table(monkeypatch):
+    monkeypatch.setattr("raylance.indices.ivf.training._LEAST_SHARD_WORK", 1)
+    monkeypatch.setattr("raylance.indices.ivf.model._LEAST_TREE_ROWS", 1)
+    monkeypatch.setattr("raylance.indices.ivf.model._LEAST_TREE_WORK", 1)
+
+
+def column_of(uri):
+    return VectorColumn.of(locate(uri, None).latest(), field_id(uri))
+
+
+def share_in_first_probe(dataset, vectors, ids):
+    """How often a query for a row's vector has that row in the first partition that it probes."""
+    nearest = {"column": "v", "q": vectors[ids], "k": 1000, "nprobes": 1}
+    found = dataset.to_table(["id", "_distance"], nearest=nearest)
+    return (ids[found["query_index"].to_numpy()] == found["id"].to_numpy()).sum() / len(ids)
+
+
+def partition_sizes(dataset):
+    (segment,) = dataset.stats.index_stats("v_idx")["indices"]
+    return np.array([partition["size"] for partition in segment["partitions"]])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        (np.float32, {"index_type": "IVF_PQ", "num_sub_vectors": 8}),
+        (np.float16, {"index_type": "IVF_SQ", "metric": "cosine"}),
+        (np.float64, {"index_type": "IVF_FLAT", "metric": "dot"}),
+        (np.uint8, {"index_type": "IVF_FLAT"}),
+    ],
+)
+def test_a_sorted_table_gets_even_partitions_from_a_sample_that_outgrows_memory(
+    tmp_path, dtype, options
+):
+    vectors = tables.vectors(5000, dtype=dtype)
+    vectors = vectors[vectors[:, 0].argsort()]
+    tables.write(tmp_path, table_of(vectors), 1)
+    budget = 4 * 600 * column_of(tmp_path).point_bytes
+    options = options | {"num_partitions": PARTITIONS, "sample_rate": 16, "max_iters": 10}
+
+    dataset = train(tmp_path, budget=budget, **options)
+
+    sizes = partition_sizes(dataset)
+    assert (len(sizes), sizes.sum()) == (PARTITIONS, 5000)
+    assert np.square(sizes).mean() < 1.6 * sizes.mean() ** 2
+    assert indexed_distances(dataset, vectors[0]).keys() == set(range(5000))
+    if dtype != np.uint8:  # whose distances tie
+        assert share_in_first_probe(dataset, vectors, np.arange(0, 5000, 50)) >= 0.95
+    assert raylance.verify(tmp_path, engine="local").ok
+
+
+def test_rows_for_a_stock_index_go_through_the_tree_too(tmp_path):
+    vectors = tables.vectors(3000)
+    dataset = tables.write(tmp_path, table_of(vectors[:1000]))
+    dataset.create_index("v", "IVF_FLAT", ivf_centroids=vectors[:PARTITIONS], metric="dot")
+    dataset.insert(table_of(vectors[1000:], 1000))
+    raylance.merge_indices(tmp_path, engine="local")
+    dataset = lance.dataset(tmp_path)
+    assert len(indexed_distances(dataset, vectors[0])) == 3000
+    assert share_in_first_probe(dataset, vectors, np.arange(1000, 3000, 20)) >= 0.95
+
+
+def test_a_column_that_is_half_filled_is_trained_on_ray(tmp_path, ray_cluster):
+    vectors = tables.vectors(3000)
+    tables.write(tmp_path, table_of(vectors, mask=np.arange(3000) < 1400))
+    options = {"num_partitions": 5, "num_sub_vectors": 4, "max_iters": 3}
+    raylance.recluster(tmp_path, by="v", engine="ray", **options)
+    dataset = lance.dataset(tmp_path)
+    assert indexed_distances(dataset, vectors[0]).keys() == set(range(1400, 3000))
+    assert partition_sizes(dataset).min() > 50
+
+
+class WeighingEngine(LocalEngine):
+    """Notes the most vectors that a task returns, and that the coordinator fetches."""
+
+    returned = fetched = 0
+
+    def submit(self, *args, **settings):
+        handles = super().submit(*args, **settings)
+        self.returned = max(self.returned, *(rows_in(handle.result()) for handle in handles))
+        return handles
+
+    def get(self, handle):
+        self.fetched = max(self.fetched, rows_in(handle.result()))
+        return handle.result()
+
+
+def rows_in(result):
+    if isinstance(result, tuple | list):
+        return max(map(rows_in, result))
+    return len(result) if isinstance(result, np.ndarray) else 0
+
+
+def test_the_sample_stays_in_the_budget_and_out_of_the_coordinator(tmp_path):
+    tables.write(tmp_path, table_of(tables.vectors(4000)))
+    column = column_of(tmp_path)
+    options = IndexOptions(num_partitions=10, num_sub_vectors=4, max_iters=4)
+    training = Training(column, options.for_column(column, 4000), 4 * 300 * 64, "2.0")
+    with closing(WeighingEngine(cpus=3)) as engine:
+        training.run(engine, locate(tmp_path, None).root / "_indices" / ("0" * 32))
+    assert (engine.returned, engine.fetched) == (300, 0)
+
+
+@pytest.mark.parametrize("kind", ["IVF_FLAT", "IVF_HNSW_SQ"])
+def test_empty_partitions_are_described_as_lance_describes_them(tmp_path, kind):
+    vectors = tables.vectors(3)
+    dataset = tables.write(tmp_path, table_of(vectors[:1]))
+    column, ours = column_of(tmp_path), "00000000-0000-0000-0000-000000000000"
+    options = IndexOptions(kind, metric="cosine", ivf_centroids=vectors).for_column(column, 1)
+    training = Training(column, options, 1 << 20, dataset.data_storage_version)
+    with closing(LocalEngine(cpus=1)) as engine:
+        training.run(engine, locate(tmp_path, None).root / "_indices" / ours)
+    dataset.create_index("v", kind, ivf_centroids=vectors, metric="cosine")
+
+    def described(folder):
+        file = LanceFileReader(str(tmp_path / "_indices" / folder / "index.idx"))
+        schema = file.metadata().schema
+        values = {key: json.loads(text) for key, text in schema.metadata.items()}
+        lists = {key: (len(v), v[-1]) for key, v in values.items() if isinstance(v, list)}
+        return (
+            schema.remove_metadata(),
+            values | lists,
+            vectors.tobytes() in file.read_global_buffer(1),
+        )
+
+    assert described(ours) == described(dataset.describe_indices()[0].segments[0].uuid)
+
+
+@pytest.mark.parametrize(
+    ("dimensions", "rows", "partitions"),
+    [(16, 10**8, 12_207), (16, 10**10, 262_144), (768, 10**9, 87_381)],
+)
+def test_the_default_count_follows_the_rows_as_far_as_the_default_budget_allows(
+    tmp_path, dimensions, rows, partitions
+):
+    tables.write(tmp_path, table_of(np.ones((1, dimensions), np.float32)))
+    column = column_of(tmp_path)
+    options = IndexOptions().for_column(column, rows)
+    assert options.num_partitions == partitions
+    assert Training(column, options, 1 << 30, "2.0").sample_rows() > 256 * partitions
