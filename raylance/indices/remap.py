@@ -300,22 +300,20 @@ def _look_up(work: Translation, entries: range) -> str:
 class _Join:
     remapper: RowRemapper
     """For the fragments of all entries."""
+    rows: RowSpace
     entries: RowSpace
     """A piece for each piece of each translation, so that some numbers are unused."""
     scratch: Location
-
-    @property
-    def rows(self) -> RowSpace:
-        space = RowSpace.of(self.remapper.snapshot, self.remapper.fragments)
-        return replace(space, piece_rows=self.remapper.piece_rows)
 
 
 def _join(engine: Engine, pieces: list[tuple[Translation, range]]) -> Iterator[str]:
     """Send entries to their rows' pieces, and the new ids back. A row may have many entries."""
     size, scratch = max(len(span) for _, span in pieces), pieces[0][0].scratch
     remapper = united(each.remapper for each, _ in pieces)
-    join = _Join(remapper, _entry_space(size * len(pieces), size), scratch)
-    rows, numbered = join.rows, list(zip(pieces, join.entries.pieces, strict=True))
+    rows = RowSpace.of(remapper.snapshot, remapper.fragments)
+    rows = replace(rows, piece_rows=remapper.piece_rows, folder=scratch)
+    join = _Join(remapper, rows, _entry_space(size * len(pieces), size), scratch)
+    numbered = list(zip(pieces, join.entries.pieces, strict=True))
     sent = engine.map(_send_to_rows, ((join, *piece, own.start) for piece, own in numbered))
     calls = (
         (join, span, batch)
