@@ -83,14 +83,15 @@ def test_rows_for_a_stock_index_go_through_the_tree_too(tmp_path):
     assert share_in_first_probe(dataset, vectors, np.arange(1000, 3000, 20)) >= 0.95
 
 
-def test_a_column_that_is_half_filled_is_trained_on_ray(tmp_path, ray_cluster):
+def test_a_column_that_is_partly_filled_is_trained_on_ray(tmp_path, ray_cluster):
     vectors = tables.vectors(3000)
-    tables.write(tmp_path, table_of(vectors, mask=np.arange(3000) < 1400))
-    options = {"num_partitions": 5, "num_sub_vectors": 4, "max_iters": 3}
-    raylance.recluster(tmp_path, by="v", engine="ray", **options)
+    tables.write(tmp_path, table_of(vectors, mask=np.arange(3000) < 900))
+    options = {"num_partitions": PARTITIONS, "sample_rate": 8, "num_sub_vectors": 4, "max_iters": 3}
+    raylance.recluster(tmp_path, by="v", engine="ray", memory_budget="256KiB", **options)
     dataset = lance.dataset(tmp_path)
-    assert indexed_distances(dataset, vectors[0]).keys() == set(range(1400, 3000))
-    assert partition_sizes(dataset).min() > 50
+    assert indexed_distances(dataset, vectors[0]).keys() == set(range(900, 3000))
+    sizes = partition_sizes(dataset)
+    assert (len(sizes), sizes.max() < 100) == (PARTITIONS, True)
 
 
 class WeighingEngine(LocalEngine):
