@@ -17,7 +17,7 @@ from pyroaring import BitMap
 
 from raylance.errors import StorageError
 from raylance.indices.bitmap.files import FILE_NAME
-from raylance.indices.bitmap.tasks import Survey
+from raylance.indices.bitmap.tasks import Input, Survey
 from raylance.jobs.row_sizes import estimator
 from raylance.jobs.row_sizes.estimator import RowSizeEstimator
 from raylance.kernels import pq
@@ -156,7 +156,7 @@ def test_the_damaged_footer_of_a_bitmap_file_is_refused_or_still_cuts_its_rows(t
     for _ in range(100):
         copy.write_bytes(flipped(whole, rng, places_in(whole, rng.choice(["footer", "records"]))))
         try:
-            survey = Survey(OpenedEarlier(file.root, path=file.path), 0, 1)
+            survey = Survey(Input.of(OpenedEarlier(file.root, path=file.path), None, 0), 1)
         except StorageError:
             refused += 1
             continue
