@@ -2,17 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from itertools import pairwise
+from dataclasses import dataclass, field, replace
 from operator import call
 
 import lance
-import numpy as np
 from lance import LanceOperation
 from pyroaring import AbstractBitMap, BitMap, FrozenBitMap
 
 from raylance.commit.conflicts import DeletionReader, ReadSet
 from raylance.commit.metadata import is_reserved, rewrite_groups
+from raylance.commit.moved_rows import MovedRows
 from raylance.commit.rollback import undo_rewrite
 from raylance.commit.transaction import Operation, Publication
 from raylance.errors import (
@@ -24,15 +23,7 @@ from raylance.errors import (
     files_lost,
 )
 from raylance.indices.remap import RowAddressMap, holds_row_ids
-from raylance.kernels.arrays import (
-    GONE,
-    bitmap_of,
-    high_halves,
-    low_halves,
-    run_bounds,
-    union_of,
-    values_of,
-)
+from raylance.kernels.arrays import union_of
 from raylance.storage.location import Location, in_parallel, missing
 from raylance.table.deletions import deletion_file, with_deletions
 from raylance.table.resolve import refuse_unknown_features
@@ -81,6 +72,8 @@ class Rewrite:
     may_be_wasteful: bool
     blob_files: Sequence[Location] = ()
     """Listed apart, since a cleanup can remove one and keep the data file that names it."""
+    deleted: MovedRows = field(default_factory=MovedRows)
+    """Deleted rows that have been looked up already. The commit looks up any others."""
 
     @property
     def files(self) -> list[Location]:
@@ -244,42 +237,33 @@ class _RemappedDeletions:
         self.files: list[Location] = []
         """Every deletion file that was written, superseded ones included."""
         self._start_over()
+        self._add(rewrite.deleted)
 
     def _start_over(self) -> None:
         self._fragments = {fragment.id: fragment for fragment in self._written}
-        self._old_offsets = {state.id: BitMap() for state in self._read_set.fragments}
-        self._new_offsets = {id_: BitMap() for id_ in self._fragments}
+        self._moved = MovedRows()
         self._unsaved: set[int] = set()
-        self._never_copied = 0
+
+    def _add(self, rows: MovedRows) -> None:
+        self._moved.add(rows)
+        self._unsaved.update(rows.new)
 
     def apply(self, latest: Snapshot) -> list[lance.FragmentMetadata]:
         """The new fragments, less the rows that `latest` no longer has at their old addresses."""
         deleted = self._read_set.deleted_in(latest, self._reader)
-        if any(not seen <= deleted[id_] for id_, seen in self._old_offsets.items()):
+        if any(not seen <= deleted[id_] for id_, seen in self._moved.old.items()):
             self._start_over()
-        self._remap(deleted)
-        if self._never_copied != sum(state.deleted for state in self._read_set.fragments):
+        unseen = ((id_, offsets - self._moved.old[id_]) for id_, offsets in deleted.items())
+        self._add(MovedRows.look_up(self._address_map, {id_: rows for id_, rows in unseen if rows}))
+        if self._moved.never_copied != sum(state.deleted for state in self._read_set.fragments):
             raise StaleRowsError(ROWS_RETURNED)
         for fragment in in_parallel(lambda id_: self._save(latest, id_), self._unsaved):
             self._fragments[fragment.id] = fragment
         self._unsaved.clear()
         return list(self._fragments.values())
 
-    def _remap(self, deleted: dict[int, BitMap]) -> None:
-        for id_, offsets in deleted.items():
-            if not (fresh := offsets - self._old_offsets[id_]):
-                continue
-            moved = np.sort(self._address_map(np.uint64(id_ << 32) | values_of(fresh)))
-            moved = moved[moved != GONE]
-            targets = high_halves(moved)
-            for start, stop in pairwise(run_bounds(targets).tolist()):
-                self._new_offsets[int(targets[start])] |= bitmap_of(low_halves(moved)[start:stop])
-                self._unsaved.add(int(targets[start]))
-            self._never_copied += len(fresh) - len(moved)
-            self._old_offsets[id_] = offsets
-
     def _save(self, latest: Snapshot, id_: int) -> lance.FragmentMetadata:
-        fragment, offsets = self._fragments[id_], self._new_offsets[id_]
+        fragment, offsets = self._fragments[id_], self._moved.new[id_]
         if len(offsets) == fragment.physical_rows:
             return empty_fragment(latest, id_)
         fragment = with_deletions(latest, fragment, offsets)

@@ -40,9 +40,11 @@ from raylance.errors import (
     InvariantError,
     UnsupportedTableError,
 )
-from raylance.runtime.engine import Job
+from raylance.kernels.range_bounds import task_multiple
+from raylance.runtime.engine import Engine, Job
 from raylance.runtime.redact import describe
 from raylance.runtime.retry import is_out_of_space, is_transient, with_retries
+from raylance.storage.deletion import delete_in_tasks
 from raylance.storage.location import Location, in_parallel
 from raylance.storage.uploads import abort_uploads
 from raylance.table.row_array import is_damaged
@@ -248,9 +250,16 @@ def digest(*inputs: Any) -> str:
     return hashlib.sha256(json.dumps(inputs, default=asdict).encode()).hexdigest()[:20]
 
 
-def remove_void_workspaces(latest: Snapshot, among: list[Workspace] | None = None) -> None:
+def remove_void_workspaces(
+    latest: Snapshot, among: list[Workspace] | None = None, engine: Engine | None = None
+) -> None:
+    """With an engine of many cores, its tasks delete the scratch files."""
     for workspace in with_retries(Workspace.all_of, latest.table) if among is None else among:
         if with_retries(workspace.is_void, latest):
+            if engine and task_multiple(engine.cpus) > 1:
+                with suppress(OSError, ValueError):  # `remove` tries again, and reports it
+                    scratch = workspace.scratch
+                    delete_in_tasks(engine, [scratch / name for name in scratch.files()])
             workspace.remove(latest)
 
 

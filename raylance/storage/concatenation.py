@@ -23,7 +23,8 @@ from raylance.runtime.engine import Engine
 from raylance.runtime.redact import describe
 from raylance.runtime.retry import is_transient, with_retries
 from raylance.storage import s3, uploads
-from raylance.storage.location import Location, in_parallel
+from raylance.storage.deletion import delete_files
+from raylance.storage.location import Location
 from raylance.storage.uploads import Upload
 
 PART_BYTES = 64 << 20
@@ -93,10 +94,10 @@ def _write_at_positions(engine: Engine, spans: Sequence[FileSpan], target: Locat
             copied = []
             while scratch and scratch[0][0] <= written:  # or the disk would hold all twice
                 copied.append(scratch.popleft()[1])
-            if parts > 1:  # a deletion takes a tenth of the time of the copy
-                deletions += engine.submit(in_parallel, Location.delete, copied)
+            if parts > 1:
+                deletions += engine.submit(delete_files, copied)
             else:
-                in_parallel(Location.delete, copied)
+                delete_files(copied)
         deque(map(engine.get, deletions), maxlen=0)
 
 

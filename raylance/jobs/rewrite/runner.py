@@ -10,6 +10,7 @@ from pyroaring import FrozenBitMap
 
 from raylance.commit import metadata
 from raylance.commit.conflicts import DeletionReader, ReadSet, may_have_removed_values
+from raylance.commit.moved_rows import MovedRows
 from raylance.commit.pending_index import PendingIndex
 from raylance.commit.rewrite import Rewrite, check_rows, publish
 from raylance.errors import (
@@ -47,6 +48,7 @@ from raylance.table.segments import Segment
 from raylance.table.snapshot import Snapshot, Table
 
 _ROW_ATTEMPTS, _INDEX_ATTEMPTS = 4, 8
+_PIECES_FOR_A_COMMIT = 4
 
 
 @dataclass(frozen=True)
@@ -212,8 +214,20 @@ class _Attempt:
             rewrite = replace(rewrite, swaps=remapper.remap_all())
             pending = writer.note_pending(rewrite, latest) if writer else None
         with job.phase("commit"), self._reading(None, StaleIndexError):
+            rewrite = self._with_deleted_rows(rewrite)
             job.engine.commit(self.table.uri, publish, rewrite, workspace.track)
         return rewrite, pending
+
+    def _with_deleted_rows(self, rewrite: Rewrite) -> Rewrite:
+        """Look the deleted rows up in tasks, or the commit alone would read all of a large map."""
+        if len(rewrite.address_map.new_addresses.files) <= _PIECES_FOR_A_COMMIT:
+            return rewrite
+        with self._reading(latest := self._latest(), StaleIndexError):
+            if reason := rewrite.read_set.why_patch(latest, self.deletions):
+                raise StaleColumnsError(reason)
+            old = rewrite.read_set.deleted_in(latest, self.deletions)
+        deleted = MovedRows.look_up_in_tasks(self.job.engine, rewrite.address_map, old)
+        return replace(rewrite, deleted=deleted)
 
     def _latest(self, is_just_seen: bool = False) -> Snapshot:
         """Open the latest version, and raise if the written rows cannot be committed on it."""
@@ -358,5 +372,5 @@ def remove_leftovers(job: Job, table: Table) -> Snapshot:
         workspaces = with_retries(Workspace.all_of, table)
         if publish_pending_indices(job, latest, workspaces):
             latest = table.latest()
-        remove_void_workspaces(latest, workspaces)
+        remove_void_workspaces(latest, workspaces, job.engine)
     return latest

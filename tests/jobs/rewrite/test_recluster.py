@@ -77,6 +77,19 @@ def test_a_shuffle_in_rounds_ends_as_one_sorted_run_with_no_scratch(tmp_path, en
     assert_no_scratch(tmp_path)
 
 
+def test_a_plan_for_a_large_cluster_is_right_and_its_tasks_delete_the_scratch(
+    tmp_path, monkeypatch
+):
+    before, engine, tasks = lived_in(tmp_path), LocalEngine(), []
+    engine.cpus, submit = 512, engine.submit
+    engine.submit = lambda task, *args, **rest: tasks.append(task) or submit(task, *args, **rest)
+    monkeypatch.setattr("raylance.jobs.dispatch.Dispatcher._local_engine", lambda _: engine)
+    raylance.recluster(tmp_path, by=["v"], engine="local", **IN_ROUNDS)
+    assert_reclustered(before)
+    assert_no_scratch(tmp_path)
+    assert tasks[-1].__name__ == "delete_files"
+
+
 def test_a_running_ray_is_used_without_being_asked_for(tmp_path, ray_cluster):
     before = lived_in(tmp_path)
     assert raylance.recluster(tmp_path, by=["v"]).engine == "ray"

@@ -20,10 +20,10 @@ from raylance.jobs.rewrite.shuffle.spill_files import Part, Spilled, SpillFile
 from raylance.jobs.rewrite.shuffle.tasks import Shuffle
 from raylance.kernels.arrays import pack, spans_of
 from raylance.runtime.engine import Engine, Handle, Job
-from raylance.storage.location import REQUESTS_AT_ONCE, Location, in_parallel
+from raylance.storage.deletion import delete_in_tasks
+from raylance.storage.location import REQUESTS_AT_ONCE, in_parallel
 
 T = TypeVar("T")
-_DELETES_IN_A_TASK = 256
 _SAVED_SHARE = 8  # of the rounds in flight; on a large cluster, one at a time would not keep up
 
 
@@ -48,8 +48,7 @@ def spill_rows(job: Job, shuffle: Shuffle, plan: ShufflePlan) -> Spilled:
         with stale_if_cleaned_up(StaleRowsError, files=inputs):  # by a driver that was faster
             files = _merge_level(job, shuffle, plan, level, coarse)
         saved(level).save(files, [scratch / file.name for file in files])
-        batches = spans_of(len(inputs), _DELETES_IN_A_TASK)
-        deque(job.engine.map(_delete, ((inputs[s.start : s.stop],) for s in batches)), maxlen=0)
+        delete_in_tasks(job.engine, inputs)
         return Spilled(files)
 
     return resume(len(plan.span_widths) - 1)
@@ -183,7 +182,3 @@ def _run_each(
             files[number] = file
             advance()
     return [files[number] for number in range(len(checkpoints))]
-
-
-def _delete(files: list[Location]) -> None:
-    files[0].ask_each(Location.delete, files)
