@@ -122,10 +122,23 @@ def _projections(nodes: Array) -> Array:
 
 def rank_centroids(points: Array) -> Array:
     """Return each centroid's rank in an order that keeps clusters of centroids together."""
+    return np.argsort(np.concatenate(list(map(order_group, centroid_groups(points)))))
+
+
+def group_count(centroids: int) -> int:
+    return -(-centroids // _WARD_POINTS)
+
+
+def centroid_groups(points: Array) -> Iterator[tuple[Array, Array]]:
+    """Yield the numbers and points of groups that follow each other, and are ordered apart."""
     points = _rescaled(points)
-    groups = np.array_split(order_points(points), -(-len(points) // _WARD_POINTS))
-    order = np.concatenate([group[_ward_order(points[group])] for group in groups])
-    return np.argsort(order)
+    for numbers in np.array_split(order_points(points), group_count(len(points))):
+        yield numbers, points[numbers]
+
+
+def order_group(group: tuple[Array, Array]) -> Array:
+    numbers, points = group
+    return numbers[_ward_order(points)]
 
 
 def _ward_order(points: Array) -> list[int]:

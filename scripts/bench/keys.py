@@ -14,7 +14,7 @@ from raylance.kernels.locality import interleave
 
 QUERIES = 30
 HILBERT_INDEX = "raylance.jobs.sort_order.ranking.hilbert_index"
-RANK_PARTITIONS = "raylance.jobs.rewrite.shuffle.row_keys.rank_partitions"
+RANK_PARTITIONS = "raylance.jobs.sort_order.ranking.rank_partitions"
 rank_partitions = pkgutil.resolve_name(RANK_PARTITIONS)
 
 

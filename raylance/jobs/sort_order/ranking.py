@@ -11,8 +11,16 @@ from raylance.errors import InvalidInputError
 from raylance.indices.ivf.files import known_files
 from raylance.jobs.sort_order.spec import Bucketing, SortOrder
 from raylance.kernels.arrays import U64, Array
-from raylance.kernels.locality import as_points, hilbert_index, rank_centroids
+from raylance.kernels.locality import (
+    as_points,
+    centroid_groups,
+    group_count,
+    hilbert_index,
+    order_group,
+    rank_centroids,
+)
 from raylance.kernels.quantiles import Quantiles, buckets_of, comparable, label_of
+from raylance.runtime.engine import Engine, Handle
 from raylance.storage.location import Location
 from raylance.table.properties import MIXED
 
@@ -23,6 +31,29 @@ def rank_partitions(folder: Location) -> U64:
     """Each partition's locality rank, and then one for the rows that have no partition."""
     files = known_files(folder)
     return _ranks_of(_Centroids(f"{files.metric} {files.centroids_digest}", folder))
+
+
+def start_ranking(engine: Engine, folder: Location) -> Handle:
+    """Start tasks whose result is that of `rank_partitions`. A group takes about 0.3 s."""
+    count = group_count(len(known_files(folder).bounds) - 1)
+    if count == 1:
+        return engine.submit(rank_partitions, folder)[0]
+    groups = engine.submit(_group_centroids, folder, returns=count)
+    orders = [engine.submit(order_group, group)[0] for group in groups]
+    return engine.submit(_rank_groups, *orders)[0]
+
+
+def _group_centroids(folder: Location) -> list[tuple[Array, Array]]:
+    files = known_files(folder)
+    return list(centroid_groups(as_points(files.centroids, files.metric)))
+
+
+def _rank_groups(*orders: Array) -> U64:
+    return _with_last_rank(np.argsort(np.concatenate(orders)))
+
+
+def _with_last_rank(ranks: Array) -> U64:
+    return np.append(ranks, len(ranks)).astype(np.uint64)
 
 
 @dataclass(frozen=True)
@@ -36,8 +67,7 @@ class _Centroids:
 @lru_cache(maxsize=16)
 def _ranks_of(centroids: _Centroids) -> U64:
     files = known_files(centroids.folder)
-    ranks = rank_centroids(as_points(files.centroids, files.metric))
-    return np.append(ranks, len(ranks)).astype(np.uint64)
+    return _with_last_rank(rank_centroids(as_points(files.centroids, files.metric)))
 
 
 @dataclass(frozen=True)

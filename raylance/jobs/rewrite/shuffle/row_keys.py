@@ -21,7 +21,7 @@ from raylance.indices.segment_writer import SegmentInputs
 from raylance.jobs.checkpoints import Workspace
 from raylance.jobs.rewrite.planner import RewritePlan, pooling_of
 from raylance.jobs.sort_order.pooling import FEW_BUCKETS
-from raylance.jobs.sort_order.ranking import Buckets, Group, Ranking, rank_partitions
+from raylance.jobs.sort_order.ranking import Buckets, Group, Ranking, start_ranking
 from raylance.jobs.sort_order.spec import SortOrder, VectorSortField
 from raylance.kernels.arrays import GONE, U64, Array, spans_of
 from raylance.kernels.quantiles import buckets_of, comparable, tally
@@ -254,7 +254,7 @@ def _read_index(
     assert vector.index is not None
     snapshot = plan.snapshot
     inputs = SegmentInputs.choose(snapshot, vector.index, plan.fragments)
-    (ranks,) = engine.submit(rank_partitions, inputs.reference.folder)
+    ranks = start_ranking(engine, inputs.reference.folder)
     budget = plan.request.memory_budget
     builder = SegmentBuilder(
         engine, snapshot, lambda segment: workspace.track([segment.folder]), budget
@@ -274,7 +274,7 @@ def _read_index(
 def _assign_rows(
     engine: Engine, plan: RewritePlan, model: Segment, scratch: Location, space: RowSpace
 ) -> _RowPartitions:
-    (ranks,) = engine.submit(rank_partitions, model.folder)
+    ranks = start_ranking(engine, model.folder)
     column, budget = VectorColumn.of(plan.snapshot, model.fields[0]), plan.request.memory_budget
     assert column is not None
     spans = task_spans(engine, column, plan.fragments, budget // _BYTES_PER_ENTRY)
