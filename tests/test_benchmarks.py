@@ -50,6 +50,7 @@ ON_RAY = {
     "merge 'large-*-16-*' 'merge-LABEL_LIST-16-*-int' 'tail-*-16-*-string'": [3],
     "recluster": [3, 2, 6],
     "scale --check --cores 2": [9, 12, 1],
+    "scale model --cores 2 --times 2": [9, 12],
     "sweep --shape wide": [7],
     "wide memory --shapes skewed": [1],
     "wide memory --shapes vectors documents nested blobs --jobs recluster": [4],

@@ -34,9 +34,9 @@ def engine(graph):
 
 @pytest.fixture
 def replayed(graph, engine):
-    def replayed(cores, scale=1, **costs):
+    def replayed(cores, **costs):
         engine.end_step()
-        return graph.replay(graph.with_costs(engine.steps, graph.RayCosts(**costs), scale), cores)
+        return graph.replay(graph.with_costs(engine.steps, graph.RayCosts(**costs)), cores)
 
     return replayed
 
@@ -89,10 +89,9 @@ def test_a_thread_that_the_graph_would_not_show_is_refused(engine):
         pool.submit(engine.run, spend, 1).result()
 
 
-def test_submitting_is_serial_and_a_scale_leaves_its_cost_as_it_is(engine, replayed):
+def test_submitting_is_serial(engine, replayed):
     list(engine.map(spend, [(10,)] * 8))
     assert replayed(512, coordinator_per_task=1, worker_per_task=3).seconds == 8 + 13
-    assert replayed(512, scale=10, coordinator_per_task=1).seconds == 8 + 100
 
 
 def test_an_object_costs_at_both_of_its_ends(engine, replayed):
@@ -106,3 +105,9 @@ def test_a_tasks_error_is_raised_where_its_result_is_read(engine):
     (handle,) = engine.submit(int, "x")
     with pytest.raises(ValueError, match="invalid literal"):
         engine.run(spend, handle)
+
+
+def test_stretching_leaves_the_coordinator_and_a_rare_delay_as_they_are(graph):
+    steps = [graph.Step("own", 5, is_task=False), *[graph.Step("task", 1)] * 19]
+    steps, factor = graph.stretched([*steps, graph.Step("task", 4)], 203)
+    assert ([step.seconds for step in steps], factor) == ([5, *[10] * 19, 13], 10)

@@ -3,17 +3,24 @@
 python scripts/bench scale --cache /tmp/bench
 python scripts/bench scale --cache /tmp/bench --rows 10000000
 python scripts/bench scale --cache /tmp/bench --table sentences --check
+python scripts/bench scale model --cache /tmp/bench --dimensions 256 --times 512
 python scripts/bench scale rows --cache /tmp/bench
 
 `replay` sorts a table that has an IVF_FLAT index and a string BTREE, once for each of `--cores`.
 The job is planned for that many cores, and really runs here, a step at a time. The speed-up is
 against all the CPU time of the job as planned for the fewest cores, without Ray.
 
+`model` stands for a table of `--times` the rows, which is not run. With every size limit divided
+by that, the small table's job has the large one's tasks. The coordinator's time and Ray's costs
+count as recorded. The tasks' times are stretched by one factor, until they take as long for each
+row as those of the job with the usual limits on the fewest cores. It takes five minutes.
+
 `rows` really runs on Ray: a first index for narrow rows, and then `verify`.
 """
 
-import dataclasses
+import contextlib
 import json
+import pkgutil
 import tempfile
 from collections import defaultdict
 from functools import partial
@@ -33,18 +40,31 @@ from bench.harness import (
     in_new_process,
     median_seconds,
     print_table,
+    replaced,
     sized,
     start_ray,
     timed,
 )
-from bench.scale_graph import RayCosts, replay, with_costs
-from bench.scale_recorder import measure_ray, record
+from bench.scale_graph import RayCosts, replay, stretched, task_seconds, with_costs
+from bench.scale_recorder import Recorder, measure_ray, record
 from bench.tables import data_bytes
 from raylance.runtime.memory import Container
-from raylance.units import format_bytes
+from raylance.units import format_bytes, parse_bytes
 
 _FRAGMENTS, _PARTITION_ROWS, _CLUSTERS, _KEY_LETTERS = 20, 4096, 200, 32
 _SHOWN_STEPS = 12
+# By module, the limits in rows or bytes that decide how many tasks a recluster has.
+_SIZE_LIMITS = {
+    "jobs.rewrite.shuffle.planner": """FRAGMENT_ROWS FRAGMENT_BYTES _LEAST_TASK_BYTES
+        _OBJECT_BYTES_PER_CORE _LEAST_BLOCK_BYTES""",
+    "jobs.rewrite.shuffle.row_keys": "PIECE_ROWS",
+    "jobs.row_sizes.runner": """_LEAST_MEMORY _MOST_MEMORY _LEAST_TASK_BYTES _MOST_TASK_BYTES
+        _RANGE_OVERHEAD_BYTES""",
+    "indices.ivf.codec": "_LEAST_TRANSLATED_IDS",
+    "indices.btree.merge": "_CACHED_MAP_ROWS _MOST_BYTES",
+    "storage.file_pieces": "LEAST_PIECE_BYTES PIECE_BYTES",
+    "storage.concatenation": "PART_BYTES",
+}
 
 
 def clustered(rows, dimensions):
@@ -109,7 +129,7 @@ def ray_costs(folder):
     """Ray's costs on this machine. Delete the file to measure them again."""
 
     def measure(path):
-        path.write_text(json.dumps(dataclasses.asdict(in_new_process(measure_ray))))
+        path.write_text(json.dumps(vars(in_new_process(measure_ray))))
 
     return RayCosts(**json.loads(cached(folder / "scale-ray-costs.json", measure).read_text()))
 
@@ -128,7 +148,7 @@ def real_seconds(path, job, repeat):
 
 def summary(steps, cores, costs, alone):
     tasks = [step for step in steps if step.is_task]
-    longest, total = max(tasks, key=lambda task: task.seconds), sum(t.seconds for t in tasks)
+    longest, total = max(tasks, key=lambda task: task.seconds), task_seconds(steps)
     own = sum(step.seconds for step in steps) - total
     replayed = replay(with_costs(steps, costs), cores)
     return {
@@ -157,6 +177,16 @@ def print_steps(title, steps, cores):
     print_table(f"{title}: {replayed.seconds:.2f} s", header, rows)
 
 
+def print_graphs(title, graphs, costs, alone):
+    """Print the graph for each number of cores, beside the seconds that one core takes `alone`."""
+    print(", ".join(f"{name} {cost * 1e6:,.0f} µs" for name, cost in vars(costs).items()))
+    columns = [summary(steps, cores, costs, alone) for cores, steps in graphs.items()]
+    rows = [[name, *(column[name] for column in columns)] for name in columns[0]]
+    print_table(title, ["planned for", *(f"{cores} cores" for cores in graphs)], rows)
+    most = max(graphs)
+    print_steps(f"Replayed on {most} cores", with_costs(graphs[most], costs), most)
+
+
 def replay_recluster(args):
     path, costs = indexed_table(args), ray_costs(args.cache)
     job = partial(raylance.recluster, by=["v"], memory_budget=args.memory_budget or "128MiB")
@@ -164,21 +194,41 @@ def replay_recluster(args):
     recorded(warm_table(args.cache), job, 2)
     graphs = {cores: recorded(path, job, cores) for cores in sorted({*args.cores, *here})}
     alone = sum(step.seconds for step in graphs[min(graphs)])
-    columns = [summary(steps, cores, costs, alone) for cores, steps in graphs.items()]
     print(f"\n# {path.name}: {format_bytes(data_bytes(path))}, with {job.keywords}")
-    print(", ".join(f"{name} {cost * 1e6:,.0f} µs" for name, cost in vars(costs).items()))
-    print_table(
-        "Recorded in CPU time, and replayed",
-        ["planned for", *(f"{cores} cores" for cores in graphs)],
-        [[name, *(column[name] for column in columns)] for name in columns[0]],
-    )
-    most = max(graphs)
-    print_steps(f"Replayed on {most} cores", with_costs(graphs[most], costs), most)
+    print_graphs("Recorded in CPU time, and replayed", graphs, costs, alone)
     for cores in here:
         replayed = replay(with_costs(graphs[cores], costs), cores).seconds
         real = in_new_process(real_seconds, path, job, args.repeat)
         header = ["cores", "replayed seconds", "real seconds"]
         print_table("The replay beside a real run on a warm Ray", header, [[cores, replayed, real]])
+
+
+@contextlib.contextmanager
+def shrunk_limits(times):
+    with contextlib.ExitStack() as stack:
+        for module, names in _SIZE_LIMITS.items():
+            for name in (f"raylance.{module}.{name}" for name in names.split()):
+                stack.enter_context(replaced(name, pkgutil.resolve_name(name) // times))
+        yield
+
+
+def model_recluster(args):
+    path, costs, cores = indexed_table(args), ray_costs(args.cache), max(args.cores)
+    job, budget = partial(raylance.recluster, by=["v"]), args.memory_budget or "1GiB"
+    recorded(warm_table(args.cache), job, 2)
+    real = recorded(path, partial(job, memory_budget=budget), min(args.cores))
+    budgets = {
+        "memory_budget": parse_bytes(budget, "--memory-budget") // args.times,
+        "shuffle_budget": Recorder(cores).default_shuffle_budget // args.times,
+    }
+    with shrunk_limits(args.times):
+        steps = recorded(path, partial(job, **budgets), cores)
+    alone = task_seconds(real) * args.times
+    steps, factor = stretched(steps, alone)
+    rows, size = (n * args.times for n in (lance.dataset(path).count_rows(), data_bytes(path)))
+    print(f"\n# A model, and no run, of {rows:,} rows, {format_bytes(size)}")
+    title = f"{path.name} in small pieces, with its tasks' times stretched {factor:.1f}x"
+    print_graphs(title, {cores: steps}, costs, alone)
 
 
 def run_narrow(folder, rows, budgets):
@@ -222,19 +272,20 @@ def grow_rows(args):
     print_table(f"Peak memory of a process, with {budgets}", ["", *header], rows)
 
 
-CASES = {"replay": replay_recluster, "rows": grow_rows}
+CASES = {"replay": replay_recluster, "model": model_recluster, "rows": grow_rows}
 
 
 def add_arguments(parser):
     parser.add_argument("case", nargs="?", choices=CASES, default="replay")
     parser.add_argument("--rows", type=int, nargs="+", help="one number for replay")
-    parser.add_argument("--memory-budget", help="128MiB for replay, and 1GiB for rows")
+    parser.add_argument("--memory-budget", help="128MiB for replay, and otherwise 1GiB")
     parser.add_argument("--shuffle-budget", default="2GiB", help="for rows")
     parser.add_argument(
         "--table", choices=["synthetic", *embeddings.EMBEDDINGS], default="synthetic"
     )
     parser.add_argument("--dimensions", type=int, default=64)
     parser.add_argument("--cores", type=int, nargs="+", default=[2, 512])
+    parser.add_argument("--times", type=int, default=512, help="for model")
     parser.add_argument("--check", action="store_true", help="also run it on this machine's Ray")
 
 

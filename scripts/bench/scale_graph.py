@@ -5,7 +5,7 @@ step that has been ready for longest. Networks, stores and memory set no limits.
 """
 
 import heapq
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 
 
@@ -40,15 +40,35 @@ class Replay:
     """The seconds of the chain of steps that ends last, by name."""
 
 
-def with_costs(steps, costs, scale=1):
-    """The graph on Ray. `scale` stretches all but Ray's costs."""
-    seconds = [step.seconds * scale for step in steps]
+def with_costs(steps, costs):
+    """The graph on Ray."""
+    seconds = [step.seconds for step in steps]
     for number, step in enumerate(steps):
         if step.is_task:
             seconds[number] += costs.worker_per_task + costs.worker_per_object * step.objects
             submitting = costs.coordinator_per_task + costs.coordinator_per_object * step.objects
             seconds[step.after[0]] += submitting
     return [replace(step, seconds=each) for step, each in zip(steps, seconds, strict=True)]
+
+
+def task_seconds(steps):
+    return sum(step.seconds for step in steps if step.is_task)
+
+
+def stretched(steps, seconds):
+    """Return the graph with tasks that take so many seconds in all, and the factor for that.
+
+    What a task took beyond nine in ten of its kind is kept as it is: among thousands of short
+    tasks, some are held up by the machine, which would not happen for longer in a larger one.
+    """
+    by_name = defaultdict(list)
+    for step in steps:
+        by_name[step.name].append(step.seconds)
+    limits = {name: sorted(own)[len(own) * 9 // 10] for name, own in by_name.items()}
+    usual = [min(step.seconds, limits[step.name]) * step.is_task for step in steps]
+    more = (seconds - task_seconds(steps)) / sum(usual)
+    pairs = zip(steps, usual, strict=True)
+    return [replace(step, seconds=step.seconds + more * own) for step, own in pairs], more + 1
 
 
 def replay(steps, cores):

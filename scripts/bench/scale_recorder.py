@@ -1,6 +1,7 @@
 """Records a job's task graph, and measures what Ray adds to a task."""
 
 import contextlib
+import gc
 import io
 import pickle
 import sys
@@ -77,6 +78,7 @@ class Recorder(Engine):
         self.end_step()
         name, number = task.__name__.lstrip("_"), len(self.steps)
         self._started[task] += 1
+        gc.disable()  # a full collection walks the coordinator's objects, and is its cost
         with _empty_caches() if self._started[task] <= self.cpus else contextlib.nullcontext():
             start = self._clock()
             results = _run_task(number, call, inputs, returns)
@@ -84,6 +86,7 @@ class Recorder(Engine):
         after = (*self._after, *{result.task for result in inputs.values()})
         self.steps.append(Step(name, seconds, after, objects=len(inputs) + returns - 1))
         self._since = self._clock()
+        gc.enable()
         return results
 
     def get(self, handle):
