@@ -48,10 +48,11 @@ FILTERS = ["key < '<a key>01'", "key >= '<a key>80' AND key < '<a key>81'", "lab
 RECLUSTER = ["--by", "v", "--index-type", "IVF_FLAT", "--num-partitions", "32"]
 RECLUSTER += ["--target-rows-per-fragment", "40000"]
 THROUGH_SCRATCH = ["--shuffle-budget", "32MiB"]
-MOST_AT_HEAD = {"rows": 0, "keys": ROWS // 100, "vectors": ROWS // 100}
-"""Between head and workers, where the bounds of key ranges, centroids and queries do travel."""
-MOST_HEAD_SHARE = 0.05
-"""Of the workers' bytes. Most are samples for planning, which the head reads from the store."""
+MOST_AT_HEAD = {"rows": 0, "keys": 0.01, "vectors": 0.01, "bytes": 0.05}
+"""Shares of the table's values, and of the workers' bytes. The head sends and gets centroids and
+the bounds of key ranges, and reads samples from the store."""
+MOST_WHILE_TUNING = MOST_AT_HEAD | {"vectors": 0.1, "bytes": 0.2}
+"""Each task gets a thousand queries with their neighbours' addresses, whatever the table's size."""
 QUIET_SECONDS = 3
 
 
@@ -147,10 +148,13 @@ class Table:
         marks = {name: between(counts, head, WORKERS, name) for name in MARKS}
         self.results.rows.append(row := [self.scenario, command, seconds, *sizes, *marks.values()])
         print(*(f"{c:.1f}" if isinstance(c, float) else c for c in row), flush=True)
-        if any(marks[name] > most for name, most in MOST_AT_HEAD.items()):
-            self.results.faults.append(f"{self.scenario}, {command}: the head saw {marks}")
-        if sum(sizes[2:]) > MOST_HEAD_SHARE * sum(sizes[:2]):
-            self.results.faults.append(f"{self.scenario}, {command}: the head's link was busy")
+        shares = {name: count / len(self.rows) for name, count in marks.items()}
+        shares["bytes"] = sum(sizes[2:]) / sum(sizes[:2])
+        self.results.faults += [
+            f"{self.scenario}, {command}: {shares[name]:.2%} of the {name} passed the head"
+            for name, most in (MOST_WHILE_TUNING if command == "tune" else MOST_AT_HEAD).items()
+            if shares[name] > most
+        ]
         if command != "verify":
             assert_right(self.rows, self.open())
         return result, counts
