@@ -162,7 +162,7 @@ def _notes(plan: RewritePlan, new: list[IndexOptions]) -> Iterator[str]:
             f"The schema declares the clustering key ({', '.join(declared)}). That declaration "
             f"stays, but the rows are ordered by ({', '.join(by)})."
         )
-    if not plan.request.names_key:
+    if plan.request.where is not None:
         yield _PART
     yield _OLD_FILES
 

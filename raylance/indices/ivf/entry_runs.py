@@ -8,7 +8,8 @@ import pyarrow as pa
 
 from raylance.indices.ivf.entry_writer import Partitions
 from raylance.indices.ivf.files import ROW_ID, VectorFiles, known_files
-from raylance.kernels.arrays import U64, Array, run_bounds, stable_order
+from raylance.indices.remap import RowRemapper
+from raylance.kernels.arrays import GONE, U64, Array, run_bounds, stable_order
 from raylance.storage.location import Location
 from raylance.table.row_array import save
 
@@ -26,7 +27,6 @@ class EntryRun:
     entries: int
     listing: bytes
     """That end of the file, if it is short."""
-    id_offset: int = 0
     has_codes_by_row = True
 
     def partitions(self) -> Partitions:
@@ -44,9 +44,30 @@ class EntryRun:
             values = records[field.name]
             if values.ndim > 1:
                 return pa.FixedSizeListArray.from_arrays(values.ravel(), type=field.type)
-            return pa.array(values + np.uint64(self.id_offset) if field.name == ROW_ID else values)
+            return pa.array(values)
 
         return pa.table([column(field) for field in files.schema], names=files.schema.names)
+
+
+@dataclass(frozen=True)
+class RewrittenRun:
+    """A run of the rows that a rewrite wrote, with the ids that they have at its commit."""
+
+    run: EntryRun
+    id_offset: int
+    moved: RowRemapper | None
+    """With stable row ids, the other fragments of the segment. Their rows supersede the run's."""
+    has_codes_by_row = True
+
+    def partitions(self) -> Partitions:
+        return self.run.partitions()
+
+    def read(self, entries: range) -> pa.Table:
+        table = self.run.read(entries)
+        ids = table[ROW_ID].to_numpy() + np.uint64(self.id_offset)
+        if self.moved:
+            ids[self.moved.live.contains(ids)] = GONE
+        return table.set_column(table.schema.get_field_index(ROW_ID), ROW_ID, pa.array(ids))
 
 
 class RunWriter:

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from pyroaring import AbstractBitMap, BitMap
+from pyroaring import AbstractBitMap, BitMap, FrozenBitMap
 
 from raylance.commit.pending_index import PendingIndex
 from raylance.commit.rewrite import Rewrite
@@ -12,10 +12,10 @@ from raylance.commit.staging import stage_sorted
 from raylance.errors import StaleIndexError
 from raylance.indices.codec import Written
 from raylance.indices.ivf.encoder import encode_runs
-from raylance.indices.ivf.entry_runs import EntryRun
+from raylance.indices.ivf.entry_runs import EntryRun, RewrittenRun
 from raylance.indices.ivf.entry_writer import VectorWriter
 from raylance.indices.ivf.index import VectorIndex
-from raylance.indices.remap import RowAddressMap
+from raylance.indices.remap import RowAddressMap, RowRemapper
 from raylance.indices.segment_writer import check_entries
 from raylance.jobs.checkpoints import Workspace
 from raylance.jobs.rewrite.planner import RewritePlan
@@ -61,14 +61,17 @@ class NewIndexWriter:
             coverage = BitMap(fragment.id for fragment in rewrite.fragments) | outside
             target = model.successor(latest.table.root, coverage).built_from(plan.snapshot.version)
             self.workspace.track([target.folder])
-            offset = 0 if latest.has_stable_row_ids else first << 32
-            runs = [replace(run, id_offset=offset) for run in self.runs]
-            runs += encode_runs(engine, latest, model, outside, scratch, budget)
+            offset, moved = 0 if latest.has_stable_row_ids else first << 32, None
+            if latest.has_stable_row_ids and outside:  # a row that is updated keeps its id
+                moved = RowRemapper(latest, FrozenBitMap(outside), by_row_id=True)
+            own = [RewrittenRun(run, offset, moved) for run in self.runs]
+            others = encode_runs(engine, latest, model, outside, scratch, budget)
             count, _ = VectorWriter(model.folder, scratch, budget).write(
-                engine, runs, target.folder
+                engine, [*own, *others], target.folder
             )
-            target, encoded = target.with_files_listed(), sum(run.entries for run in runs)
-            check_entries(target.name, Written(count), encoded, encoded)
+            target, most = target.with_files_listed(), sum(r.entries for r in [*self.runs, *others])
+            superseded = latest.live_rows(outside) if moved else 0
+            check_entries(target.name, Written(count), most - superseded, most)
             return target, target.files
 
         names = [run.file.path for run in self.runs]

@@ -164,7 +164,9 @@ def plan_rewrite(snapshot: Snapshot, request: RewriteRequest) -> RewritePlan | N
         raise StaleIndexError(reason)
     key = parse_sort_order(snapshot, request.by, request.bucket_by, request.within)
     key = key.with_model(new.model) if new else key
-    if request.fragments is not None:
+    if new:  # the index is judged and committed whole, whatever others have added or compacted
+        fragments = snapshot.fragment_ids
+    elif request.fragments is not None:
         fragments = request.fragments & snapshot.fragment_ids
     elif not key.parts:
         return NoWork("by=[] forgets the key, and moves no row", key)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import xxhash
 
-from raylance.commit.conflicts import ReadSet
+from raylance.commit.conflicts import ReadSet, may_have_removed_values
 from raylance.commit.create_index import publish_index, publish_retrained
 from raylance.commit.staging import stage_segment
 from raylance.errors import CommitOutcomeUnknownError, StaleIndexError, UnsupportedTableError
@@ -54,6 +54,9 @@ class IndexBuild:
     """Whether to refuse an index that the clients of the old one could not read."""
     asked: IndexOptions | None = None
     """The options before their defaults were filled in, some of which follow the rows."""
+    aim: object = None
+    """What `accepts` judges by. Calls that may judge differently share no files, since the one
+    that refuses the index deletes them."""
 
     @property
     def _snapshot(self) -> Snapshot:
@@ -96,8 +99,6 @@ class IndexBuild:
 
     def _while_sorting(self, job: Job, sort: RewriteRequest, model: Segment) -> Built | None:
         new = NewIndex(model, self.old.files.model_id if self.old else None, self.readers)
-        if sort.fragments is not None:  # since it was asked for, others may have added some
-            sort = replace(sort, fragments=self._snapshot.fragment_ids)
         plan = plan_rewrite(self._snapshot, replace(sort, new_index=new))
         if isinstance(plan, NoWork) or isinstance(
             done := sort_rows(job, plan, self.accepts), NoWork
@@ -135,7 +136,7 @@ class IndexBuild:
         snapshot, key = self._snapshot, [self.training.column.field]
         table, signature = snapshot.table, f"train-{self._digest()}"
         found = (w for w in Workspace.all_of(table) if w.name.startswith(signature))
-        workspace = next((w for w in found if _has_most_rows(w.read_set(), snapshot)), None)
+        workspace = next((w for w in found if self._may_take_up(w.read_set())), None)
         workspace = workspace or Workspace.create(ReadSet.of(snapshot, key=key), table, signature)
         with removed_if_hopeless(job, workspace):
             try:
@@ -146,6 +147,15 @@ class IndexBuild:
                 workspace.remove(with_retries(table.latest))
                 raise
         workspace.remove(with_retries(table.latest))
+
+    def _may_take_up(self, read_set: ReadSet | None) -> bool:
+        """Whether a model that was trained on these rows is one for the table as it is."""
+        latest = self._snapshot
+        if read_set is None or read_set.why_void(latest):
+            return False
+        if self.sort and self.sort.purge and may_have_removed_values(read_set.version, latest):
+            return False  # a centroid may be one of those values
+        return 2 * latest.live_rows(read_set.fragment_ids) >= latest.live_rows(latest.fragment_ids)
 
     def _digest(self) -> str:
         training, options = self.training, self.training.options
@@ -158,7 +168,8 @@ class IndexBuild:
         given = options.ivf_centroids, options.pq_codebook
         arrays = [xxhash.xxh3_64_hexdigest(a.tobytes()) for a in given if a is not None]
         column = training.column.field, training.column.dimensions, str(training.column.dtype)
-        return digest(column, repr(options), arrays, training.file_version, training.is_full_zip)
+        layout = training.file_version, training.is_full_zip
+        return digest(column, repr(options), arrays, layout, repr(self.aim))
 
 
 @contextmanager
@@ -176,13 +187,6 @@ def private_workspace(job: Job, snapshot: Snapshot) -> Iterator[Workspace]:
         workspace.remove(with_retries(table.latest))
         raise
     workspace.remove(with_retries(table.latest))
-
-
-def _has_most_rows(read_set: ReadSet | None, latest: Snapshot) -> bool:
-    """Whether a model that was trained on these rows is one for the table as it is."""
-    if read_set is None or read_set.why_void(latest):
-        return False
-    return 2 * latest.live_rows(read_set.fragment_ids) >= latest.live_rows(latest.fragment_ids)
 
 
 def _check_format(old: Segment, new: Segment) -> None:

@@ -175,6 +175,7 @@ class Tuner:
             accepts,
             plan.target.readers,
             asked=candidate.shape.options,
+            aim=plan.target,
         )
         built = build.run(self.job)
         return _Tuned(measured[-1], built.sort) if built else None

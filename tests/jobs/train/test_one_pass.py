@@ -109,6 +109,7 @@ def test_no_version_answers_wrongly(live_table):
         ("first", others.compact_deferred, "CreateIndex"),
         ("first", others.partial_upsert, "CreateIndex"),
         ("retrain", others.index_new_rows, "write"),
+        ("retrain", others.update, "write"),
         ("retrain", others.replace_vector_index, "recall"),
         ("retrain", others.index_new_rows, "Rewrite"),
         ("retrain", others.upsert, "Rewrite"),
@@ -177,3 +178,10 @@ def test_an_index_that_is_no_better_leaves_the_rows_as_they_were(tmp_path, monke
     assert not retrain_sorting(before, keeps_any=False).kept
     assert operations(before) == []
     assert judges.leftovers(before) == []
+
+
+def test_a_compaction_during_the_training_is_no_refusal(tmp_path):
+    before = tables.indexed(tmp_path)
+    meddler = others.Meddler(before, others.compact)
+    assert retrain_sorting(before, meddler.at("train")).sort
+    judges.assert_finished(before)
