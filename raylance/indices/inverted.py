@@ -16,6 +16,7 @@ from raylance.indices.kinds import kind_of
 from raylance.indices.remap import BYTES_PER_ID, RowRemapper, Translation, joined
 from raylance.kernels.arrays import GONE, U64, offsets_of
 from raylance.runtime.engine import Engine
+from raylance.storage.file_pieces import write_each
 from raylance.storage.location import Location
 from raylance.table.row_array import RowArray
 from raylance.table.segments import Segment
@@ -53,12 +54,15 @@ class InvertedCodec(Codec):
             for file, count in zip(documents, counts, strict=True)
         ]
         numbered = zip(offsets_of(counts)[:-1].tolist(), joined(engine, translations), strict=True)
-        lists = dict(zip((file.name for file in documents), numbered, strict=True))
+        others = sorted(set(folder.files()) - {file.name for file in documents})
+        copies = [engine.submit(Location.copy_from, spec.target / n, folder / n)[0] for n in others]
         calls = (
-            (folder / name, spec.target / name, source.remapper, *lists.get(name, (None, None)))
-            for name in folder.files()
+            (file, source.remapper, *ids) for file, ids in zip(documents, numbered, strict=True)
         )
-        return Written(entries=None, has_tombstones=sum(engine.map(_remap_file, calls)) > 0)
+        has_dead = write_each(engine, _remap_file, calls, spec.target, spec.scratch)
+        for copy in copies:
+            engine.get(copy)
+        return Written(entries=None, has_tombstones=any(has_dead))
 
     def count_entries(self, segment: Segment) -> int:
         return sum(file.open_lance().num_rows() for file in _document_files(segment))
@@ -130,23 +134,16 @@ def _read_ids(file: Location, documents: range) -> U64:
 
 
 def _remap_file(
-    source: Location,
-    target: Location,
-    remapper: RowRemapper,
-    first: int | None,
-    new_ids: RowArray | None,
+    source: Location, remapper: RowRemapper, first: int, new_ids: RowArray | None, target: Location
 ) -> bool:
-    """Copy a file, or remap its documents, numbered from `first`. Return whether any are dead."""
-    if first is None:
-        target.copy_from(source)
-        return False
+    """Remap a file's documents, which are numbered from `first`. Return whether any are dead."""
     reader = source.open_lance()
     schema, documents = reader.metadata().schema, reader.read_all(batch_size=1 << 20).to_table()
     if new_ids and len(documents):
         ids = new_ids.read(range(len(documents)))
     else:
         ids = remapper(documents["_rowid"].to_numpy())
-    with target.create_lance(schema, source.lance_version()) as writer:
+    with (target / source.name).create_lance(schema, source.lance_version()) as writer:
         # Postings refer to documents by position, so none can be dropped.
         writer.write_batch(
             pa.table([remapper.with_tombstones(ids, first), documents.column(1)], schema=schema)

@@ -16,6 +16,7 @@ from raylance.indices.kinds import kind_of
 from raylance.indices.remap import holds_row_ids
 from raylance.kernels.arrays import pack
 from raylance.runtime.engine import Engine
+from raylance.storage.file_pieces import write_alone
 from raylance.table.segments import Segment, coverage_of
 from raylance.table.snapshot import Snapshot
 
@@ -113,9 +114,10 @@ class SegmentBuilder:
         built = self.at_once(template, fragments)
         if built.coverage != fragments or built.version != 1:
             raise InvariantError(f"Lance did not build index {reference.name} as it was asked to.")
-        target = reference.successor(self.snapshot.table.root, fragments)
+        target, spare = (reference.successor(self.snapshot.table.root, fragments) for _ in range(2))
         self.on_built(target)
-        self.engine.run(downgrade, self.snapshot, built, target.folder)
+        self.on_built(spare)
+        write_alone(self.engine, downgrade, (self.snapshot, built), target.folder, spare.folder)
         return target.with_files_listed()
 
     def _template(self, reference: Segment) -> Segment:

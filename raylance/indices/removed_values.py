@@ -27,6 +27,7 @@ from raylance.indices.segment_writer import SegmentInputs, check_entries, write_
 from raylance.kernels import code_layouts
 from raylance.kernels.arrays import GONE, Array, Mask, pack
 from raylance.kernels.kmeans import directions, squared_norms
+from raylance.storage.file_pieces import write_alone
 from raylance.storage.location import Location
 from raylance.table.deletions import deleted_offsets
 from raylance.table.segments import Segment
@@ -84,7 +85,7 @@ def build_from_rows(builder: SegmentBuilder, old: Segment, scratch: Location) ->
         target, written = write_segment(builder, inputs, target, scratch, budget)
         check_entries(old.name, written, rows, rows)
     elif not kind_of(old).is_vector:  # for which no files is what `train=False` gives
-        builder.engine.run(_write_empty, snapshot, old, target.folder)
+        write_alone(builder.engine, _write_empty, (snapshot, old), target.folder, scratch)
     return target
 
 

@@ -70,12 +70,25 @@ def write_alone(
     scratch: Location,
 ) -> T:
     """Have one task write the small files of a folder, which is its last argument."""
+    return write_each(engine, task, [args], target, scratch)[0]
+
+
+def write_each(
+    engine: Engine,
+    task: Callable[..., T],
+    calls: Iterable[tuple[Any, ...]],
+    target: Location,
+    scratch: Location,
+) -> list[T]:
+    """Have each call write some files of a folder, which is its last argument.
+
+    On a cluster they are copied there, since a lost node's attempt may end after the commit.
+    """
     if isinstance(engine, LocalEngine):
-        return engine.run(task, *args, target)
-    written: tuple[Location, T] = engine.run(_write_apart, task, scratch, args)
-    folder, result = written
-    engine.run(Location.copy_folder_from, target, folder)
-    return result
+        return list(engine.map(task, ((*args, target) for args in calls)))
+    written = list(engine.map(_write_apart, ((task, scratch, args) for args in calls)))
+    list(engine.map(Location.copy_folder_from, ((target, folder) for folder, _ in written)))
+    return [result for _, result in written]
 
 
 def _write_apart(

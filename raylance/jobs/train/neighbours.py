@@ -14,13 +14,14 @@ from raylance.kernels.arrays import GONE, U64, Array, spans_of
 from raylance.kernels.fit import distances
 from raylance.kernels.kmeans import one_blas_thread, squared_norms
 from raylance.kernels.neighbours import Nearest
-from raylance.runtime.engine import Engine
+from raylance.runtime.engine import Engine, Handle
 from raylance.table.scans import Span
 from raylance.table.vectors import VectorColumn
 
 _QUERIES_AT_ONCE, _QUERY = 64, "query_index"
 _MOST_ROUNDING, _MOST_BLURRED = 1e-3, 0.05
 _BATCH_BYTES, _MOST_TASK_BYTES = 4 << 20, 2 << 30
+_MERGED_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
@@ -54,16 +55,12 @@ class Neighbours:
         rows, points = column.snapshot.live_rows(fragments), points_of(queries)
         size = min(-(-rows // engine.cpus), _MOST_TASK_BYTES // column.point_bytes)
         norms = squared_norms(points - (0 if metric == "dot" else points.mean(axis=0)))
+        spans = column.spans(fragments, size)
         for dtype in (np.float32, np.float64):
-            settings, nearest = (
-                (points.astype(dtype), metric, depth, memory_budget),
-                Nearest(len(queries), depth),
-            )
-            for found in engine.map(
-                _search, ((column, span, *settings) for span in column.spans(fragments, size))
-            ):
-                nearest.add(*found)
-            truth = Neighbours(queries, metric, *nearest.result(), 16 * np.finfo(dtype).eps * norms)
+            (sent,) = engine.submit(_as_type, points, dtype)  # once to each node
+            found = _search_all(engine, column, spans, sent, metric, depth, memory_budget)
+            nearest: tuple[Array, U64] = engine.get(found)
+            truth = Neighbours(queries, metric, *nearest, 16 * np.finfo(dtype).eps * norms)
             is_blurred = truth.rounding > _MOST_ROUNDING * np.abs(truth.distances[:, k - 1])
             if is_blurred.mean() < _MOST_BLURRED:
                 break
@@ -141,6 +138,26 @@ def stock_results(
 def _shares(engine: Engine, truth: Neighbours) -> list[slice]:
     spans = spans_of(len(truth), max(-(-len(truth) // engine.cpus), 16))
     return [slice(span.start, span.stop) for span in spans]
+
+
+def _as_type(points: Array, dtype: type[np.floating]) -> Array:
+    return points.astype(dtype)
+
+
+def _search_all(engine: Engine, column: VectorColumn, spans: list[Span], *settings: Any) -> Handle:
+    """Start the searches, and merges of their results in levels: each is some megabytes."""
+    if len(spans) == 1:
+        return engine.submit(_search, column, spans[0], *settings)[0]
+    groups = spans_of(len(spans), -(-len(spans) // _MERGED_AT_ONCE))
+    found = [_search_all(engine, column, spans[g.start : g.stop], *settings) for g in groups]
+    return engine.submit(_nearest_of, *found)[0]
+
+
+def _nearest_of(*found: tuple[Array, U64]) -> tuple[Array, U64]:
+    nearest = Nearest(*found[0][0].shape)
+    for some in found:
+        nearest.add(*some)
+    return nearest.result()
 
 
 def _search(
