@@ -43,8 +43,26 @@ class FileSpan:
 def copy_file(engine: Engine, source: Location, target: Location) -> None:
     """Copy a file: in many tasks, if it is large and the store lets us."""
     size = with_retries(source.size)
-    if size <= PART_BYTES or not concatenate(engine, [FileSpan(source, range(size))], target):
+    is_one_task = size <= PART_BYTES and not target.is_local
+    if is_one_task or not concatenate(engine, [FileSpan(source, range(size))], target):
         engine.run(Location.copy_from, target, source)
+
+
+def copy_folders(engine: Engine, sources: Sequence[Location], target: Location) -> None:
+    """Have tasks copy the files of these folders into a segment's.
+
+    On a disk no task creates a file. One that a lost attempt left would be listed in the commit.
+    """
+    if not target.is_local:
+        deque(engine.map(Location.copy_folder_from, ((target, s) for s in sources)), maxlen=0)
+        return
+    files = [(source / name, target / name) for source in sources for name in source.files()]
+    with ExitStack() as staging:
+        calls = [
+            (staging.enter_context(_staged_empty(copy)), 0, [FileSpan(file, range(file.size()))])
+            for file, copy in files
+        ]
+        deque(engine.map(_write_at, calls), maxlen=0)
 
 
 def concatenate(engine: Engine, spans: Sequence[FileSpan], target: Location) -> bool:
@@ -85,8 +103,7 @@ def _write_at_positions(engine: Engine, spans: Sequence[FileSpan], target: Locat
     parts = task_size(-(-ends[-1] // PART_BYTES), engine.cpus, task_multiple(engine.cpus))
     cuts, deletions = [*range(0, ends[-1], parts * PART_BYTES), ends[-1]], []
     scratch = deque((end, s.file) for end, s in zip(ends, spans, strict=True) if s.is_scratch)
-    with target.staged(target) as staged:
-        Path(staged).touch()
+    with _staged_empty(target) as staged:
         calls = (
             (staged, start, some) for start, some in zip(cuts, _cut(spans, cuts), strict=False)
         )
@@ -99,6 +116,13 @@ def _write_at_positions(engine: Engine, spans: Sequence[FileSpan], target: Locat
             else:
                 delete_files(copied)
         deque(map(engine.get, deletions), maxlen=0)
+
+
+@contextmanager
+def _staged_empty(target: Location) -> Iterator[str]:
+    with target.staged(target) as staged:
+        Path(staged).touch()
+        yield staged
 
 
 def _write_at(path: str, position: int, spans: list[FileSpan]) -> None:

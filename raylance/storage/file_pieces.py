@@ -21,7 +21,7 @@ from raylance.kernels.range_bounds import task_multiple, task_size
 from raylance.runtime.engine import Engine, LocalEngine
 from raylance.runtime.retry import is_out_of_space, with_retries
 from raylance.storage import uploads
-from raylance.storage.concatenation import FileSpan, concatenate, concatenate_here
+from raylance.storage.concatenation import FileSpan, concatenate, concatenate_here, copy_folders
 from raylance.storage.location import Location
 
 T = TypeVar("T")
@@ -87,7 +87,7 @@ def write_each(
     if isinstance(engine, LocalEngine):
         return list(engine.map(task, ((*args, target) for args in calls)))
     written = list(engine.map(_write_apart, ((task, scratch, args) for args in calls)))
-    list(engine.map(Location.copy_folder_from, ((target, folder) for folder, _ in written)))
+    copy_folders(engine, [folder for folder, _ in written], target)
     return [result for _, result in written]
 
 

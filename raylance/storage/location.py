@@ -1,6 +1,7 @@
 """Files and folders in a table's storage, local or remote."""
 
 import os
+import posixpath
 import shutil
 import tempfile
 import uuid
@@ -11,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import TypeVar
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
 import pyarrow as pa
 from lance import Session
@@ -90,7 +91,7 @@ class Location:
     @property
     def address(self) -> str:
         """The full path or URL, unescaped. It is not for Lance, which decodes escapes itself."""
-        return f"{self.root if self.is_local else unquote(self.root)}/{self.path}"
+        return f"{self.root if self.is_local else _as_lance_reads(self.root)}/{self.path}"
 
     @property
     def _session(self) -> LanceFileSession:
@@ -229,6 +230,12 @@ def as_root(address: str) -> str:
     scheme, is_url, rest = address.partition("://")
     is_file = is_url and scheme.lower() == "file"
     return unquote(rest.removeprefix("localhost")) if is_file else address
+
+
+def _as_lance_reads(url: str) -> str:
+    """Unescape a URL and resolve its `.` and `..`, which S3 would take for names."""
+    scheme, host, path, *_ = urlsplit(url)
+    return f"{scheme}://{host}{posixpath.normpath(unquote(path) or '/')}".rstrip("/")
 
 
 def in_parallel(request: Callable[[T], R], items: Iterable[T]) -> list[R]:

@@ -110,7 +110,7 @@ def test_a_full_disk_stops_the_job_with_the_table_whole(dataset, phase, monkeypa
     def on_progress(progress):
         if progress.phase == phase:
             others.delete(tables.latest(dataset))  # so that the commit has a file to write
-            monkeypatch.setattr(Location, "_staged", full)
+            monkeypatch.setattr(Location, "staged", full)
 
     with pytest.raises(StorageError, match="is full"):
         processes.run("recluster", dataset, "local", on_progress=on_progress)

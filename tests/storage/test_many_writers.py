@@ -1,8 +1,11 @@
 """One Lance file from the pieces of many tasks: on a disk, on S3, and where parts are refused."""
 
 import errno
-from contextlib import closing
+import os
+import sys
+from contextlib import closing, suppress
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -139,6 +142,36 @@ def test_pieces_become_the_parts_of_one_upload(s3, proxy, fault, expected):
     kinds = filter(None, (kind_of(request) for _, request, _ in proxy.requests()))
     assert sorted(kinds) == sorted(expected.split())
     assert not open_uploads(s3)
+
+
+@pytest.mark.parametrize("spelling", ["./tables", "other/../tables/.", "other/%2E%2E/tab\tles"])
+def test_an_upload_goes_to_the_key_that_lance_reads(s3, spelling):
+    root = locate(s3.uri.removesuffix("tables") + spelling, s3.storage_options).root
+    with closing(LocalEngine()) as engine:
+        join_and_check(engine, root, rows(9, 8), [1])
+    assert "index/file" in tables.files(s3.uri, s3.storage_options)
+
+
+def test_a_task_that_dies_while_it_copies_leaves_no_file_in_a_segment(tmp_path, monkeypatch):
+    class Dying(Repeating):
+        def submit(self, task, *args, **options):
+            with monkeypatch.context() as patch, suppress(SystemExit):
+                patch.setattr("os.replace", lambda *_: sys.exit())
+                patch.setattr("pathlib.Path.unlink", lambda *_, **__: None)
+                task(*args)
+            return super().submit(task, *args, **options)
+
+    def write(name, folder):
+        os.makedirs(folder.address)
+        Path(folder.address, name).write_bytes(contents[name])
+
+    contents, root = {"a": b"first", "b": b""}, Location(str(tmp_path))
+    monkeypatch.setattr(file_pieces, "LocalEngine", type(None))  # as on a cluster
+    with closing(Dying()) as engine:
+        file_pieces.write_each(engine, write, [("a",), ("b",)], root / "index", root / "scratch")
+        concatenation.copy_file(engine, root / "index/a", root / "index/c")
+    found = {file.name: file.read_bytes() for file in (tmp_path / "index").iterdir()}
+    assert found == contents | {"c": b"first"}
 
 
 def test_a_file_too_large_to_stage_is_streamed_and_never_replaced(s3, monkeypatch):

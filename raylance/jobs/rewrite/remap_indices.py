@@ -32,7 +32,7 @@ from raylance.jobs.rewrite.planner import RewritePlan
 from raylance.report import Report
 from raylance.runtime.engine import Job, LocalEngine
 from raylance.runtime.retry import with_retries
-from raylance.storage.location import Location
+from raylance.storage.concatenation import copy_folders
 from raylance.table.segments import Segment, coverage_of
 from raylance.table.snapshot import Snapshot
 
@@ -261,7 +261,7 @@ class IndexRemapper:
         )
         target = built.successor(self.snapshot.table.root, coverage)
         self._track(target)
-        self.job.engine.run(Location.copy_folder_from, target.folder, built.folder)
+        copy_folders(self.job.engine, [built.folder], target.folder)
         return target
 
 
