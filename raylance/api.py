@@ -93,9 +93,10 @@ def recluster(
     has_options = any(value is not None for value in index_options.values())
     new_index = IndexOptions.parse(index_options)
     predict = partial(forecast, returned=parse_names(columns, "columns"))
-    has_options &= recall is None
-    call: Recluster = partial(recluster_job.recluster, new_index if has_options else None, predict)
-    if recall is not None:
+    call: Recluster = partial(recluster_job.recluster, predict)
+    if recall is None:
+        call = partial(call, index_options=new_index if has_options else None)
+    else:
         call = partial(
             tune_job.recluster_to_recall, call, parse_first_index(recall, columns, index_options)
         )
@@ -145,7 +146,7 @@ def tune(
     """
     options, dispatcher = _parse(keywords := dict(locals()))
     request = TuneRequest.of(options).asking(keywords)
-    call = partial(tune_job.tune, partial(recluster_job.recluster, None, lambda _: Forecast()))
+    call = partial(tune_job.tune, partial(recluster_job.recluster, lambda _: Forecast()))
     with _opened(keywords) as snapshot:
         return TuneReport(**vars(after_upgrades(call, snapshot, request, dispatcher)))
 

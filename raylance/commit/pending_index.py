@@ -25,7 +25,8 @@ class PendingIndex:
     segment: Segment
     """It has an entry for each row of the new fragments, whatever was deleted or is restored."""
     quantizer_id: str
-    is_first: bool
+    replaced: Segment | None
+    """None for a first index."""
     read_set: ReadSet
     """Of the new fragments."""
     pending_remaps: list[str]
@@ -36,18 +37,18 @@ class PendingIndex:
     ) -> "PendingIndex":
         states = list(map(fragment_state, fragments))
         read_set = replace(ReadSet.of(before, BitMap(), segment.fields), fragments=states)
-        quantizer_id, is_first = _quantizer_id(segment), segment.name not in before.indices
-        return PendingIndex(segment, quantizer_id, is_first, read_set, before.pending_remaps)
+        quantizer_id, (old,) = _quantizer_id(segment), before.indices.get(segment.name, [None])
+        return PendingIndex(segment, quantizer_id, old, read_set, before.pending_remaps)
 
     def is_due(self, latest: Snapshot) -> bool:
         """Whether the rewrite has been committed, and this has not but still can be."""
-        if self.is_first:
+        if self.replaced is None:
             return bool(self._coverage(latest) & latest.fragment_ids)
         return bool(self._with_old_details(latest))
 
     def publish(self, table: Table) -> None:
         """Commit it. For a first index, raise StaleIndexError if others have made that unsafe."""
-        if self.is_first:
+        if self.replaced is None:
             publish_first(table, self.segment, self.segment.coverage, self._rebase)
         else:
             commit(table, self._correct_details)
@@ -73,8 +74,17 @@ class PendingIndex:
             segment
             for segment in latest.indices.get(ours.name, ())
             if (segment.details, segment.version) != (ours.details, ours.version)
-            and _quantizer_id(segment) == self.quantizer_id
+            and (segment.uuid == ours.uuid or self._is_derived(segment))
         ]
+
+    def _is_derived(self, segment: Segment) -> bool:
+        """The quantizer alone does not tell: all IVF_FLAT indices of one metric have the same."""
+        assert self.replaced is not None
+        return (
+            segment.uuid != self.replaced.uuid
+            and segment.details == self.replaced.details
+            and _quantizer_id(segment) == self.quantizer_id
+        )
 
     def _correct_details(self, latest: Snapshot) -> Operation | None:
         old = self._with_old_details(latest)

@@ -3,6 +3,7 @@
     _raylance/<name>/baseline.json   its read set; written first
     _raylance/<name>/steps/          a checkpoint for each finished step, named by its inputs
     _raylance/<name>/claims/         lists of the uncommitted files that it wrote into the table
+    _raylance/<name>/pending/        new index segments, whose commit is to follow its rewrite
     _raylance/<name>/scratch/
 
 Every file but a checkpoint has a random name, so two drivers may share a workspace.
@@ -175,14 +176,15 @@ class Workspace:
             )
         return read_set.why_void(latest) is not None and not self.index_to_publish(latest)
 
-    @property
-    def pending_index(self) -> Checkpoint[PendingIndex]:
-        return self.checkpoint("pending index", kind=PendingIndex)
+    def pending_index(self, name: str) -> Checkpoint[PendingIndex]:
+        """Each segment has its own, since drivers that share a workspace may each write one."""
+        return Checkpoint(self.table.root, self.folder / "pending" / name, PendingIndex)
 
     def index_to_publish(self, latest: Snapshot) -> PendingIndex | None:
         """The index that its rewrite built, if the job has not made the commit that must follow."""
-        pending = self.pending_index.load() if self.name.startswith(NEW_INDEX_PREFIX) else None
-        return pending if pending and pending.is_due(latest) else None
+        names = (self.folder / "pending").files() if self.name.startswith(NEW_INDEX_PREFIX) else []
+        noted = (self.pending_index(name).load() for name in names)
+        return next((pending for pending in noted if pending and pending.is_due(latest)), None)
 
     def unused_files(self, latest: Snapshot) -> list[Location]:
         """The tracked files and index folders that no version refers to."""

@@ -45,11 +45,11 @@ _OLD_FILES = "The old files stay until their versions are cleaned up."
 
 
 def recluster(
-    index_options: IndexOptions | None,
     forecast: Callable[[RewritePlan], Forecast],
     snapshot: Snapshot,
     request: RewriteRequest,
     dispatcher: Dispatcher,
+    index_options: IndexOptions | None = None,
 ) -> Report:
     """Plan the job, and then run it or, in a dry run, tell what it would gain."""
     plan, table = with_retries(plan_rewrite, snapshot, request), snapshot.table

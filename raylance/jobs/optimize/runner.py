@@ -10,6 +10,7 @@ from pyroaring import FrozenBitMap
 
 from raylance.commit.metadata import superseded_segments
 from raylance.errors import CancelledError, InvalidInputError, UnsupportedTableError
+from raylance.jobs.checkpoints import Workspace
 from raylance.jobs.dispatch import Dispatcher
 from raylance.jobs.merge_indices.planner import refused_outcomes
 from raylance.jobs.optimize.batches import are_small, next_batch
@@ -22,6 +23,7 @@ from raylance.jobs.optimize.purge.runner import Upkeep, purge, with_holders
 from raylance.jobs.optimize.steps.base import RewriteStep, Step
 from raylance.jobs.optimize.steps.indexing import Retrain
 from raylance.jobs.options import Options
+from raylance.jobs.rewrite.new_index import publish_pending_indices
 from raylance.jobs.rewrite.runner import has_no_leftovers, remove_leftovers
 from raylance.jobs.small_work import small_job
 from raylance.jobs.train.drift import remember_drift
@@ -30,6 +32,7 @@ from raylance.kernels.arrays import union_of
 from raylance.report import Action, IndexOutcome, Report
 from raylance.runtime.engine import Job, OutOfTimeError
 from raylance.runtime.retry import with_retries
+from raylance.table import properties
 from raylance.table.resolve import open_latest
 from raylance.table.segments import coverage_of
 from raylance.table.snapshot import Snapshot
@@ -174,6 +177,11 @@ def _run(first: UpkeepPlan, preview: Report, job: Job) -> Report:
     segments = with_retries(lambda: {name: len(s) for name, s in snapshot.indices.items()})
     for drift in first.drifts:
         remember_drift(job, snapshot.table, drift)
+    if properties.sort_order(snapshot) and not first.state.sort_order.parts:
+        # A call may have died just before its first index, which a compaction would make void.
+        workspaces = with_retries(Workspace.all_of, snapshot.table)
+        if with_retries(publish_pending_indices, job, snapshot, workspaces):
+            with_retries(snapshot.table.latest)  # for the next plan
     call = _Call(job, first)
     last = call.run_steps()
     after = with_retries(remove_leftovers, job, snapshot.table)

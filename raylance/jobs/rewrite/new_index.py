@@ -97,7 +97,7 @@ class NewIndexWriter:
                 segment = self.write(rewrite, latest, BitMap())
             files = segment.files
         pending = PendingIndex.of(latest, segment, rewrite.fragments)
-        self.workspace.pending_index.save(pending, files)
+        self.workspace.pending_index(f"{segment.uuid}.json").save(pending, files)
         return pending
 
 

@@ -112,7 +112,8 @@ def _attempt(
     except StaleRowsError:
         job.engine.abandon_tasks()
         latest, new = with_retries(table.latest), plan.request.new_index
-        if new and (new.why_stale(latest) or missing(new.model.files)):
+        is_hopeless = new and (new.why_stale(latest) or missing(new.model.files))
+        if is_hopeless and not workspace.index_to_publish(latest):  # a twin call's
             workspace.remove(latest)
         remove_void_workspaces(latest)
         raise

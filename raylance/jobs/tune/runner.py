@@ -9,12 +9,12 @@ from typing import Any
 from raylance.commit import metadata
 from raylance.errors import StaleIndexError
 from raylance.indices.ivf.cost import IndexShape
+from raylance.indices.ivf.options import IndexOptions
 from raylance.jobs.attempts import stale_if_cleaned_up, until_not_stale
-from raylance.jobs.checkpoints import Workspace
 from raylance.jobs.dispatch import Dispatcher
 from raylance.jobs.recluster import report_sort
-from raylance.jobs.rewrite.new_index import publish_pending_indices
 from raylance.jobs.rewrite.planner import RewriteRequest
+from raylance.jobs.rewrite.runner import has_no_leftovers, remove_leftovers
 from raylance.jobs.rewrite.sorting import Sorted
 from raylance.jobs.sort_order.spec import parse_sort_order
 from raylance.jobs.tune.planner import TunePlan, TuneRequest, plan_tune
@@ -26,7 +26,8 @@ from raylance.runtime.retry import with_retries
 from raylance.table.resolve import open_latest
 from raylance.table.snapshot import Snapshot
 
-Recluster = Callable[[Snapshot, RewriteRequest, Dispatcher], Report]
+Recluster = Callable[..., Report]
+"""The recluster job, given its forecast."""
 
 
 def tune(
@@ -72,11 +73,12 @@ def recluster_to_recall(
         report = recluster(snapshot, request, dispatcher)
         unused = "recall: no vector of the key lacks an index. tune changes an existing one"
         return replace(report, skipped=(*report.skipped, unused))
-    preview, table = recluster(snapshot, replace(request, dry_run=True), dispatcher), snapshot.table
+    named = IndexOptions.parse({option: asked.get(option) for option in ("name", "metric")})
+    preview = recluster(snapshot, replace(request, dry_run=True), dispatcher, named)
     paths = [snapshot.field_paths[field] for field in order.unindexed]
     requests = [TuneRequest.of(request).asking({**asked, "column": path}) for path in paths]
     plans = [with_retries(plan_tune, snapshot, each) for each in requests]
-    tuned = []
+    tuned, table = [], snapshot.table
     for plan in plans:
         sort = request if plan is plans[-1] and request.where is None else None
         flow = partial(_tune_and_sort, plan, sort, preview)
@@ -120,12 +122,8 @@ def tune_index(
 
     def attempt(_: bool) -> tuple[Report, Sorted | None]:
         latest = (table := plan.snapshot.table).latest()
-        if (
-            will_sort
-            and not plan.request.dry_run
-            and publish_pending_indices(job, latest, Workspace.all_of(table))
-        ):
-            latest = table.latest()
+        if will_sort and not plan.request.dry_run and not has_no_leftovers(latest):
+            latest = remove_leftovers(job, table)
         is_same = latest.version == plan.snapshot.version
         with stale_if_cleaned_up(StaleIndexError, snapshot=latest):
             current = plan if is_same else plan_tune(latest, plan.request)

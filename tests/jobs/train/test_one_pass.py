@@ -148,10 +148,28 @@ def test_a_later_call_commits_the_index_of_one_that_died_after_its_rewrite(
     with monkeypatch.context() as patch:
         patch.setattr(PendingIndex, "publish", die)
         with pytest.raises(DiedError):
-            first_index(before, target_rows_per_fragment=None)
+            first_index(before)
     judges.assert_right(before)
-    assert not finish(tmp_path).rows_rewritten
-    assert operations(before) == ["Rewrite", "CreateIndex"]
+    report = finish(tmp_path)
+    assert finish is raylance.optimize or not report.rows_rewritten  # which joins small fragments
+    assert operations(before)[:2] == ["Rewrite", "CreateIndex"]
+    judges.assert_finished(before)
+
+
+def test_a_twin_call_does_not_take_the_index_of_the_one_that_commits(tmp_path, monkeypatch):
+    before = tables.write(tmp_path)
+
+    def twin():
+        for step in tmp_path.glob("_raylance/*/steps/fragment-*"):  # as if it wrote alongside
+            step.unlink()
+        with pytest.raises(DiedError):
+            first_index(before, on_progress=once_at("commit", die))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(PendingIndex, "publish", die)
+        with pytest.raises(DiedError):
+            first_index(before, on_progress=once_at("commit", twin))
+    assert not first_index(tmp_path).rows_rewritten
     judges.assert_finished(before)
 
 
@@ -170,6 +188,18 @@ def test_a_swapped_index_gets_its_own_details_after_a_crash_and_stock_upkeep(tmp
     assert tuning.index_of(tmp_path).index_type == "IVF_RQ"
     assert raylance.verify(tmp_path).ok
     assert judges.leftovers(dataset) == []
+
+
+def test_no_other_index_gets_the_details_of_a_call_that_died(tmp_path, monkeypatch):
+    dataset = tables.indexed(tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(PendingIndex, "publish", die)
+        with pytest.raises(DiedError):
+            retrain_sorting(dataset)
+    tables.index_vectors(tables.latest(dataset), num_partitions=2, max_iters=7, replace=True)
+    details = tuning.index_of(tmp_path).details
+    raylance.optimize(tmp_path)
+    assert tuning.index_of(tmp_path).details == details
 
 
 def test_an_index_that_is_no_better_leaves_the_rows_as_they_were(tmp_path, monkeypatch):

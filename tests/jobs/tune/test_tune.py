@@ -43,6 +43,7 @@ def test_a_sorted_table_gets_a_better_index_is_sorted_again_and_then_left_alone(
     assert recall(uri, {}) == pytest.approx(report.tuning.default_recall, abs=0.02)
     assert report.tuning.default_recall > 0.9
     assert report.rows_rewritten == tuning.ROWS
+    assert "where=" not in str(report)
     tables.assert_same_rows(before, tables.latest(before))
     assert judges.leftovers(before) == []
     assert raylance.verify(uri).ok
@@ -221,6 +222,7 @@ def test_recluster_tunes_a_first_index_on_ray_and_s3(ray_cluster, s3):
     assert (report.job, report.rows_rewritten) == ("recluster", tuning.ROWS)
     assert report.tuning.recall >= 0.9
     assert [(index.name, index.action) for index in report.indices] == [("mine", "tuned")]
+    assert "The new index mine serves queries with metric=l2." in report.notes
     tables.assert_same_rows(before, lance.dataset(uri, **options))
     assert "tune changes" in raylance.recluster(uri, "v", recall=0.9, **options).skipped[-1]
 
