@@ -1,6 +1,7 @@
 """An index that a sort builds from the rows that it writes: a first one, or a replacement."""
 
 import shutil
+from dataclasses import replace
 from functools import partial
 
 import judges
@@ -215,3 +216,14 @@ def test_a_compaction_during_the_training_is_no_refusal(tmp_path):
     meddler = others.Meddler(before, others.compact)
     assert retrain_sorting(before, meddler.at("train")).sort
     judges.assert_finished(before)
+
+
+def test_a_purge_takes_up_no_model_that_was_trained_on_deleted_rows(tmp_path):
+    dataset, trained = tables.indexed(tmp_path), []
+    with pytest.raises(DiedError):
+        retrain_sorting(dataset, once_at("write", die))
+    dataset.delete("id = 7")
+    flow = partial(retrain, keeps_any=True, sort=replace(sort_of(dataset), purge=True))
+    run(flow, tmp_path, "v_idx", 1 << 28, on_progress=once_at("train", lambda: trained.append(1)))
+    assert trained
+    assert judges.leftovers(dataset) == []
