@@ -105,7 +105,6 @@ def _attempt(
         with removed_if_hopeless(job, workspace):
             written = attempt.write_rows()
             if accepts and not attempt.is_accepted(written, accepts):
-                workspace.remove(with_retries(table.latest))
                 return NoWork("the new index is no better", plan.sort_order)
             rewrite, index = attempt.commit(written)
             return Rewritten(rewrite, written.rounds, merged, plan.snapshot, index)
@@ -155,13 +154,23 @@ class _Attempt:
             return copy_rows(*work) or copy_live_rows(*work) or shuffle_rows(*work)
 
     def is_accepted(self, written: NewFragments, accepts: Accepts) -> bool:
-        """Write the new index, and have it judged on the rows as they were read."""
+        """Write the new index, and have it judged on the rows as they were read.
+
+        If it is refused, the work is removed. A twin call may be committing the same files, so each
+        saves its verdict before it reads the other's: if they differ, at least one sees that.
+        """
         self._latest()
         with self.job.phase("reserve"):
             rewrite, writer = self._reserve(written, self.read_set), self._index_writer(written)
         assert writer is not None
         with self._reading(self.plan.snapshot, StaleRowsError, rewrite.files):
-            return accepts(writer.stage(rewrite))
+            verdict = accepts(writer.stage(rewrite))
+        saved = partial(self.workspace.checkpoint, "verdict", kind=bool)
+        with_retries(saved(verdict).save, True)
+        is_opposed = bool(with_retries(saved(not verdict).load))
+        if verdict == is_opposed:  # both refuse it, or the one that accepted it gives way
+            self.workspace.remove(with_retries(self.table.latest))
+        return verdict and not is_opposed
 
     def commit(self, written: NewFragments) -> tuple[Rewrite, Segment | None]:
         """Remap the indices and commit, catching up with columns that others add or rewrite.

@@ -211,6 +211,16 @@ def test_an_index_that_is_no_better_leaves_the_rows_as_they_were(tmp_path, monke
     assert judges.leftovers(before) == []
 
 
+def test_a_refusal_deletes_no_file_that_a_twin_call_has_accepted(tmp_path, monkeypatch):
+    before = tables.indexed(tmp_path)
+    with pytest.raises(DiedError):  # as if it were about to commit
+        retrain_sorting(before, once_at("commit", die))
+    written = set(tmp_path.glob("data/*"))
+    monkeypatch.setattr("raylance.jobs.train.runner.compare_recall", lambda *_: (0.9, 0.8))
+    assert not retrain_sorting(before, keeps_any=False).kept
+    assert set(tmp_path.glob("data/*")) == written
+
+
 def test_a_compaction_during_the_training_is_no_refusal(tmp_path):
     before = tables.indexed(tmp_path)
     meddler = others.Meddler(before, others.compact)
