@@ -186,9 +186,14 @@ class Location:
         in_parallel(lambda name: (self / name).copy_from(source / name), source.files())
 
     def delete(self) -> None:
-        """Delete this file, if it is there."""
-        if self.exists():
+        """Delete this file, if it is there. Another job may be deleting it, too."""
+        if not self.exists():
+            return
+        try:
             self._session.delete_file(self.path)
+        except OSError:
+            if self.exists():
+                raise
 
     def delete_folder(self) -> None:
         if self.is_local:

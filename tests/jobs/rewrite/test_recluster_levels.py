@@ -18,6 +18,7 @@ from ray import cloudpickle
 import raylance
 from raylance.jobs.rewrite.shuffle import planner, tasks
 from raylance.runtime.engine import LocalEngine
+from raylance.storage.location import Location
 
 ROWS = 1200
 OPTIONS = {"engine": "local", "shuffle_budget": "12kB", "target_rows_per_fragment": 160}
@@ -142,6 +143,18 @@ def test_a_job_goes_on_from_the_level_that_a_faster_driver_saved(shuffled, monke
     read_parts = tasks.read_parts
     monkeypatch.setattr(tasks, "read_parts", overtaken)
     sort(shuffled, max_concurrency=1)
+
+
+def test_a_job_goes_on_if_another_driver_deletes_the_same_level(shuffled, monkeypatch):
+    def found_and_then_deleted(file):
+        found = exists(file)
+        if file.name.endswith(".arrows"):
+            Path(file.address).unlink(missing_ok=True)
+        return found
+
+    exists = Location.exists
+    monkeypatch.setattr(Location, "exists", found_and_then_deleted)
+    assert len(sort(shuffled)) == 3
 
 
 def test_a_span_that_gets_most_rows_of_a_round_is_merged_in_parts(tmp_path, monkeypatch):
