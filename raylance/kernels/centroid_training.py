@@ -26,7 +26,11 @@ _FIRST_POINTS, _LEAST_POINTS = 8, 2048
 _OVERSHOOT = 1.6
 _UNDERFULL = 0.03
 """A centroid with less than this share of the usual number of points is replaced."""
+_SURE_POINTS = 8
+"""A cluster that expects so many points of a batch does not get none by chance."""
 _SPLIT_GAP = 0.05
+_COPY_GAP = 0.01
+"""A squared distance, as a share of the centroids' variance."""
 _MARGIN, _LAST_MARGIN = 0.45, 0.55
 _HEAD_POINTS, _HEAD_STEPS = 24, 4
 
@@ -104,7 +108,7 @@ class Clusters:
 
     def moved(self, step: Step, heads: Array | None, *tallies: Tally) -> "Clusters":
         weights, errors = self.weights * step.kept, self.errors * step.kept
-        centroids = np.zeros_like(self.centroids)
+        centroids, remembered = np.zeros_like(self.centroids), weights.copy()
         for tally in tallies:
             weights[tally.clusters] += tally.sizes
             errors[tally.clusters] += tally.errors
@@ -112,6 +116,9 @@ class Clusters:
         centroids *= ((_OVERSHOOT if step.is_early else 1) / weights.clip(1))[:, None]
         centroids += self.centroids
         if step.is_early:
+            # Equal points all go to one half of their cluster. The other must not pass for large.
+            is_deserted = (weights == remembered) & (self.weights - remembered > _SURE_POINTS)
+            weights[is_deserted] = errors[is_deserted] = 0
             _split_largest(centroids, weights, errors, np.random.default_rng(step.number))
         return Clusters(centroids, weights, errors, _groups(centroids, heads))
 
@@ -124,14 +131,32 @@ def _split_largest(
     centroids: Array, weights: Array, errors: Array, rng: np.random.Generator
 ) -> None:
     """Replace each underfull centroid by halving one of the largest clusters."""
-    large = np.flatnonzero((weights >= weights.mean()) & (errors > 0))
-    spare = np.flatnonzero(weights < _UNDERFULL * weights.mean())[: len(large)]
-    halved = large[np.argsort(-weights[large])[: len(spare)]]
+    order = np.argsort(weights)
+    large = order[(weights[order] >= min(weights.mean(), 2)) & (errors[order] > 0)][::-1]
+    # Where most points are equal, all other clusters are below the mean.
+    is_due = weights[order[: len(large)]] < _UNDERFULL * weights[large].clip(max=weights.mean())
+    spare, halved = order[: len(large)][is_due], large[is_due]
     gaps = directions(rng.standard_normal((len(spare), centroids.shape[1])))
     gaps *= _SPLIT_GAP * np.sqrt(errors[halved] / weights[halved])[:, None]
     centroids[spare], centroids[halved] = centroids[halved] + gaps, centroids[halved] - gaps
     weights[spare] = weights[halved] = weights[halved] / 2
     errors[spare] = errors[halved] = errors[halved] / 2
+
+
+def without_copies(*parts: Clusters) -> Array:
+    """Return the centroids, but for those without points that lie on another.
+
+    Many equal points leave such copies, and a query would probe them in place of the one with rows.
+    """
+    centroids = np.concatenate([part.centroids for part in parts])
+    is_kept = np.concatenate([part.weights for part in parts]) > 0
+    if is_kept.all() or not is_kept.any():
+        return centroids
+    used, unused = centroids[is_kept], centroids[~is_kept]
+    gaps = squared_norms(unused - used[assign(unused, used, by_dot=False)])
+    is_kept[~is_kept] = gaps > _COPY_GAP * used.var(axis=0).sum()
+    kept: Array = centroids[is_kept]
+    return kept
 
 
 @dataclass(frozen=True)
@@ -197,10 +222,14 @@ def train_centroids(points: Array, count: int, by_dot: bool, most_steps: int) ->
     """
     if by_dot:
         return directions(train_centroids(directions(points), count, False, most_steps))
+    return train_clusters(points, count, most_steps).centroids
+
+
+def train_clusters(points: Array, count: int, most_steps: int) -> Clusters:
     seeds = points[-count:]
     clusters = Clusters.at(seeds, train_heads(seeds))
     for step, start, stop in batches(plan_steps(count, len(points), most_steps), len(points)):
         search = Search.of(step, clusters)
         tallies = search.tally(share_of(points, start, stop))
         clusters = clusters.moved(step, search.next_heads(), *tallies)
-    return clusters.centroids
+    return clusters

@@ -24,6 +24,8 @@ _VALUES_AT_ONCE = 1 << 20
 _ROWS_AT_ONCE = 4
 _EXACT_SHARE = 0.99
 _KEPT_CHECKS, _CHECKED_EVERY, _LEAST_CHECKS = 512, 256, 32
+_OUTLYING = 100
+"""Times the usual squared distance from the centre."""
 _LEAST_MARGIN = 0.4
 """The points checked so far may be easier than the next, as in a sorted table."""
 
@@ -50,6 +52,10 @@ class CentroidTree:
         scorer = Scorer.of(centroids, by_dot, bonus)
         used, sizes, sums = sums_by_label(centroids, groups)
         middles = directions(sums) if by_dot else sums / sizes[:, None].astype(np.float32)
+        # An outlier would carry its group's mean to where no point searches it.
+        apart = scorer.biases + bonus
+        for group in np.unique(groups[apart > _OUTLYING * np.median(apart)]):
+            middles[used.searchsorted(group)] = np.median(centroids[groups == group], axis=0)
         bounds, order = offsets_of(-(-sizes // SIMD_WIDTH)), stable_order(groups)
         slots = np.arange(len(order))
         slots += np.repeat(bounds[:-1] * SIMD_WIDTH - offsets_of(sizes)[:-1], sizes)

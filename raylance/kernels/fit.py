@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from raylance.kernels.arrays import Array, run_bounds, stable_order
-from raylance.kernels.kmeans import scores, squared_norms
+from raylance.kernels.kmeans import Scorer, squared_norms
 
 NEIGHBOURS = 10
 
@@ -77,9 +77,10 @@ def imbalance(sizes: Array) -> float:
 
 def distances(points: Array, queries: Array, by_dot: bool) -> Array:
     """Return squared distances, or negated dot products, in shape (points, queries)."""
-    found = scores(points, queries, by_dot)
+    scorer = Scorer.of(queries, by_dot)
+    found = scorer.scores(points)
     if not by_dot:
-        found += squared_norms(points - queries.mean(axis=0))[:, None]
+        found += squared_norms(points - scorer.centre)[:, None]
     return found
 
 

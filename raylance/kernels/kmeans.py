@@ -14,6 +14,7 @@ from threadpoolctl import ThreadpoolController
 from raylance.kernels.arrays import Array, run_bounds, spans_of, stable_order
 
 _SCORES_AT_ONCE, _MOST_SCORES = 1 << 18, 1 << 22
+_MEDIAN_OF = 15
 _lock, _limit, _users = threading.Lock(), ExitStack(), 0
 
 
@@ -37,10 +38,12 @@ class Scorer(NamedTuple):
 
     @staticmethod
     def of(centroids: Array, by_dot: bool, bonus: Array | int = 0) -> "Scorer":
-        centre = np.zeros_like(centroids[0]) if by_dot else centroids.mean(axis=0)
+        centre = np.zeros_like(centroids[0]) if by_dot else middle(centroids)
         factors = centroids - centre
         biases = np.zeros_like(factors[:, 0]) if by_dot else squared_norms(factors)
         factors *= -1 if by_dot else -2
+        is_unusable = ~np.isfinite(factors.sum(axis=1))  # argmin would pick a NaN for every point
+        factors[is_unusable], biases[is_unusable] = 0, np.inf
         return Scorer(centre, factors, biases - bonus)
 
     def scores(self, points: Array) -> Array:
@@ -50,12 +53,29 @@ class Scorer(NamedTuple):
 
     def nearest(self, points: Array) -> Array:
         nearest = np.empty(len(points), np.uint32)
-        count = len(self.biases)
-        size = min(max(_SCORES_AT_ONCE // count, 512), _MOST_SCORES // count)
-        for span in spans_of(len(points), min(size, _MOST_SCORES // len(self.centre))):
-            rows = slice(span.start, span.stop)
+        for rows in self._batches(len(points)):
             nearest[rows] = self.scores(points[rows]).argmin(axis=1)
         return nearest
+
+    def few_nearest(self, points: Array, count: int) -> Array:
+        """Return so many centroids for each point, the nearest first."""
+        nearest = np.empty((len(points), count), np.uint32)
+        for rows in self._batches(len(points)):
+            nearest[rows] = self.scores(points[rows]).argpartition([0, count - 1])[:, :count]
+        return nearest
+
+    def _batches(self, points: int) -> Iterator[slice]:
+        count = len(self.biases)
+        size = min(max(_SCORES_AT_ONCE // count, 512), _MOST_SCORES // count)
+        for span in spans_of(points, min(size, _MOST_SCORES // len(self.centre))):
+            yield slice(span.start, span.stop)
+
+
+def middle(points: Array) -> Array:
+    """Return a point among most of them. One outlier would carry their mean far away."""
+    some = np.sort(points[:: -(-len(points) // _MEDIAN_OF)], axis=0)
+    median: Array = some[(len(some) - 1) // 2]
+    return median
 
 
 def squared_norms(points: Array) -> Array:

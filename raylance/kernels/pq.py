@@ -16,6 +16,7 @@ from raylance.kernels.intrinsics import (
     read_only,
     store,
 )
+from raylance.kernels.kmeans import middle
 
 _TILE = 4
 _LEAST_NORM = 0.1
@@ -33,7 +34,7 @@ def encode(points: Array, codebook: Array) -> Array:
     if points.shape[1] != subs * width or count > 256:  # the kernel checks no bounds
         raise ValueError(f"A codebook of shape {codebook.shape} does not suit these vectors.")
     # Far from 0, float32 products lose the digits.
-    centres = codebook.mean(axis=1, keepdims=True)
+    centres = middle(codebook.swapaxes(0, 1))[:, None]
     words = codebook - centres
     norms = np.einsum("swd,swd->sw", words, words)
     tiles = (-2 * words).reshape(len(words), -1, _TILE, words.shape[2]).transpose(0, 1, 3, 2)

@@ -17,6 +17,8 @@ from raylance.table.snapshot import Snapshot
 
 _VALUE_TYPES = (pa.float16(), pa.float32(), pa.float64(), pa.uint8())
 _TAKE_BYTES = 4 << 20
+_GOLDEN_RATIO = 0x9E3779B1
+"""Its fraction, in 32 bits."""
 _MOST_DRAWS = 64
 """The rows that a sample may read for each that it wants, where most have no vector."""
 
@@ -89,19 +91,27 @@ class VectorColumn:
         metric: str,
         seed: int = 0,
         part: tuple[int, int] = (0, 1),
+        is_spread: bool = True,
     ) -> Array:
         """Draw up to `count` vectors in random order, as `indexable` leaves them.
 
-        With `part` (i, n), they come from the i-th of n even ranges of the fragments' rows.
+        With `part` (i, n), they come from the i-th of n even parts of the fragments' rows. Unless
+        that `is_spread` over them all, it is a range, which touches fewer files. A range does not
+        make up for rows without a vector, since its few vectors would then weigh too much.
         """
         sizes = np.array([f.num_rows for f in self.snapshot.fragments.values()], np.int64)
         chosen = np.array([id_ in fragments for id_ in self.snapshot.fragments], bool)
         starts, ends = offsets_of(sizes)[:-1][chosen], offsets_of(sizes[chosen])
         rng, found, draws = np.random.default_rng(seed), self._take(ends[:0], metric), count
-        first, stop = (int(ends[-1]) * number // part[1] for number in (part[0], part[0] + 1))
-        for _ in range(3):
+        (number, parts), total = part, int(ends[-1])
+        first, stop = (total * bound // parts for bound in (number, number + 1))
+        first, stop = (0, -(-total // parts)) if is_spread else (first, stop)
+        for _ in range(3 if is_spread else 1):
             draws = min(draws, stop - first)
             rows = first + np.sort(rng.choice(stop - first, draws, replace=False, shuffle=False))
+            if is_spread:  # one row of every few, in a turn that no pattern of nulls follows
+                rows = rows * parts + (number + (rows * _GOLDEN_RATIO >> 20)) % parts
+                rows = rows[rows < total]
             within = np.searchsorted(ends, rows, "right") - 1
             found = self._take(starts[within] + rows - ends[within], metric)
             if len(found) >= 0.9 * count or draws in (stop - first, _MOST_DRAWS * count):

@@ -109,3 +109,25 @@ def test_off_centre_is_what_moving_the_centroids_would_save():
     shifts = rng.choice([-0.5, 0.5], (50, 8))[labels[:, 0]]
     assert off_centre(noise, labels, 0).value == pytest.approx(0, abs=0.01)
     assert off_centre(noise + shifts, labels, 0).value == pytest.approx(0.25 / 1.25, abs=0.02)
+
+
+def test_centroids_go_to_the_few_points_that_are_not_all_equal():
+    points = blobs(6000, 100, 1)
+    points[np.arange(6000) % 10 > 0] = 0
+    assert len(np.unique(assign(points, train_centroids(points, 64, False, 50), False))) > 56
+
+
+@pytest.mark.parametrize("odd", [1e6, np.nan])
+@np.errstate(invalid="ignore")
+def test_an_odd_centroid_leaves_the_others_their_points(odd):
+    centroids = blobs(2000, 500, 1)
+    groups = assign(centroids, train_heads(centroids), False)
+    centroids[0], others = odd, np.arange(1, 2000)
+    assert (assign(centroids[1:], centroids, False) == others).all()
+    assert (CentroidTree.of(centroids, groups, False).nearest(centroids[1:], 0.4) == others).all()
+
+
+def test_a_far_codeword_leaves_the_others_their_points():
+    codebook = blobs(16, 500, 1)
+    codebook[0] = 1e6
+    assert (encode(codebook, codebook[None])[:, 0] == np.arange(16)).all()

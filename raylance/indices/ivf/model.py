@@ -26,6 +26,7 @@ _values_so_far = 0
 _LEAST_TREE_ROWS, _LEAST_TREE_WORK = 2048, 1 << 32
 """For one task: the rows, and the products of two values that exact assignment would take."""
 _TREES_CACHE_BYTES = 64 << 20
+_LIKELY_PARTITIONS = 8
 _NEGLIGIBLE = 1e-3
 """Of the points' variance."""
 _SCANNED_SHARE = 0.1
@@ -113,6 +114,11 @@ class VectorModel:
     def partitions(self, points: Array) -> Array:
         """The nearest centroid of each point, which a query for that point probes first."""
         return self._scorer.nearest(points)
+
+    def likely_partitions(self, points: Array) -> Array:
+        """For each point, a row of the partitions that `assign` or Lance may have given it."""
+        is_exact = len(self.centroids) <= MOST_FLAT_CENTROIDS
+        return self._scorer.few_nearest(points, 1 if is_exact else _LIKELY_PARTITIONS)
 
     @cached_property
     def _scorer(self) -> Scorer:

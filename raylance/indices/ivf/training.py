@@ -24,8 +24,9 @@ from raylance.kernels.centroid_training import (
     batches,
     plan_steps,
     share_of,
-    train_centroids,
+    train_clusters,
     train_heads,
+    without_copies,
 )
 from raylance.kernels.kmeans import directions, one_blas_thread, squared_norms
 from raylance.runtime.engine import Engine, Handle
@@ -36,6 +37,7 @@ from raylance.units import format_bytes
 
 _COPIES = 4
 """A shard is held as read, as points and as residuals. Centroids are held in as many forms."""
+_FULL = 0.9
 _SQ_LEVELS = 256
 _CODEWORD_ROWS = 512
 _LEAST_SHARD_WORK, _READING_WORK = 1 << 31, 64
@@ -96,6 +98,8 @@ class _Trainer:
         self._memory = min(self._memory, training.memory_budget)
         self._shards: list[Handle] = []
         self._draws = self._held = 0
+        self._is_spread = self._count == 1
+        """Whether each shard comes from all over the table, as it must if ranges lack vectors."""
         self._extremes: list[Array] = []
 
     def run(self) -> EmptySegment:
@@ -120,11 +124,12 @@ class _Trainer:
     def _draw(self) -> int:
         """Draw new shards, and return their rows. Unless there are none, they replace the old."""
         training, count, self._draws = self._training, self._count, self._draws + 1
-        drawn = [
-            self._submit(_draw, training, self._shard_rows, (part, count), self._draws, returns=3)
-            for part in range(count)
-        ]
+        settings = training, self._shard_rows, self._draws, self._is_spread
+        drawn = [self._submit(_draw, *settings, (part, count), returns=3) for part in range(count)]
         sizes = [self._engine.get(size) for _, size, _ in drawn]
+        if not self._is_spread and min(sizes) < _FULL * min(self._shard_rows, self._rows // count):
+            self._is_spread, drawn = True, []
+            return self._draw()
         if any(sizes):
             self._shards = [shard for (shard, *_), size in zip(drawn, sizes, strict=True) if size]
             self._extremes = self._submit(_extremes, *self._extremes, *(e for *_, e in drawn))
@@ -133,8 +138,8 @@ class _Trainer:
     def _train_centroids(self) -> Handle:
         training, options = self._training, self._training.options
         asked = min(self._count * self._shard_rows, self._wanted)
-        rows = min(self._wanted * self._held // asked, self._rows)
         is_short = 2 * self._held < asked  # many rows may have no vector
+        rows = self._held if is_short else min(self._wanted * self._held // asked, self._rows)
         most = min(rows // options.sample_rate if is_short else rows, self._held)
         count = max(min(options.num_partitions or 1, most), 1)
         rows = rows if 3 * self._held < 2 * rows else self._held
@@ -193,9 +198,13 @@ def _nothing(_: object) -> None:
     """A task to wait for, where the result of the one before it is too large to fetch."""
 
 
-def _draw(training: Training, rows: int, part: tuple[int, int], seed: int) -> list[Any]:
+def _draw(
+    training: Training, rows: int, seed: int, is_spread: bool, part: tuple[int, int]
+) -> list[Any]:
     column, metric = training.column, str(training.options.metric)
-    vectors = usable(column.sample(column.snapshot.fragment_ids, rows, metric, seed, part))
+    vectors = usable(
+        column.sample(column.snapshot.fragment_ids, rows, metric, seed, part, is_spread)
+    )
     return [vectors, len(vectors), _extremes(vectors)]
 
 
@@ -210,16 +219,10 @@ def _points(training: Training, vectors: Array) -> Array:
     return directions(points_of(vectors)) if training.by_dot else points_of(vectors)
 
 
-def _as_stored(training: Training, centroids: Array) -> Array:
-    dtype = training.column.dtype
-    centroids = directions(centroids) if training.by_dot else centroids
-    return np.packbits(centroids > 0.5, 1) if dtype == np.uint8 else centroids.astype(dtype)
-
-
 @one_blas_thread()
 def _train_alone(training: Training, count: int, shard: Array) -> Array:
     points, steps = _points(training, shard), training.options.max_iters
-    return _as_stored(training, train_centroids(points, count, False, steps))
+    return _finish(training, train_clusters(points, count, steps))
 
 
 def _seeds(training: Training, shard: Array, share: float) -> Array:
@@ -248,8 +251,12 @@ def _move(clusters: Clusters, step: Step, heads: Array | None, *tallies: Tally) 
     return clusters.moved(step, heads, *tallies)
 
 
+@one_blas_thread()
 def _finish(training: Training, *parts: Clusters) -> Array:
-    return _as_stored(training, np.concatenate([part.centroids for part in parts]))
+    """The centroids, as they are stored."""
+    dtype, centroids = training.column.dtype, without_copies(*parts)
+    centroids = directions(centroids) if training.by_dot else centroids
+    return np.packbits(centroids > 0.5, 1) if dtype == np.uint8 else centroids.astype(dtype)
 
 
 @one_blas_thread()

@@ -10,6 +10,7 @@ from statistics import median_low
 
 import numpy as np
 import pyarrow as pa
+from numpy.lib.stride_tricks import sliding_window_view
 from pyroaring import AbstractBitMap
 
 from raylance.indices.codec import reference_segment
@@ -31,7 +32,7 @@ from raylance.table.vectors import VectorColumn
 _CHECKS = ((64, 0.5), (1024, 0.04))
 _MOST_VISITS_TO_A_BUCKET = 8
 _LEAST_ROWS, _AMPLE_ROWS, _LEAST_SHARE = 128, 1 << 15, 1 / 64
-_END_ROWS = 8
+_END_ROWS, _ROWS_AROUND = 8, 4
 
 
 @dataclass(frozen=True)
@@ -116,11 +117,28 @@ def _sample(snapshot: Snapshot, key: SortOrder, count: int, id_: int) -> _Fragme
 def _vector_cells(snapshot: Snapshot, part: VectorSortField, column: pa.Array) -> U64:
     assert part.index is not None
     folder = reference_segment(snapshot, snapshot.indices[part.index]).folder
-    partitions = np.full(len(column), part.partitions)
+    ranks = rank_partitions(folder)
+    cells = ranks.take(np.full(len(column), part.partitions))
     if vectors := VectorColumn.of(snapshot, part.field):
         kept, values = vectors.indexable(column, part.metric)
-        partitions[kept] = VectorModel(known_files(folder)).partitions(points_of(values))
-    return rank_partitions(folder).take(partitions)
+        if len(kept):
+            model, points = VectorModel(known_files(folder)), points_of(values)
+            likely = ranks.take(model.likely_partitions(points))
+            cells[kept] = _most_in_line(likely)
+    return cells
+
+
+def _most_in_line(likely: U64) -> U64:
+    """Of each row's likely cells, pick the nearest to those of the rows around it.
+
+    A row was sorted by the partition that it got, whose rank may be far from its nearest one's.
+    """
+    around = sliding_window_view(
+        np.pad(likely[:, 0], _ROWS_AROUND, "reflect"), 2 * _ROWS_AROUND + 1
+    )
+    apart = np.abs(likely - np.median(around, axis=1, keepdims=True))
+    picked: U64 = likely[np.arange(len(likely)), apart.argmin(axis=1)]
+    return picked
 
 
 def _measure(key: SortOrder, samples: list[_FragmentSample]) -> list[_Order]:

@@ -13,7 +13,8 @@ from training import field_id, indexed_distances, table_of, train
 import raylance
 from raylance.indices.ivf.options import IndexOptions
 from raylance.indices.ivf.training import Training
-from raylance.runtime.engine import LocalEngine
+from raylance.jobs.train.runner import create_index
+from raylance.runtime.engine import Job, LocalEngine
 from raylance.table.resolve import locate
 from raylance.table.vectors import VectorColumn
 
@@ -162,3 +163,55 @@ def test_the_default_count_follows_the_rows_as_far_as_the_default_budget_allows(
     options = IndexOptions().for_column(column, rows)
     assert options.num_partitions == partitions
     assert Training(column, options, 1 << 30, "2.0").sample_rows() > 256 * partitions
+
+
+@pytest.mark.parametrize(
+    "has_vector",
+    [
+        lambda ids: ids < 1100,
+        lambda ids: (ids < 2000) | (ids % 10 == 0),
+        lambda ids: (ids < 3400) & (ids % 4 == 0),
+    ],
+    ids=["at the start", "sparse at the end", "every fourth"],
+)
+def test_rows_without_vectors_neither_skew_the_sample_nor_cost_partitions(tmp_path, has_vector):
+    ids, vectors = np.arange(4000), tables.vectors(4000)
+    vectors[3000:] += 100
+    tables.write(tmp_path, table_of(vectors, mask=~has_vector(ids)))
+    options = IndexOptions("IVF_FLAT", num_partitions=32, sample_rate=24, max_iters=4)
+    with closing(LocalEngine(cpus=4)) as engine:
+        create_index(Job(engine), locate(tmp_path, None), field_id(tmp_path), options, 1 << 28)
+    centroids = lance.dataset(tmp_path).centroids(index_name="v_idx").to_pylist()
+    assert len(centroids) == 32
+    far_rows, far_centroids = ids[has_vector(ids)] >= 3000, np.array(centroids)[:, 0] > 50
+    assert far_centroids.mean() < far_rows.mean() + 0.1
+
+
+@pytest.mark.parametrize("distinct", [1, 5])
+def test_no_empty_copy_of_a_centroid_takes_a_querys_probes(tmp_path, distinct):
+    vectors = tables.vectors(distinct)
+    tables.write(tmp_path, table_of(np.tile(vectors, (1600 // distinct, 1))), 1)
+    dataset = train(tmp_path, index_type="IVF_FLAT", num_partitions=200, sample_rate=8, max_iters=9)
+    for vector in vectors:
+        found = indexed_distances(dataset, vector + 0.01, nprobes=2)
+        assert sum(distance < 0.01 for distance in found.values()) == 1600 // distinct
+
+
+def test_one_far_vector_does_not_misplace_the_others(tmp_path):
+    vectors = tables.vectors(1000)
+    vectors[1] = 1e7
+    tables.write(tmp_path, table_of(vectors), 1)
+    dataset = train(tmp_path, index_type="IVF_FLAT", num_partitions=16, sample_rate=62)
+    assert share_in_first_probe(dataset, vectors, np.arange(1, 1000, 20)) == 1
+
+
+def test_a_table_that_was_sorted_through_the_tree_is_adopted_after_stock_compaction(tmp_path):
+    vectors = np.random.default_rng(0).normal(size=(6000, 8)).astype(np.float32)
+    tables.write(tmp_path, table_of(vectors), 1)
+    options = {"index_type": "IVF_FLAT", "ivf_centroids": vectors[:400], "engine": "local"}
+    raylance.recluster(tmp_path, "v", **options)
+    dataset = lance.dataset(tmp_path)
+    dataset.delete("id % 7 = 0")
+    dataset.optimize.compact_files(target_rows_per_fragment=500)
+    dataset.insert(table_of(vectors[:300], 6000))
+    assert raylance.optimize(tmp_path, engine="local").rows_rewritten == 300
