@@ -79,12 +79,11 @@ def _run(plan: RewritePlan, options: IndexOptions, new: list[IndexOptions], job:
     engine, table, request = job.engine, plan.snapshot.table, plan.request
     preview = with_retries(_preview, plan, new, engine.cpus, engine.default_shuffle_budget)
     fields, done = plan.sort_order.unindexed, None
-    # A sort of all rows builds one index in passing. Any others are committed before it.
-    in_passing = fields[-1:] if request.where is None else []
-    if fields != in_passing:
+    if fields:
         refuse_oversized_rows(job, plan)
     for field in fields:
-        sort = request if field in in_passing else None
+        # A sort of all rows builds one index. Any others are committed before it.
+        sort = request if field == fields[-1] and request.where is None else None
         done = create_index(job, table, field, options, request.memory_budget, sort)
     if isinstance(outcome := done or sort_rows(job, plan), NoWork):
         return with_retries(_finish, plan.snapshot, request, outcome, job)

@@ -22,7 +22,6 @@ from raylance.jobs.attempts import stale_if_cleaned_up
 from raylance.jobs.checkpoints import Workspace, digest, removed_if_hopeless
 from raylance.jobs.rewrite.new_index import Accepts, StagedIndex, publish_pending_indices
 from raylance.jobs.rewrite.planner import NewIndex, NoWork, RewriteRequest, plan_rewrite
-from raylance.jobs.rewrite.shuffle.runner import refuse_oversized_rows
 from raylance.jobs.rewrite.sorting import Sorted, sort_rows
 from raylance.runtime.engine import Job
 from raylance.runtime.retry import with_retries
@@ -76,10 +75,6 @@ class IndexBuild:
                 _check_format(self.old.reference, model)
             if self.sort and can_encode(self._snapshot, model) and self._can_swap:
                 return self._while_sorting(job, self.sort, model)
-            if self.sort and not isinstance(
-                plan := plan_rewrite(self._snapshot, self.sort), NoWork
-            ):
-                refuse_oversized_rows(job, plan)
             return self._in_place(job, workspace, model)
 
     @property

@@ -250,6 +250,25 @@ def test_a_retrain_is_right_beside_other_writers(tmp_path, rival):
     assert raylance.verify(tmp_path).ok
 
 
+@pytest.mark.parametrize("may_sort", [True, False])
+def test_upkeep_retrains_the_keys_index_in_its_sort_or_else_alone(tmp_path, may_sort):
+    tables.write(tmp_path, table_of(draw(3100, 0)), enable_stable_row_ids=True)
+    raylance.recluster(tmp_path, "v", **FLAT)
+    ingest(tmp_path, draw(3100, 1) + 9)
+    before = lance.dataset(tmp_path)
+
+    report = raylance.optimize(
+        tmp_path, retrain=True, max_manifest_bytes=1 << 20 if may_sort else 1
+    )
+
+    done = [action.kind for action in report.actions if action.done]
+    assert done == (["retrain", "sort"] if may_sort else ["retrain"])
+    assert (report.ok, "encode" in report.seconds) == (may_sort, not may_sort)
+    assert signs(tmp_path) == []
+    tables.assert_same_rows(before, after := tables.latest(before))
+    assert tables.recall(after) == 1
+
+
 def test_a_retrain_leaves_no_segment_of_the_old_model(tmp_path):
     """Lance refuses to merge segments of two models, and older clients crash on them."""
     indexed(tmp_path, draw(3100, 0), **FLAT)

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import ClassVar, Self
@@ -9,6 +10,7 @@ from typing import ClassVar, Self
 import numpy as np
 from pyroaring import AbstractBitMap, FrozenBitMap
 
+from raylance.errors import InvalidInputError, UnsupportedTableError
 from raylance.indices.segment_writer import model_bytes, segment_bytes
 from raylance.jobs.merge_indices.planner import (
     inseparable,
@@ -30,6 +32,7 @@ from raylance.jobs.rewrite.remap_indices import (
     restore_coverage,
 )
 from raylance.jobs.rewrite.runner import remove_leftovers, rewrite_rows
+from raylance.jobs.rewrite.shuffle.runner import refuse_oversized_rows
 from raylance.jobs.rewrite.sorting import Sorted
 from raylance.jobs.sort_order.pooling import Pooling
 from raylance.jobs.sort_order.spec import SortOrder
@@ -105,11 +108,15 @@ class TableState:
             request = request.sorting(key.by, key.bucket_by, key.within, None)
         return replace(request, fragments=fragments)
 
-    def sort_after_training(self, name: str) -> RewriteRequest | None:
+    def sort_after_training(self, job: Job, name: str) -> RewriteRequest | None:
         """The sort that new centroids of this index call for, if it is certain to run whole."""
         is_of_key = any(part.index == name for part in self.sort_order.vectors)
         if is_of_key and not (self._may_stop or self.held):
-            return self.request(self.fragments, self.has_value_buckets)
+            request = self.request(self.fragments, self.has_value_buckets)
+            with suppress(InvalidInputError, UnsupportedTableError):  # its own step will say why
+                if isinstance(plan := plan_rewrite(self.snapshot, request), RewritePlan):
+                    refuse_oversized_rows(job, plan)
+                    return request
         return None
 
     @cached_property

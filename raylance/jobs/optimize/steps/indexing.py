@@ -37,7 +37,7 @@ class Retrain(IndexStep):
         return other is self
 
     def run(self, batch: list[Self], job: Job, state: TableState) -> StepResult:
-        table, sort = state.snapshot.table, state.sort_after_training(self.index)
+        table, sort = state.snapshot.table, state.sort_after_training(job, self.index)
         result = retrain(job, table, self.index, state.options.memory_budget, sort=sort)
         is_of_key = any(part.index == self.index for part in state.sort_order.vectors)
         if result.kept and is_of_key and not result.sort:

@@ -53,7 +53,7 @@ class Tune(IndexStep):
     def run(self, batch: list[Self], job: Job, state: TableState) -> StepResult:
         plan, table = _plan(state, self.index), state.snapshot.table
         try:
-            report, sort = tune_index(job, plan, sort=state.sort_after_training(self.index))
+            report, sort = tune_index(job, plan, sort=state.sort_after_training(job, self.index))
         except TooFewVectorsError:
             return _unmeasured(self, job, plan)
         if report.bytes_written and plan.sort_order and not sort:
