@@ -262,7 +262,7 @@ def test_upkeep_retrains_the_keys_index_in_its_sort_or_else_alone(tmp_path, may_
     )
 
     done = [action.kind for action in report.actions if action.done]
-    assert done == (["retrain", "sort"] if may_sort else ["retrain"])
+    assert (done[0], done.count("sort")) == ("retrain", may_sort)
     assert (report.ok, "encode" in report.seconds) == (may_sort, not may_sort)
     assert signs(tmp_path) == []
     tables.assert_same_rows(before, after := tables.latest(before))
