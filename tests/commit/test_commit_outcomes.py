@@ -30,7 +30,9 @@ def test_an_index_whose_commit_lands_late_still_has_its_files(tmp_path, monkeypa
         "conflicts": CommitConflictError("taken"),
     }
 
-    def lose_the_reply(base, sent, **_):
+    def lose_the_reply(base, sent, **options):
+        if not isinstance(sent.operation, lance.LanceOperation.CreateIndex):
+            return real(base, sent, **options)
         held.append(sent)
         if then == "stale":
             monkeypatch.setattr(conflicts, "vector_index_on", lambda *_: "theirs")

@@ -28,7 +28,7 @@ def with_null_vectors(uri, stable=False):
 def test_rows_without_a_vector_are_accounted_for(tmp_path, stable):
     dataset = tables.add_segment(with_null_vectors(tmp_path, stable))
     dataset.delete("id % 20 = 0")
-    assert raylance.merge_indices(dataset).ok
+    assert [index.error for index in raylance.merge_indices(dataset).indices] == [None]
     assert raylance.recluster(dataset, "v").ok
     tables.assert_same_neighbours(dataset, tables.latest(dataset))
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
-from pyroaring import BitMap64
+from pyroaring import BitMap64, FrozenBitMap
 
 from raylance.errors import InvariantError
 from raylance.indices.ivf.files import known_files
@@ -46,7 +46,8 @@ def _start_counting(engine: Engine, segment: Segment, rows: RowRemapper) -> Iter
     fragments = values_of(rows.fragments)
     for some in np.array_split(fragments, min(len(spans), _MOST_COUNTING_TASKS)):
         if len(some):
-            yield engine.submit(_count_absent, segment, rows.only(some), *present)[0]
+            own = replace(rows, fragments=FrozenBitMap(some.tolist()))
+            yield engine.submit(_count_absent, segment, own, *present)[0]
 
 
 def _rows_with_entries(segment: Segment, rows: RowRemapper, entries: range) -> BitMap64:
