@@ -13,6 +13,7 @@ from raylance.kernels.intrinsics import (
     SIMD_WIDTH,
     broadcast,
     compiled,
+    if_less,
     load,
     multiply_add,
     read_only,
@@ -26,7 +27,7 @@ _EXACT_SHARE = 0.99
 _KEPT_CHECKS, _CHECKED_EVERY, _LEAST_CHECKS = 512, 256, 32
 _OUTLYING = 100
 """Times the usual squared distance from the centre."""
-_LEAST_MARGIN = 0.4
+_LEAST_MARGIN = 0.2
 """The points checked so far may be easier than the next, as in a sorted table."""
 
 
@@ -81,7 +82,7 @@ class CentroidTree:
 
     def margins(self, points: Array) -> Array:
         """Score the heads for each point, from 0 for its best to 1 for their average."""
-        found = self.heads.scores(points)
+        found = self.heads.scores(points, order="F")  # by head, as the search reads them
         found -= found.min(axis=1, keepdims=True)
         found /= found.mean(axis=1, keepdims=True).clip(1e-30)
         return found
@@ -121,9 +122,11 @@ def _search(
     found: Array,
 ) -> None:
     """Score `_ROWS_AT_ONCE` points against a tile, so that all sums stay in registers."""
-    least = np.full(len(points), np.inf, np.float32)
-    waiting = np.empty(len(points) + _ROWS_AT_ONCE, np.int64)
-    scores = np.empty((_ROWS_AT_ONCE, SIMD_WIDTH), np.float32)
+    width = points.shape[1]
+    # For each row and lane: the least score so far, and its tile.
+    least = np.full((len(points), SIMD_WIDTH), np.inf, np.float32)
+    best = np.zeros((len(points), SIMD_WIDTH), np.float32)
+    waiting = np.empty(len(points) + _ROWS_AT_ONCE, np.uint64)
     for group in range(len(is_searched)):
         count = 0
         for row in range(len(points)):
@@ -131,22 +134,20 @@ def _search(
             count += is_searched[group, row]
         waiting[count : count + _ROWS_AT_ONCE] = waiting[0]
         for first in range(0, count, _ROWS_AT_ONCE):
-            rows = waiting[first : first + _ROWS_AT_ONCE]
-            p, q, r, s = points[rows[0]], points[rows[1]], points[rows[2]], points[rows[3]]
+            p, q, r, s = waiting[first], waiting[first + 1], waiting[first + 2], waiting[first + 3]
             for tile in range(bounds[group], bounds[group + 1]):
                 a = b = c = e = load(biases, tile * SIMD_WIDTH)
-                for d in range(len(p)):
-                    column = load(tiles, (tile * len(p) + d) * SIMD_WIDTH)
-                    a = multiply_add(a, column, broadcast(p[d]))
-                    b = multiply_add(b, column, broadcast(q[d]))
-                    c = multiply_add(c, column, broadcast(r[d]))
-                    e = multiply_add(e, column, broadcast(s[d]))
-                store(scores, 0, a)
-                store(scores, SIMD_WIDTH, b)
-                store(scores, 2 * SIMD_WIDTH, c)
-                store(scores, 3 * SIMD_WIDTH, e)
-                for slot in range(_ROWS_AT_ONCE):
-                    row = rows[slot]
-                    for lane in range(SIMD_WIDTH):
-                        if scores[slot, lane] < least[row]:
-                            least[row], found[row] = scores[slot, lane], members[tile, lane]
+                for d in range(width):
+                    column = load(tiles, (tile * width + d) * SIMD_WIDTH)
+                    a = multiply_add(a, column, broadcast(points[p, d]))
+                    b = multiply_add(b, column, broadcast(points[q, d]))
+                    c = multiply_add(c, column, broadcast(points[r, d]))
+                    e = multiply_add(e, column, broadcast(points[s, d]))
+                for row, scores in ((p, a), (q, b), (r, c), (s, e)):
+                    at = np.int64(row) * SIMD_WIDTH
+                    before = load(least, at)
+                    store(best, at, if_less(scores, before, broadcast(tile), load(best, at)))
+                    store(least, at, if_less(scores, before, scores, before))
+    for row in range(len(points)):
+        lane = least[row].argmin()
+        found[row] = members[np.int64(best[row, lane]), lane]

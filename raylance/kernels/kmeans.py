@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
@@ -46,8 +46,8 @@ class Scorer(NamedTuple):
         factors[is_unusable], biases[is_unusable] = 0, np.inf
         return Scorer(centre, factors, biases - bonus)
 
-    def scores(self, points: Array) -> Array:
-        found: Array = (points - self.centre) @ self.factors.T
+    def scores(self, points: Array, order: Literal["C", "F"] = "C") -> Array:
+        found: Array = np.matmul(points - self.centre, self.factors.T, order=order)
         found += self.biases
         return found
 
