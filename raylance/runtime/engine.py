@@ -122,7 +122,7 @@ class Engine(ABC):
     ) -> list[R]:
         """Run `work`, which submits tasks, on a few items at once. An error cancels the job.
 
-        This is the only way for a job to use its engine from several threads.
+        A benchmark can record a job's threads only if they come from here.
         """
         results = []
         with ThreadPoolExecutor(at_once) as pool:

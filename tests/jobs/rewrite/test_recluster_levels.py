@@ -187,11 +187,21 @@ def test_too_many_objects_for_one_round_pass_through_scratch(tmp_path, monkeypat
     assert tables.latest(before).to_table().sort_by("key") == rows.sort_by("key")
 
 
+@pytest.mark.parametrize(
+    ("cpus", "fan_in", "has_rounds"), [(2, 100, True), (512, 100, False), (512, 500, True)]
+)
+def test_a_large_cluster_has_rounds_only_where_they_save_a_level(cpus, fan_in, has_rounds):
+    split, splits = 256 << 20, 2_000
+    sizes = planner.TaskSizes(splits * split, 1, split, split, 1, 3 * cpus * split, cpus, True)
+    _, in_flight = planner._plan_rounds(sizes, [[]] * splits, splits, fan_in)
+    assert (in_flight is not None) == has_rounds
+
+
 @pytest.mark.parametrize("cpus", [2, 160, 512, 3200])
 def test_any_cluster_has_work_for_each_core_within_the_limit_of_objects(cpus):
     split, splits = 256 << 20, 400_000
     sizes = planner.TaskSizes(splits * split, 1, split, split, 1, 3 * cpus * split, cpus, True)
-    rounds, in_flight = planner._plan_rounds(sizes, [[]] * splits)
+    rounds, in_flight = planner._plan_rounds(sizes, [[]] * splits, splits, 400)
     assert sum(map(len, rounds)) == splits
     if cpus == 3200:
         assert (in_flight, len(rounds)) == (None, splits)

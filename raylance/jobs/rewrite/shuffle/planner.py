@@ -282,21 +282,27 @@ def plan_key_ranges(
     objects = len(splits) * len(fragment_starts)  # with buckets, more than was estimated
     if _repays_spilling(objects, sizes.shuffled, sizes.cpus):
         sizes = replace(sizes, spills=True)
-    rounds, in_flight = _plan_rounds(sizes, splits)
     range_bytes = sizes.shuffled // len(starts)
     least_read = _LEAST_LOCAL_READ if source.workspace.scratch.is_local else _LEAST_REMOTE_READ
-    widths = _span_widths(len(rounds), len(starts), max(range_bytes // least_read, LEAST_FAN_IN))
+    fan_in = max(range_bytes // least_read, LEAST_FAN_IN)
+    rounds, in_flight = _plan_rounds(sizes, splits, len(starts), fan_in)
+    widths = _span_widths(len(rounds), len(starts), fan_in)
     merge_bytes = min(2 * max(range_bytes, sizes.split), sizes.key_range)
     return ShufflePlan(rounds, sizes.spills, in_flight, widths, merge_bytes, starts[1:], bounds)
 
 
-def _plan_rounds(sizes: TaskSizes, splits: list[Split]) -> tuple[list[list[Split]], int | None]:
+def _plan_rounds(
+    sizes: TaskSizes, splits: list[Split], ranges: int, fan_in: int
+) -> tuple[list[list[Split]], int | None]:
     """The splits of each round, and how many rounds are in flight at once."""
     if not (per_round := sizes.splits_per_round):
         return [splits], 1
-    if sizes.most_round_splits == 1:
-        return [[split] for split in splits], None
     count = min(max(sizes.round_count, -(-len(splits) // sizes.most_round_splits)), len(splits))
+    levels, levels_without = (len(_span_widths(n, ranges, fan_in)) for n in (count, len(splits)))
+    # A large cluster would wait for the coordinator's objects, which must then save a level.
+    is_in_vain = task_multiple(sizes.cpus) > 1 and levels == levels_without
+    if sizes.most_round_splits == 1 or is_in_vain:
+        return [[split] for split in splits], None
     # Dealt out in turn, so that each round spans all keys even if the table is sorted already.
     rounds = [splits[first::count] for first in range(count)]
     in_flight = min(sizes.budget // (sizes.split * per_round), MOST_OBJECTS // len(rounds[0]) ** 2)
