@@ -15,6 +15,7 @@ import tables
 from lance_namespace import DescribeTableResponse
 
 import raylance
+from raylance.actors.credentials import _fetch_renewed
 from raylance.errors import InvalidInputError, StorageError
 from raylance.runtime.redact import describe
 from raylance.table.resolve import locate
@@ -131,13 +132,14 @@ def test_a_profile_that_is_missing_or_fails_is_named(s3, set_profile):
 class Rotation:
     """As `on_progress`: once rows are being moved, Ann's credentials run out and Bob's follow."""
 
-    def __init__(self, keys, hand_out, seconds):
-        self.keys, self.hand_out, self.seconds = keys, hand_out, seconds
+    def __init__(self, keys, hand_out, seconds, wait=lambda: None):
+        self.keys, self.hand_out, self.seconds, self.wait = keys, hand_out, seconds, wait
         hand_out(keys.issue("ann"), seconds)
 
     def __call__(self, progress):
         if progress.phase == "reserve" and progress.done == 0:
             self.hand_out(self.keys.issue("bob"), 3600)
+            self.wait()
             time.sleep(self.seconds)
             self.keys.revoke("ann")
 
@@ -186,11 +188,24 @@ class Catalog:
         raise TypeError("a catalog stays on the driver")
 
 
+def until_the_cluster_has_bobs():
+    """On a busy machine, the credential store takes longer to start than these credentials last."""
+    import ray
+
+    for _ in range(300):
+        names = [actor["name"] for actor in ray.util.list_named_actors(all_namespaces=True)]
+        stores = [name for name in names if name.startswith("credentials-")]
+        if any("key-of-bob" in _fetch_renewed(name).values() for name in stores):
+            return
+        time.sleep(0.1)
+    pytest.fail("The renewed credentials never reached the cluster.")
+
+
 def test_workers_get_a_namespaces_credentials_and_their_renewal(ray_cluster, table, keys):
     import ray
 
     catalog = Catalog(table.uri, keys.place)
-    rotation = Rotation(keys, catalog.hand_out, seconds=2)
+    rotation = Rotation(keys, catalog.hand_out, seconds=2, wait=until_the_cluster_has_bobs)
     names = {"namespace_client": catalog, "table_id": ["docs"]}
     report = others.recluster(None, engine="ray", on_progress=rotation, **names)
     rotation.assert_seamless()
