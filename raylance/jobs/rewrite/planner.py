@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 from pyroaring import AbstractBitMap, BitMap, FrozenBitMap
 
-from raylance.commit.conflicts import vector_index_on
+from raylance.commit.conflicts import is_taken
 from raylance.errors import InvalidInputError, StaleIndexError, UnsupportedTableError
 from raylance.format.faults import is_storage_failure
 from raylance.indices.codec import reference_segment
@@ -61,10 +61,10 @@ class NewIndex:
         """Say how others have changed the column or its index, if they have. Theirs stands."""
         if self.field not in snapshot.fields:
             return "the column was dropped or cast"
-        segments = snapshot.indices.get(self.model.name)
         if self.replaces is None:
-            is_taken = segments or vector_index_on(snapshot, self.field)
-            return "somebody else made an index meanwhile" if is_taken else None
+            has_index = is_taken(self.model, snapshot)
+            return "somebody else made an index meanwhile" if has_index else None
+        segments = snapshot.indices.get(self.model.name)
         files = vector_files(reference_segment(snapshot, segments)) if segments else None
         is_same = files and files.model_id == self.replaces
         return None if is_same else f"index {self.model.name} was replaced or dropped"

@@ -85,6 +85,9 @@ class SortOrder:
         """The vector that orders the rows of one rank."""
         return self.vectors[0] if self.vectors and self.within == "locality" else None
 
+    def uses_index(self, name: str) -> bool:
+        return any(part.index == name for part in self.vectors)
+
     def with_model(self, model: Segment) -> "SortOrder":
         """This order, by the centroids of a segment that the table does not have yet."""
         if model.fields[0] not in (vector.field for vector in self.vectors):

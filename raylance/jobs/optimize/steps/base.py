@@ -110,8 +110,7 @@ class TableState:
 
     def sort_after_training(self, job: Job, name: str) -> RewriteRequest | None:
         """The sort that new centroids of this index call for, if it is certain to run whole."""
-        is_of_key = any(part.index == name for part in self.sort_order.vectors)
-        if is_of_key and not (self._may_stop or self.held):
+        if self.sort_order.uses_index(name) and not (self._may_stop or self.held):
             request = self.request(self.fragments, self.has_value_buckets)
             with suppress(InvalidInputError, UnsupportedTableError):  # its own step will say why
                 if isinstance(plan := plan_rewrite(self.snapshot, request), RewritePlan):

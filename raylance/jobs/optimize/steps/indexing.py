@@ -39,8 +39,7 @@ class Retrain(IndexStep):
     def run(self, batch: list[Self], job: Job, state: TableState) -> StepResult:
         table, sort = state.snapshot.table, state.sort_after_training(job, self.index)
         result = retrain(job, table, self.index, state.options.memory_budget, sort=sort)
-        is_of_key = any(part.index == self.index for part in state.sort_order.vectors)
-        if result.kept and is_of_key and not result.sort:
+        if result.kept and state.sort_order.uses_index(self.index) and not result.sort:
             job.engine.commit(table.uri, metadata.forget_runs, table)  # so they are sorted anew
         reason = f"{self.reason}; recall {result.recall_before:.1%} -> {result.recall_after:.1%}"
         reason += "" if result.kept else ", so the old index stays"
